@@ -1,0 +1,1 @@
+"""Ready-made creators, to run and to copy."""

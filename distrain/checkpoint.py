@@ -1,0 +1,160 @@
+"""Write a state to one file and read it back, without ever running code from the file."""
+
+import contextlib
+import copy
+import io
+import os
+import pickle
+import uuid
+import zipfile
+from typing import IO, Any
+
+import fsspec
+import numpy as np
+import torch
+
+from distrain.errors import ArgumentError, CheckpointError
+
+PathLike = str | os.PathLike[str]
+
+_ARRAY = "__ndarray__"
+_PLAIN = (type(None), bool, int, float, str, torch.Tensor)
+
+
+def write(state: dict[str, Any], path: PathLike) -> None:
+    """Replace ``path`` in one move, so that it never holds half a checkpoint."""
+    location = _location(path)
+    stored = _encode(state, "state")
+    try:
+        if "://" in location:
+            _write_url(stored, location)
+        else:
+            _write_file(stored, location)
+    # torch's writer reports a full disk as a RuntimeError.
+    except (OSError, RuntimeError, ImportError, ValueError) as error:
+        raise CheckpointError(f"Cannot write {location}: {error.__context__ or error}") from error
+
+
+def read(path: PathLike) -> Any:
+    location = _location(path)
+    try:
+        with _open(location) as file:
+            _verify(file)
+            return _decode(torch.load(file, map_location="cpu", weights_only=True))
+    except pickle.UnpicklingError as error:
+        raise CheckpointError(
+            f"Cannot read {location}: it holds objects other than tensors and plain data, "
+            "and loading those could run code."
+        ) from error
+    except zipfile.BadZipFile as error:
+        raise CheckpointError(
+            f"Cannot read {location}: it is empty, cut short, damaged or not a checkpoint."
+        ) from error
+    except (OSError, RuntimeError, ImportError, ValueError, EOFError) as error:
+        raise CheckpointError(f"Cannot read {location}: {error}") from error
+
+
+def _location(path: Any) -> str:
+    if not isinstance(path, str | os.PathLike):
+        raise ArgumentError(f"path must be a file's path or URL, not {type(path).__name__}.")
+    return os.path.expanduser(os.fspath(path))
+
+
+def _open(location: str) -> Any:
+    if "://" not in location:
+        return open(location, "rb")
+    filesystem, name = fsspec.core.url_to_fs(location)
+    return filesystem.open(name, "rb")
+
+
+def _verify(file: IO[bytes]) -> None:
+    # torch.load ignores the archive's checksums.
+    if damaged := zipfile.ZipFile(file).testzip():
+        raise zipfile.BadZipFile(damaged)
+    file.seek(0)
+
+
+def _write_file(stored: Any, path: str) -> None:
+    path = os.path.realpath(path)
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    partial = _partial_name(path)
+    try:
+        with open(partial, "wb") as file:
+            torch.save(stored, file)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(partial, path)
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            os.remove(partial)
+
+
+def _write_url(stored: Any, url: str) -> None:
+    filesystem, path = fsspec.core.url_to_fs(url)
+    if "file" in filesystem.protocol:
+        _write_file(stored, path)
+        return
+    partial = _partial_name(path)
+    try:
+        with filesystem.open(partial, "wb") as file:
+            torch.save(stored, file)
+        filesystem.mv(partial, path)
+    finally:
+        if filesystem.exists(partial):
+            filesystem.rm_file(partial)
+
+
+def _partial_name(path: str) -> str:
+    return f"{path}.{uuid.uuid4().hex[:8]}.partial"
+
+
+def _encode(value: Any, where: str) -> Any:
+    """Refuse now what ``weights_only=True`` would refuse later, when it is too late to mend."""
+    if isinstance(value, np.number | np.bool_ | np.str_):
+        return value.item()
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
+        return {_ARRAY: torch.from_numpy(value.copy())}
+    if isinstance(value, float):
+        return float(value)
+    if type(value) in (list, tuple):
+        return type(value)(_encode(item, f"{where}[{i}]") for i, item in enumerate(value))
+    if isinstance(value, dict):
+        encoded = copy.copy(value)  # keeps the type, and the versions on a module's state
+        encoded.clear()
+        if type(value) is not dict and not _loads_safely(encoded):
+            raise _refusal(value, where)
+        for key, item in value.items():
+            encoded[_encode(key, where)] = _encode(item, f"{where}[{key!r}]")
+        return encoded
+    if type(value) in _PLAIN or _loads_safely(value):
+        return value
+    raise _refusal(value, where)
+
+
+def _refusal(value: Any, where: str) -> CheckpointError:
+    return CheckpointError(
+        f"{where} is a {type(value).__name__}, which a checkpoint cannot hold. "
+        "Use tensors, NumPy arrays, numbers, strings, lists, tuples and dicts."
+    )
+
+
+def _loads_safely(value: Any) -> bool:
+    buffer = io.BytesIO()
+    try:
+        torch.save(value, buffer)
+        buffer.seek(0)
+        torch.load(buffer, weights_only=True)
+    except (pickle.PickleError, TypeError, AttributeError):
+        return False
+    return True
+
+
+def _decode(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(map(_decode, value))
+    if isinstance(value, dict):
+        if value.keys() == {_ARRAY}:
+            return value[_ARRAY].numpy()
+        for key, item in value.items():
+            value[key] = _decode(item)
+    return value

@@ -1,0 +1,115 @@
+"""Copy, merge, compare and store nested config dicts."""
+
+import copy
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+Config = dict[str, Any]
+Key = tuple[Any, ...]  # a path into a nested config
+
+_UNSAVED = "<not saved> "
+_MISSING = object()
+
+
+def copy_config(value: Any) -> Any:
+    """Copy the containers and share the leaves, which may be whole data sets."""
+    if type(value) is dict:
+        return {key: copy_config(item) for key, item in value.items()}
+    if type(value) is list:
+        return [copy_config(item) for item in value]
+    return copy.deepcopy(value) if isinstance(value, dict) else value
+
+
+def merge(base: Config, changes: Mapping[str, Any]) -> Config:
+    """Return ``base`` with ``changes`` laid over it, level by level."""
+    merged = copy_config(base)
+    for key, value in changes.items():
+        if isinstance(value, dict) and isinstance(merged.get(key), dict):
+            merged[key] = merge(merged[key], value)
+        else:
+            merged[key] = copy_config(value)
+    return merged
+
+
+def changed_keys(old: Any, new: Any, path: Key = ()) -> set[Key]:
+    """The paths at which two configs differ."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        return {
+            changed
+            for key in old.keys() | new.keys()
+            for changed in changed_keys(
+                old.get(key, _MISSING), new.get(key, _MISSING), (*path, key)
+            )
+        }
+    return set() if same(old, new) else {path}
+
+
+def same(a: Any, b: Any) -> bool:
+    """Equality that also answers for tensors, arrays and NaN, at any depth."""
+    if a is b:
+        return True
+    if isinstance(a, dict) and isinstance(b, dict):
+        return a.keys() == b.keys() and all(same(a[key], b[key]) for key in a)
+    if isinstance(a, list | tuple) and isinstance(b, list | tuple):
+        return len(a) == len(b) and all(map(same, a, b))
+    if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor):
+        return torch.equal(a.cpu(), b.cpu())
+    if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
+        return np.array_equal(a, b)
+    try:
+        return bool(a == b or (a != a and b != b))
+    except (ValueError, RuntimeError, TypeError):  # an elementwise comparison has no one answer
+        return False
+
+
+def overlapping(keys: Iterable[Key], others: Iterable[Key]) -> set[Key]:
+    """Those of ``keys`` that equal, contain or lie inside one of ``others``."""
+    others = list(others)
+    return {key for key in keys if any(key[: len(other)] == other[: len(key)] for other in others)}
+
+
+def name_keys(keys: Iterable[Key]) -> str:
+    return ", ".join(sorted("`" + ".".join(map(str, key)) + "`" for key in keys))
+
+
+def to_storable(value: Any) -> Any:
+    """A config as plain data. What a checkpoint cannot hold gives way to a description of it."""
+    if isinstance(value, np.number | np.bool_ | np.str_):
+        value = value.item()
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if type(value) is dict:
+        return {to_storable(key): to_storable(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(to_storable, value))
+    return _UNSAVED + _describe(value)
+
+
+def from_storable(stored: Any, live: Any) -> Any:
+    """Undo ``to_storable`` with the help of a live config.
+
+    Raises ``LookupError`` if that config does not hold a value that was left out.
+    """
+    if isinstance(stored, str) and stored.startswith(_UNSAVED):
+        if to_storable(live) != stored:
+            raise LookupError(stored)
+        return live
+    if isinstance(stored, dict):
+        known = live if isinstance(live, dict) else {}
+        return {key: from_storable(item, known.get(key)) for key, item in stored.items()}
+    if isinstance(stored, list | tuple):
+        by_index = dict(enumerate(live)) if isinstance(live, list | tuple) else {}
+        return type(stored)(from_storable(item, by_index.get(i)) for i, item in enumerate(stored))
+    return stored
+
+
+def _describe(value: Any) -> str:
+    """Text that is the same for the same value in any process."""
+    if hasattr(value, "__qualname__"):
+        return str(value.__qualname__)
+    text = repr(value)
+    unstable = " at 0x" in text or isinstance(value, set | frozenset)
+    return type(value).__qualname__ if unstable else text[:2000]

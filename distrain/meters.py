@@ -1,0 +1,123 @@
+"""Metrics kept batch by batch, so that the workers' parts add up to one process's result."""
+
+from array import array
+from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+import torch
+
+from distrain.constants import BATCH_COUNT, NUM_SAMPLES
+
+# Set while a worker runs a batch that is not its own, so that users' meters skip it too.
+standing_in: ContextVar[bool] = ContextVar("standing_in", default=False)
+
+
+class Ratio(float):
+    """A batch's metric that is a mean over ``count`` things, or a sum if ``count`` is None."""
+
+    count: float | None
+
+    @classmethod
+    def of(cls, value: float, count: float | None) -> "Ratio":
+        ratio = cls(value)
+        ratio.count = count
+        return ratio
+
+
+class Series:
+    """One worker's part of one metric, with a row for each batch."""
+
+    def __init__(self) -> None:
+        self._rows = array("d")
+        self._is_sum = False
+        self.total = 0.0
+        self.num_samples = 0.0
+        self.last = float("nan")
+
+    def add(self, batch: int, value: float, num_samples: float) -> None:
+        count = value.count if isinstance(value, Ratio) else num_samples
+        self._is_sum = count is None
+        count = 1.0 if count is None else count
+        # A mean over nothing is NaN, and must not spoil the other workers' parts.
+        self._rows.extend((batch, value * count if count else 0.0, count, num_samples))
+        self.total += value * num_samples
+        self.num_samples += num_samples
+        self.last = float(value)
+
+    @staticmethod
+    def join(parts: Sequence["Series"]) -> tuple[float, float]:
+        """The sample-weighted mean over the global batches, and the last one's value."""
+        rows = np.concatenate([np.array(part._rows) for part in parts]).reshape(-1, 4)
+        _, batch = np.unique(rows[:, 0], return_inverse=True)
+        totals, counts, samples = (np.bincount(batch, rows[:, column]) for column in (1, 2, 3))
+        with np.errstate(invalid="ignore"):
+            values = totals if parts[0]._is_sum else totals / counts
+            return float(np.average(values, weights=samples)), float(values[-1])
+
+
+class Summary(float):
+    """A worker's mean or last value of a metric, which remembers the batches behind it."""
+
+    series: Series
+    is_last: bool
+
+    @classmethod
+    def of(cls, series: Series, is_last: bool) -> "Summary":
+        summary = cls(series.last if is_last else series.total / series.num_samples)
+        summary.series, summary.is_last = series, is_last
+        return summary
+
+
+class AverageMeterCollection:
+    """Sample-weighted means of named metrics, for operators with their own loop.
+
+    Example::
+
+        meters = AverageMeterCollection()
+        for inputs, target in iterator:
+            meters.update({"train_loss": loss}, n=len(target))
+        return meters.summary()
+    """
+
+    def __init__(self) -> None:
+        self._batch_count = 0
+        self._num_samples = 0
+        self._series: dict[str, Series] = {}
+        self._others: dict[str, Any] = {}
+
+    def update(self, metrics: Mapping[str, Any], n: int = 1) -> None:
+        """Add the metrics of one batch of ``n`` samples."""
+        self._batch_count += 1
+        if standing_in.get() or not n:
+            return
+        n = to_plain(n)
+        self._num_samples += n
+        for name, value in metrics.items():
+            value = value if isinstance(value, Ratio) else to_plain(value)
+            if not isinstance(value, int | float):
+                self._others[name] = value
+            elif name != NUM_SAMPLES:
+                if name not in self._series:
+                    self._series[name] = Series()
+                self._series[name].add(self._batch_count, value, n)
+
+    def summary(self) -> dict[str, Any]:
+        """The counts, and each metric ``m`` with ``last_m`` beside it."""
+        result = {BATCH_COUNT: self._batch_count, NUM_SAMPLES: self._num_samples, **self._others}
+        for name, series in self._series.items():
+            result[name] = Summary.of(series, is_last=False)
+            result[f"last_{name}"] = Summary.of(series, is_last=True)
+        return result
+
+
+def to_plain(value: Any) -> Any:
+    """A Python number for a tensor or NumPy value that holds one number."""
+    if isinstance(value, torch.Tensor):
+        return value.item() if value.numel() == 1 else value.detach().cpu()
+    if isinstance(value, np.generic | np.ndarray) and value.size == 1:
+        return value.item()
+    if type(value) is dict:
+        return {key: to_plain(item) for key, item in value.items()}
+    return float(value) if isinstance(value, float) else value

@@ -1,0 +1,1 @@
+"""One worker's training. Nothing here imports Ray."""

@@ -1,0 +1,61 @@
+"""Feed from loaders that are already split by worker, and may end at different times."""
+
+import struct
+from collections.abc import Iterator
+from itertools import islice
+
+from distrain.errors import ArgumentError
+from distrain.replica.data.feed import Feed, Position, Reading, Share
+from distrain.replica.peers import Peers
+
+_STATUS = struct.Struct("<q?")  # samples in this worker's batch, and whether more will follow
+
+
+class PresplitFeed(Feed):
+    """Keeps the workers in step until the longest loader ends."""
+
+    def __init__(self, own: Feed, peers: Peers, for_training: bool) -> None:
+        self._own, self._peers, self._for_training = own, peers, for_training
+        sizes, lengths = zip(
+            *peers.gather((own.global_batch_size, own.num_batches_left(Position()))), strict=True
+        )
+        self.global_batch_size = None if None in sizes else sum(sizes)
+        self._length: int | None = None if None in lengths else max(lengths)
+
+    def num_batches_left(self, position: Position) -> int | None:
+        return None if self._length is None else max(0, self._length - position.batch)
+
+    def read(self, seed: int, position: Position) -> Reading:
+        # The position counts all workers' samples, so each finds its own place by the batches.
+        size = self._own.global_batch_size
+        start = Position(position.epoch, sample=position.batch * (size or 0))
+        shares = islice(self._own.read(seed, start).shares, 0 if size else position.batch, None)
+        if not self._for_training:
+            return Reading(shares, 0)
+        return Reading(self._in_step(shares, seed, position.epoch), 0)
+
+    def close(self) -> None:
+        self._own.close()
+
+    def _in_step(self, shares: Iterator[Share], seed: int, epoch: int) -> Iterator[Share]:
+        stand_in = None
+        while True:
+            share = next(shares, None)
+            status = _STATUS.pack(
+                *((share.num_samples, not share.is_last) if share else (0, False))
+            )
+            sizes, more = zip(*map(_STATUS.unpack, self._peers.exchange(status)), strict=True)
+            if not any(sizes):
+                return
+            if share is None:
+                share = stand_in = stand_in or self._first(seed, epoch)
+            first_rank = next(rank for rank, size in enumerate(sizes) if size)
+            yield Share(share.batch, sizes[self._peers.rank], sum(sizes), not any(more), first_rank)
+
+    def _first(self, seed: int, epoch: int) -> Share:
+        for share in self._own.read(seed, Position(epoch)).shares:
+            return share
+        raise ArgumentError(
+            "data_creator's training loader is empty on this worker. Loaders that are already "
+            "split must give every worker at least one batch."
+        )

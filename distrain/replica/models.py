@@ -1,0 +1,49 @@
+"""Place, align and copy the user's models."""
+
+import copy
+from collections import OrderedDict
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+
+from distrain.replica.site import Site
+
+
+def place(model: nn.Module, site: Site) -> None:
+    has_several_gpus = (site.settings.num_gpus_per_worker or 0) > 1
+    if not (has_several_gpus and any(parameter.is_cuda for parameter in model.parameters())):
+        model.to(site.device)
+
+
+def take_from_rank_0(model: nn.Module, site: Site) -> None:
+    """The seed does not reach a creator that has a generator of its own."""
+    for tensor in (*model.parameters(), *model.buffers()):
+        if not nn.parameter.is_lazy(tensor) and not tensor.is_sparse:
+            site.peers.broadcast(tensor, source=0)
+
+
+def hook_mark() -> int:
+    """Every hook that is registered from now on has at least this number."""
+    return RemovableHandle.next_id
+
+
+def bare_copies(models: list[nn.Module], mark: int) -> list[nn.Module]:
+    """Copies without the hooks since ``mark``, which would drag the operator along."""
+    memo: dict[int, Any] = {}
+    hook_tables = []
+    for module in nn.ModuleList(models).modules():
+        for name, value in vars(module).items():
+            # deepcopy refuses computed tensors, such as an activation that a module keeps.
+            if isinstance(value, torch.Tensor) and not value.is_leaf:
+                memo[id(value)] = value.detach().clone()
+            # Private in torch, which has no way to list a module's hooks.
+            elif name.startswith(("_forward_", "_backward_")) and isinstance(value, OrderedDict):
+                memo[id(value)] = OrderedDict()
+                hook_tables.append(value)
+    copies = copy.deepcopy(models, memo)
+    for table in hook_tables:
+        earlier = {number: hook for number, hook in table.items() if number < mark}
+        memo[id(table)].update(copy.deepcopy(earlier, memo))
+    return copies

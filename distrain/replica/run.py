@@ -1,0 +1,161 @@
+"""Everything that one worker builds from one config, and the two loops over it."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch import nn
+
+from distrain.config import Config, Key, merge
+from distrain.constants import BATCH_COUNT, NUM_SAMPLES, SCHEDULER_STEP
+from distrain.errors import ArgumentError
+from distrain.meters import standing_in
+from distrain.operator import TrainingOperator
+from distrain.progress import Watcher
+from distrain.replica import models
+from distrain.replica.creators import Creators, Parts
+from distrain.replica.data.feed import Position, Share
+from distrain.replica.data.loaders import Loaders, Source
+from distrain.replica.iterators import Batches, TrainingBatches, ValidationBatches
+from distrain.replica.losses import NO_LOSS
+from distrain.replica.randomness import derive, seed_globals
+from distrain.replica.site import Site
+from distrain.replica.stepper import Stepper
+from distrain.results import Result
+
+
+class Run:
+    """Building one touches nothing of the last, so a change that fails leaves that one whole."""
+
+    def __init__(self, site: Site, config: Config, seed: int, loaders: Loaders) -> None:
+        self.site, self.config, self.loaders = site, config, loaders
+        self.training = Source(site, loaders, for_training=True)
+        self.validation = None if loaders.validation is None else Source(site, loaders, False)
+        creators = Creators(site.settings, merge(config, loaders.written))
+        self.watches = creators.watches
+        self.watches["data"] = loaders.watch
+        self.keys_read_earlier: set[Key] = set()  # before the state was saved
+        self.stepper = Stepper(site, _create_parts(site, creators, seed), seed)
+        self.hook_mark = models.hook_mark()
+        self.operator = self._create_operator(creators.config)
+        self._check_default_loop()
+        self.stepper.connect()
+        self._open_shares: Iterator[Share] | None = None
+
+    @property
+    def keys_read(self) -> set[Key]:
+        return self.keys_read_earlier.union(*(watch.reads for watch in self.watches.values()))
+
+    def train(self, num_steps: int | None, info: dict[str, Any], watcher: Watcher | None) -> Result:
+        stepper = self.stepper
+        start, skipped_before = stepper.position, stepper.num_skipped_steps
+        batches = TrainingBatches(stepper, self.training, self._take_shares(), num_steps, watcher)
+        self._enter_mode(training=True)
+        info = {SCHEDULER_STEP: stepper.schedule.frequency, **info}
+        try:
+            with self.site.timers.record("train_epoch"):
+                returned = self.operator.train_epoch(batches, info)
+            self._open_shares = batches.finish()
+        except BaseException:
+            stepper.abandon()
+            raise
+        finally:
+            batches.close()
+        facts: Result = {"epoch": start.epoch + 1, "lr": stepper.last_lr}
+        if self.site.settings.precision_name == "fp16":
+            facts["skipped_steps"] = stepper.num_skipped_steps - skipped_before
+        return facts | _result("train_epoch", returned, batches)
+
+    def validate(self, num_steps: int | None, info: dict[str, Any]) -> Result:
+        if self.validation is None:
+            raise ArgumentError(
+                "There is no validation loader. Have data_creator return (training, validation)."
+            )
+        batches = ValidationBatches(self.stepper, self.validation, num_steps)
+        self._enter_mode(training=False)
+        try:
+            with self.site.timers.record("validation"), self.stepper.sync.paused():
+                returned = self.operator.validate(batches, info)
+        finally:
+            standing_in.set(False)
+            batches.close()
+        result = _result("validate", returned, batches)
+        if batches.num_batches and not batches.num_samples:
+            result[NUM_SAMPLES] = 0  # whatever the operator has made of its stand-in
+        return result
+
+    def move_to(self, seed: int, position: Position) -> None:
+        self.stepper.seed, self.stepper.position = seed, position
+        self.stepper.is_at_epoch_end = False
+        self._open_shares = None
+
+    def disconnect(self) -> None:
+        self.stepper.disconnect()
+        self._open_shares = None
+
+    def close(self) -> None:
+        self.disconnect()
+        self.stepper.close()
+        for source in filter(None, (self.training, self.validation)):
+            source.feed.close()
+
+    def _take_shares(self) -> Iterator[Share]:
+        """The epoch as the last call has left it, so that no stream is read from its start again."""
+        shares, self._open_shares = self._open_shares, None
+        return shares or self.training.read(self.stepper.seed, self.stepper.position)
+
+    def _enter_mode(self, training: bool) -> None:
+        for model in self.stepper.parts.models:
+            model.train(training)
+        # For what the operator draws before its first batch.
+        path = ("call", self.stepper.position.global_step, self.site.peers.rank)
+        seed_globals(derive(self.stepper.seed, *path), self.site.device)
+
+    def _create_operator(self, config: Config) -> TrainingOperator:
+        stepper = self.stepper
+        loaders = [
+            source and source.for_operator(lambda: (stepper.seed, stepper.position))
+            for source in (self.training, self.validation)
+        ]
+        operator_cls = self.site.settings.training_operator_cls
+        view = self.watches["operator"].view(config) if operator_cls else config
+        operator: TrainingOperator = (operator_cls or TrainingOperator)(view, stepper, loaders)
+        seed_globals(derive(stepper.seed, "setup"), self.site.device)
+        operator.setup(view)
+        return operator
+
+    def _check_default_loop(self) -> None:
+        kind = type(self.operator)
+        if any(getattr(kind, name) is not getattr(TrainingOperator, name) for name in _LOOP):
+            return
+        if len(self.stepper.parts.models) > 1:
+            raise ArgumentError(
+                "model_creator returned several models, and the default loop trains only one. "
+                "Pass a training_operator_cls that overrides train_batch."
+            )
+        if self.operator.criterion is None:
+            share = next(self.training.read(self.stepper.seed, Position()), None)
+            if share is not None and not isinstance(share.batch, Mapping):
+                raise ArgumentError(NO_LOSS)
+
+
+_LOOP = ("train_epoch", "train_batch")
+
+
+def _create_parts(site: Site, creators: Creators, seed: int) -> Parts:
+    seed_globals(seed, site.device)
+    made = creators.models()
+    for model in made.items:
+        models.place(model, site)
+        models.take_from_rank_0(model, site)
+    optimizers = creators.optimizers(made)
+    schedulers = creators.schedulers(optimizers)
+    criterion = creators.criterion()
+    if isinstance(criterion, nn.Module):
+        criterion.to(site.device)
+    return Parts(made.items, optimizers.items, schedulers, criterion)
+
+
+def _result(method: str, returned: Any, batches: Batches) -> Result:
+    if not isinstance(returned, Mapping | None):
+        raise ArgumentError(f"{method} must return a dict, not {type(returned).__name__}.")
+    return {BATCH_COUNT: batches.num_batches, NUM_SAMPLES: batches.num_samples, **(returned or {})}

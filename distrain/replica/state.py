@@ -1,0 +1,175 @@
+"""Take a run's state as plain data on the CPU, and put one back. See docs/state.md."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from distrain.config import to_storable
+from distrain.errors import CheckpointError
+from distrain.replica.data.feed import Position
+from distrain.replica.run import Run
+from distrain.replica.watch import unwatched
+
+State = dict[str, Any]
+
+FORMAT_VERSION = 1
+_KINDS: dict[str, Any] = {
+    "epoch": int,
+    "models": list,
+    "optimizers": list,
+    "schedulers": list,
+    "operator": object,
+    "amp": dict | None,
+    "seed": int,
+    "position": dict,
+    "scheduler_history": list,
+    "origin": dict,
+    "keys_read": list,
+}
+
+
+def check_format(state: Any) -> None:
+    if not isinstance(state, Mapping) or not isinstance(state.get("format_version"), int):
+        raise CheckpointError("It is not a state of a TorchTrainer: it has no format_version.")
+    if state["format_version"] > FORMAT_VERSION:
+        raise CheckpointError(
+            f"It has format {state['format_version']}, and this release reads formats up to "
+            f"{FORMAT_VERSION}. Upgrade distrain."
+        )
+    for key, kind in _KINDS.items():
+        if key not in state or not isinstance(state[key], kind):
+            raise CheckpointError(f"Its entry `{key}` is missing or of the wrong type.")
+
+
+def origin_of(run: Run) -> dict[str, Any]:
+    """What a run's optimizer and scheduler settings were made from."""
+    parts = run.stepper.parts
+    return {
+        "config": to_storable(run.config),
+        "written": to_storable(run.loaders.written),
+        "optimizers": [type(optimizer).__name__ for optimizer in parts.optimizers],
+        "schedulers": [type(scheduler).__name__ for scheduler in parts.schedulers],
+    }
+
+
+def capture(run: Run, origin: dict[str, Any]) -> State:
+    stepper, parts = run.stepper, run.stepper.parts
+    position = asdict(stepper.position) | {
+        "global_batch_size": run.training.feed.global_batch_size,
+        "batches_per_epoch": run.training.feed.num_batches_left(Position()),
+    }
+    state = {
+        "format_version": FORMAT_VERSION,
+        "epoch": position.pop("epoch"),
+        "models": [model.state_dict() for model in parts.models],
+        "optimizers": [optimizer.state_dict() for optimizer in parts.optimizers],
+        "schedulers": [scheduler_state(scheduler) for scheduler in parts.schedulers],
+        "operator": run.operator.state_dict(),
+        "amp": stepper.precision.state_dict(),
+        "seed": stepper.seed,
+        "position": position,
+        "scheduler_history": stepper.schedule.history,
+        "origin": origin,
+        "keys_read": sorted((to_storable(key) for key in run.keys_read), key=repr),
+    }
+    captured: State = snapshot(state)
+    return captured
+
+
+def restore(run: Run, state: State) -> None:
+    """Load ``state``, which stays untouched. A failure may leave the run half loaded."""
+    stepper, parts = run.stepper, run.stepper.parts
+    for name in ("models", "optimizers", "schedulers"):
+        if len(state[name]) != len(getattr(parts, name)):
+            raise CheckpointError(
+                f"It holds {len(state[name])} {name}, and this trainer has "
+                f"{len(getattr(parts, name))}."
+            )
+    for model, saved in zip(parts.models, state["models"], strict=True):
+        with _fitting("model"):
+            model.load_state_dict(saved)
+    # Copies, since these keep the tensors and lists that they are given.
+    for optimizer, saved in zip(parts.optimizers, snapshot(state["optimizers"]), strict=True):
+        with _fitting("optimizer"):
+            _check_same_kind(optimizer, saved)
+            optimizer.load_state_dict(saved)
+    for scheduler, saved in zip(parts.schedulers, snapshot(state["schedulers"]), strict=True):
+        with _fitting("scheduler"):
+            _load_scheduler(scheduler, saved)
+    with _fitting("loss scale or position"):
+        stepper.precision.load_state_dict(state["amp"])
+        run.move_to(state["seed"], _position_in(run, state))
+    stepper.schedule.history = snapshot(state["scheduler_history"])
+    run.keys_read_earlier |= set(map(tuple, state["keys_read"]))
+    if state["operator"] is not None:
+        run.operator.load_state_dict(snapshot(state["operator"]))
+
+
+def scheduler_state(scheduler: Any) -> dict[str, Any]:
+    # A warm-up wrapper's state often holds the scheduler that it wraps, optimizer and all.
+    return {
+        name: scheduler_state(value) if _has_state(value) else value
+        for name, value in scheduler.state_dict().items()
+    }
+
+
+def snapshot(value: Any, seen: dict[Any, torch.Tensor] | None = None) -> Any:
+    """A deep copy with its tensors on the CPU. Tied weights stay tied."""
+    seen = {} if seen is None else seen
+    value = unwatched(value)
+    if isinstance(value, torch.Tensor) and not nn.parameter.is_lazy(value):
+        if value.layout != torch.strided:
+            return value.detach().to("cpu", copy=True)
+        key = (value.device, value.data_ptr(), value.dtype, value.shape, value.stride())
+        if key not in seen:
+            seen[key] = value.detach().to("cpu", copy=True)
+        return seen[key]
+    if isinstance(value, dict):
+        copied = copy.copy(value)
+        for name, item in value.items():
+            copied[name] = snapshot(item, seen)
+        return copied
+    if type(value) in (list, tuple):
+        return type(value)(snapshot(item, seen) for item in value)
+    return copy.deepcopy(value)
+
+
+def _position_in(run: Run, state: State) -> Position:
+    saved = state["position"]
+    position = Position(state["epoch"], saved["batch"], saved["sample"], saved["global_step"])
+    size = run.training.feed.global_batch_size
+    if size is None or size == saved["global_batch_size"]:
+        return position
+    return replace(position, batch=position.sample // size)
+
+
+def _load_scheduler(scheduler: Any, saved: dict[str, Any]) -> None:
+    for name, value in scheduler.state_dict().items():
+        if _has_state(value):
+            _load_scheduler(value, saved[name])
+            saved[name] = value
+    scheduler.load_state_dict(saved)
+
+
+def _has_state(value: Any) -> bool:
+    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+
+
+def _check_same_kind(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
+    """torch takes any optimizer's state, and fails only in the next step."""
+    for name in optimizer.defaults.keys() & {"betas", "momentum", "alpha", "rho", "lr_decay"}:
+        if any(name not in group for group in saved["param_groups"]):
+            raise ValueError(f"it has no `{name}`, so it is no {type(optimizer).__name__}.")
+
+
+@contextmanager
+def _fitting(part: str) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, ValueError, KeyError, TypeError) as error:
+        raise CheckpointError(f"The saved {part} does not fit this trainer's: {error}") from error

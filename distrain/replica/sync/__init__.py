@@ -1,0 +1,32 @@
+"""Gradient sync: one interface, by torch's DDP or through shared memory."""
+
+from collections.abc import Sequence
+
+from torch import nn
+
+from distrain.errors import ArgumentError
+from distrain.replica.site import Site
+from distrain.replica.sync.base import GradientSync
+from distrain.replica.sync.ddp import DdpSync
+from distrain.replica.sync.shared_memory import SharedMemorySync
+
+__all__ = ["GradientSync", "connect"]
+
+
+def connect(site: Site, models: Sequence[nn.Module]) -> GradientSync:
+    """The quickest sync that these workers can use. All of them come to the same choice."""
+    settings, peers = site.settings, site.peers
+    if peers.size == 1 or not settings.wrap_ddp:
+        return GradientSync()
+    together = nn.ModuleList(models)
+    parameters = list(together.parameters())
+    if any(map(nn.parameter.is_lazy, parameters)):
+        raise ArgumentError(
+            "model_creator returned a model with lazy parameters, which several workers cannot "
+            "share. Run one forward pass inside the creator."
+        )
+    on_cpu = all(parameter.device.type == "cpu" for parameter in parameters)
+    may_share = on_cpu and peers.share_a_host and settings.ddp_args is None
+    if may_share and (sync := SharedMemorySync.try_connect(site, parameters)):
+        return sync
+    return DdpSync(site, together)

@@ -1,0 +1,168 @@
+"""The trainer's keywords, checked once and then passed around as one object."""
+
+import difflib
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields
+from numbers import Integral, Real
+from typing import Any
+
+import torch
+
+from distrain.config import Config, copy_config
+from distrain.constants import BATCH_SIZE
+from distrain.errors import ArgumentError
+
+Creator = Callable[..., Any]
+
+_STALL_TIMEOUT_S = 1800.0
+_REQUIRED = ("model_creator", "data_creator", "optimizer_creator")
+_OPTIONAL = ("loss_creator", "scheduler_creator", "initialization_hook")
+_CHOICES: dict[str, tuple[Any, ...]] = {
+    "use_gpu": ("auto", True, False),
+    "backend": ("auto", "gloo", "nccl"),
+    "precision": (None, "fp32", "fp16", "bf16"),
+    "scheduler_step_freq": (None, "batch", "epoch", "manual"),
+    "use_tqdm": (None, True, False),
+    "use_fp16": (True, False),
+    "wrap_ddp": (True, False),
+    "add_dist_sampler": (True, False),
+    "serialize_data_creation": (True, False),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """Every keyword of ``TorchTrainer`` but ``config``, which changes during a run."""
+
+    model_creator: Creator
+    data_creator: Creator
+    optimizer_creator: Creator
+    loss_creator: Creator | None = None
+    scheduler_creator: Creator | None = None
+    training_operator_cls: type | None = None
+    initialization_hook: Callable[[], Any] | None = None
+    num_workers: int = 1
+    num_cpus_per_worker: float = 1
+    use_gpu: bool | str = "auto"
+    num_gpus_per_worker: float | None = None
+    backend: str = "auto"
+    use_fp16: bool = False
+    precision: str | None = None
+    scheduler_step_freq: str | None = None
+    seed: int | None = None
+    timeout_s: float | None = None
+    use_tqdm: bool | None = None
+    wrap_ddp: bool = True
+    ddp_args: Mapping[str, Any] | None = None
+    add_dist_sampler: bool = True
+    serialize_data_creation: bool = True
+
+    @classmethod
+    def from_keywords(cls, keywords: Mapping[str, Any]) -> "Settings":
+        known = [field.name for field in fields(cls)]
+        given = {name: value for name, value in keywords.items() if name != "config"}
+        if given.pop("apex_args", None) is not None:
+            raise ArgumentError(
+                "apex_args is not supported: distrain uses torch's own mixed precision. "
+                'Pass precision="fp16" or precision="bf16" instead.'
+            )
+        for name in given.keys() - known:
+            close = difflib.get_close_matches(name, [*known, "config"], n=1)
+            hint = f"Did you mean `{close[0]}`?" if close else "Values for creators go in `config`."
+            raise ArgumentError(f"TorchTrainer has no keyword `{name}`. {hint}")
+        arguments: dict[str, Any] = dict.fromkeys(_REQUIRED) | given
+        return cls(**arguments)
+
+    def __post_init__(self) -> None:
+        self._check_functions()
+        self._check_numbers()
+        for name, choices in _CHOICES.items():
+            if (value := getattr(self, name)) not in choices:
+                raise ArgumentError(f"{name} must be one of {choices}, not {value!r}.")
+        if not isinstance(self.ddp_args, Mapping | None):
+            raise ArgumentError(f"ddp_args must be a dict, not {self.ddp_args!r}.")
+        self._check_conflicts()
+
+    @property
+    def precision_name(self) -> str:
+        return self.precision or ("fp16" if self.use_fp16 else "fp32")
+
+    @property
+    def stall_timeout_s(self) -> float:
+        return self.timeout_s or _STALL_TIMEOUT_S
+
+    def gpus_per_worker(self, gpus_exist: bool) -> float:
+        if self.num_gpus_per_worker is not None:
+            return self.num_gpus_per_worker
+        if self.use_gpu == "auto":
+            return 1 if gpus_exist or self.backend == "nccl" else 0
+        return 1 if self.use_gpu else 0
+
+    def backend_for(self, gpus_per_worker: float) -> str:
+        if self.backend != "auto":
+            return self.backend
+        # NCCL refuses two ranks on one GPU, which a fraction allows.
+        return "nccl" if gpus_per_worker >= 1 else "gloo"
+
+    def checked_config(self, config: Any) -> Config:
+        """A private copy of ``config``."""
+        if not isinstance(config, Mapping | None):
+            raise ArgumentError(f"config must be a dict, not {type(config).__name__}.")
+        copied: Config = copy_config(dict(config or {}))
+        if BATCH_SIZE in copied:
+            size = copied[BATCH_SIZE]
+            if isinstance(size, float) and size.is_integer():  # as Tune's quniform gives it
+                size = int(size)
+            check_count("config[BATCH_SIZE], the global batch size,", size, self.num_workers)
+            copied[BATCH_SIZE] = int(size)
+        return copied
+
+    def _check_functions(self) -> None:
+        for name in _REQUIRED + _OPTIONAL:
+            value = getattr(self, name)
+            if value is None and name in _REQUIRED:
+                raise ArgumentError(f"{name} is required.")
+            if value is not None and (not callable(value) or isinstance(value, torch.nn.Module)):
+                raise ArgumentError(
+                    f"{name} must be a function or a class, not an instance of "
+                    f"{type(value).__name__}. Each worker calls it for itself."
+                )
+
+    def _check_numbers(self) -> None:
+        check_count("num_workers", self.num_workers, 1)
+        _check_amount("num_cpus_per_worker", self.num_cpus_per_worker)
+        if self.seed is not None:
+            check_count("seed", self.seed, 0)
+            if self.seed >= 2**64:
+                raise ArgumentError(f"seed must be below 2**64, not {self.seed}.")
+        if self.timeout_s is not None:
+            _check_amount("timeout_s", self.timeout_s)
+        if self.num_gpus_per_worker not in (None, 0):
+            _check_amount("num_gpus_per_worker", self.num_gpus_per_worker)
+        for name in ("num_cpus_per_worker", "num_gpus_per_worker"):
+            if (amount := getattr(self, name) or 0) > 1 and amount % 1:
+                raise ArgumentError(f"{name} must be whole or below 1, not {amount}.")
+
+    def _check_conflicts(self) -> None:
+        gpus = self.num_gpus_per_worker
+        if self.use_fp16 and self.precision_name != "fp16":
+            raise ArgumentError(f"use_fp16=True contradicts precision={self.precision!r}.")
+        if gpus is not None and self.use_gpu != "auto" and bool(gpus) != self.use_gpu:
+            raise ArgumentError(f"use_gpu={self.use_gpu} contradicts num_gpus_per_worker={gpus}.")
+        if self.backend == "nccl" and self.gpus_per_worker(True) < 1:
+            raise ArgumentError(
+                'backend="nccl" needs a whole GPU for each worker. Leave the backend at "auto".'
+            )
+        if self.ddp_args is not None and not self.wrap_ddp:
+            raise ArgumentError("ddp_args has no effect with wrap_ddp=False. Drop one of them.")
+
+
+def check_count(name: str, value: Any, minimum: int) -> None:
+    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < minimum:
+        raise ArgumentError(f"{name} must be an integer of at least {minimum}, not {value!r}.")
+
+
+def _check_amount(name: str, value: Any) -> None:
+    if not isinstance(value, Real) or isinstance(value, bool) or not 0 < float(value) < math.inf:
+        raise ArgumentError(f"{name} must be a number above 0, not {value!r}.")

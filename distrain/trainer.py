@@ -1,0 +1,278 @@
+"""TorchTrainer: checks its arguments, then hands the work to its group of workers."""
+
+import os
+import warnings
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, Self, TypeVar
+
+from distrain import checkpoint
+from distrain.checkpoint import PathLike
+from distrain.config import Config, Key, changed_keys, copy_config, merge, name_keys
+from distrain.errors import ArgumentError, CheckpointError, RunError
+from distrain.meters import to_plain
+from distrain.operator import TrainingOperator
+from distrain.progress import is_interactive, progress_bar
+from distrain.replica.creators import check_signature
+from distrain.replica.randomness import draw_seed
+from distrain.replica.replica import Replica
+from distrain.replica.state import check_format
+from distrain.results import Result, join_workers
+from distrain.settings import Creator, Settings, check_count
+from distrain.workers import create_group
+from distrain.workers.group import Group
+
+T = TypeVar("T")
+
+
+class TorchTrainer:
+    """Trains one model on one or more data-parallel workers.
+
+    docs/interface.md describes each keyword. Example::
+
+        with TorchTrainer(
+            model_creator=make_model,
+            data_creator=make_loaders,
+            optimizer_creator=torch.optim.AdamW,
+            loss_creator=nn.CrossEntropyLoss,
+            config={"lr": 1e-3},
+            num_workers=2,
+        ) as trainer:
+            trainer.train()
+            print(trainer.validate())
+    """
+
+    def __init__(
+        self,
+        *,
+        model_creator: Creator,
+        data_creator: Creator,
+        optimizer_creator: Creator,
+        loss_creator: Creator | None = None,
+        scheduler_creator: Creator | None = None,
+        config: Mapping[str, Any] | None = None,
+        training_operator_cls: type[TrainingOperator] | None = None,
+        initialization_hook: Callable[[], Any] | None = None,
+        num_workers: int = 1,
+        num_cpus_per_worker: float = 1,
+        use_gpu: bool | Literal["auto"] = "auto",
+        num_gpus_per_worker: float | None = None,
+        backend: str = "auto",
+        use_fp16: bool = False,
+        precision: str | None = None,
+        scheduler_step_freq: str | None = None,
+        seed: int | None = None,
+        timeout_s: float | None = None,
+        use_tqdm: bool | None = None,
+        wrap_ddp: bool = True,
+        ddp_args: Mapping[str, Any] | None = None,
+        add_dist_sampler: bool = True,
+        serialize_data_creation: bool = True,
+        **unknown: Any,
+    ) -> None:
+        use_tqdm = is_interactive() if use_tqdm is None else use_tqdm
+        keywords = {k: v for k, v in locals().items() if k not in ("self", "unknown")}
+        self._settings = checked_settings(keywords | unknown)
+        self._config = self._settings.checked_config(config)
+        seed = self._new_seed()
+        self._group: Group | None = create_group(self._settings)
+        self._finalizer = weakref.finalize(self, _end_group, self._group, os.getpid())
+        try:
+            facts = self._workers.call_all(Replica.start, self._config, seed, set())[0]
+            self._has_validation = facts.has_validation
+            if facts.is_frequency_guessed:
+                warnings.warn(
+                    "scheduler_step_freq is not set, so the scheduler steps after every batch. "
+                    'Pass "batch", "epoch" or "manual".',
+                    stacklevel=2,
+                )
+        except BaseException:
+            self.shutdown(force=True)
+            raise
+
+    @classmethod
+    def as_trainable(
+        cls,
+        override_tune_step: Callable[["TorchTrainer", dict[str, Any]], Result] | None = None,
+        steps_per_iteration: int | None = None,
+        **keywords: Any,
+    ) -> Any:
+        """A ``tune.Trainable`` subclass whose trials each run one trainer.
+
+        Example::
+
+            tune.run(TorchTrainer.as_trainable(**parts), config={"lr": tune.uniform(0.01, 0.1)})
+        """
+        from distrain.tuning.trainable import make_trainable
+
+        return make_trainable(cls, keywords, override_tune_step, steps_per_iteration)
+
+    @property
+    def config(self) -> Config:
+        """A copy of the current config. ``reconfigure`` changes it."""
+        config: Config = copy_config(self._config)
+        return config
+
+    @property
+    def num_workers(self) -> int:
+        return self._settings.num_workers
+
+    def train(
+        self,
+        num_steps: int | None = None,
+        profile: bool = False,
+        reduce_results: bool = True,
+        max_retries: int = 3,
+        info: Mapping[str, Any] | None = None,
+    ) -> Any:
+        """Go on to the end of the epoch, or for ``num_steps`` batches if that comes first."""
+        check_count("max_retries", max_retries, 0)
+        arguments = _loop_arguments(num_steps, profile, info)
+        with progress_bar(bool(self._settings.use_tqdm)) as watcher:
+            results = self._workers.call_all(Replica.train, *arguments, watcher=watcher)
+        return _reported(results, reduce_results)
+
+    def validate(
+        self,
+        num_steps: int | None = None,
+        profile: bool = False,
+        reduce_results: bool = True,
+        info: Mapping[str, Any] | None = None,
+    ) -> Any:
+        """Score the validation data from its start. Training's position is not disturbed."""
+        results = self._workers.call_all(
+            Replica.validate, *_loop_arguments(num_steps, profile, info)
+        )
+        return _reported(results, reduce_results)
+
+    def update_scheduler(self, metric: Any = None) -> None:
+        """Step the manual schedulers. Plateau schedulers get ``metric``."""
+        self._workers.call_all(Replica.update_scheduler, to_plain(metric))
+
+    def apply_all_workers(self, fn: Callable[[], T]) -> list[T]:
+        """Call ``fn()`` on every worker, and return the results in rank order."""
+        _check_function(fn, [])
+        return self._workers.call_all(Replica.apply, fn)
+
+    def apply_all_operators(self, fn: Callable[[Any], T]) -> list[T]:
+        """Call ``fn(operator)`` on every worker, and return the results in rank order."""
+        _check_function(fn, ["operator"])
+        return self._workers.call_all(Replica.apply_to_operator, fn)
+
+    def get_model(self, to_cpu: bool = True) -> Any:
+        """A copy of the model with its current weights, or a list if there are several."""
+        models = self._workers.call_leader(Replica.copy_models, to_cpu)
+        return models[0] if len(models) == 1 else models
+
+    def state_dict(self) -> dict[str, Any]:
+        """A snapshot on the CPU, from which ``load_state_dict`` resumes exactly."""
+        return self._workers.call_leader(Replica.state_dict)
+
+    def load_state_dict(self, state: Mapping[str, Any], blocking: bool = True) -> None:
+        """Resume from a state. It always blocks, and if it fails the trainer is unchanged."""
+        self._load(Replica.load, state, "the state")
+
+    def save(self, path: PathLike) -> Any:
+        """Write the state to one file, at a local path or an fsspec URL. Return ``path``."""
+        checkpoint.write(self.state_dict(), path)
+        return path
+
+    def load(self, path: PathLike) -> None:
+        """Resume from a file that ``save`` wrote."""
+        self._load(Replica.load, checkpoint.read(path), path)
+
+    def reconfigure(self, changes: Mapping[str, Any]) -> None:
+        """Change the config of the live run: ``trainer.reconfigure({"lr": 0.01})``.
+
+        Each setting becomes what a run begun with the new config would have by now, and all that
+        was learned stays. If that cannot be done, nothing changes.
+        """
+        if not isinstance(changes, Mapping):
+            raise ArgumentError(f"changes must be a dict, not {type(changes).__name__}.")
+        config = self._settings.checked_config(merge(self._config, changes))
+        changed = changed_keys(self._config, config)
+        self._workers.call_all(Replica.reconfigure, config, changed)
+        self._config = config
+        if unread := self._unread(changed):
+            warnings.warn(
+                f"Nothing has read {name_keys(unread)} so far, so the change may have no effect.",
+                stacklevel=2,
+            )
+
+    def shutdown(self, force: bool = False) -> None:
+        """End the workers. ``force`` does not wait for them to tidy up."""
+        group, self._group = self._group, None
+        if group is not None and self._finalizer.detach():
+            group.shutdown(force)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.shutdown()
+
+    @property
+    def _workers(self) -> Group:
+        if self._group is None:
+            raise RunError("This trainer has been shut down.")
+        return self._group
+
+    def _new_seed(self) -> int:
+        return draw_seed() if self._settings.seed is None else int(self._settings.seed)
+
+    def _load(self, command: Callable[..., T], state: Any, source: PathLike) -> T:
+        workers = self._workers
+        try:
+            check_format(state)
+            return workers.call_all(command, dict(state))[0]
+        except CheckpointError as error:
+            raise CheckpointError(f"Cannot load {source}. {error}") from error.__cause__
+
+    # The rest is for the Tune adapter.
+
+    def _start_over(self, config: Config) -> None:
+        """Become a new trainer with another config, on the same workers."""
+        config = self._settings.checked_config(config)
+        changed = changed_keys(self._config, config)
+        facts = self._workers.call_all(Replica.start, config, self._new_seed(), changed)[0]
+        self._config, self._has_validation = config, facts.has_validation
+
+    def _load_under_config(self, path: PathLike) -> set[Key]:
+        """Load what was learned, keep the live config's settings, and return those that differ."""
+        return self._load(Replica.load_under_config, checkpoint.read(path), path)
+
+    def _unread(self, keys: set[Key]) -> set[Key]:
+        return keys and set.intersection(*self._workers.call_all(Replica.unread, keys))
+
+
+def checked_settings(keywords: Mapping[str, Any]) -> Settings:
+    settings = Settings.from_keywords(keywords)
+    kind = settings.training_operator_cls
+    if kind is not None and not (isinstance(kind, type) and issubclass(kind, TrainingOperator)):
+        raise ArgumentError(
+            f"training_operator_cls must be a subclass of distrain.TrainingOperator, not {kind!r}."
+        )
+    return settings
+
+
+def _loop_arguments(num_steps: Any, profile: bool, info: Any) -> tuple[Any, ...]:
+    if num_steps is not None:
+        check_count("num_steps", num_steps, 1)
+    if not isinstance(info, Mapping | None):
+        raise ArgumentError(f"info must be a dict, not {type(info).__name__}.")
+    return num_steps and int(num_steps), profile, dict(info or {})
+
+
+def _reported(results: list[Result], reduce_results: bool) -> Result | list[Result]:
+    return join_workers(results) if reduce_results else [join_workers([r]) for r in results]
+
+
+def _check_function(function: Any, arguments: list[str]) -> None:
+    if not callable(function):
+        raise ArgumentError(f"fn must be a function, not {type(function).__name__}.")
+    check_signature("fn", function, arguments)
+
+
+def _end_group(group: Group, owner: int) -> None:
+    if os.getpid() == owner:  # and not a forked process that has inherited the trainer
+        group.shutdown()

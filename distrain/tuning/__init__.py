@@ -1,0 +1,1 @@
+"""Ray Tune: the Trainable behind ``TorchTrainer.as_trainable``."""

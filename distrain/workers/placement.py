@@ -1,0 +1,84 @@
+"""Reserve a bundle of resources for each worker."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import ray
+from ray.util.placement_group import PlacementGroup
+
+from distrain.errors import ResourceError
+from distrain.settings import Settings
+
+Bundle = dict[str, float]
+
+_DEFAULT_WAIT_S = 30.0
+_SILENT_WAIT_S = 5.0
+_TOKEN_CPU = 0.001
+
+logger = logging.getLogger(__name__)
+
+
+def bundle_for(settings: Settings, gpus_exist: bool, is_own_ray: bool = False) -> Bundle:
+    # A Ray that distrain has started serves no one else, so workers may outnumber its cores.
+    cpus = _TOKEN_CPU if is_own_ray else settings.num_cpus_per_worker
+    gpus = settings.gpus_per_worker(gpus_exist)
+    return {"CPU": float(cpus)} | ({"GPU": float(gpus)} if gpus else {})
+
+
+def cluster_has_gpus() -> bool:
+    return any(node.get("GPU") for node in _nodes())
+
+
+def num_that_fit(bundle: Bundle, nodes: Sequence[Mapping[str, float]]) -> int:
+    def on_node(amount: float, capacity: float) -> int:
+        if amount < 1:  # a fraction cannot span two GPUs
+            return int(capacity) * int(1 / amount + 1e-9)
+        return int(capacity // amount)
+
+    return sum(
+        min(on_node(amount, node.get(name, 0)) for name, amount in bundle.items()) for node in nodes
+    )
+
+
+def check_capacity(settings: Settings, bundle: Bundle, may_grow: bool) -> None:
+    if may_grow or num_that_fit(bundle, _nodes()) >= settings.num_workers:
+        return
+    advice = "Ask for less" + (", or pass use_gpu=False" if "GPU" in bundle else "")
+    raise ResourceError(
+        f"{_asked(settings, bundle)}, but the cluster has {_amounts(ray.cluster_resources())} on "
+        f"{len(_nodes())} node(s). {advice}. On a cluster that grows, pass timeout_s to wait."
+    )
+
+
+def reserve(settings: Settings, bundle: Bundle) -> PlacementGroup:
+    wait_s = settings.timeout_s or _DEFAULT_WAIT_S
+    group = ray.util.placement_group([bundle] * settings.num_workers, strategy="PACK")
+    try:
+        if group.wait(min(wait_s, _SILENT_WAIT_S)):
+            return group
+        if wait_s > _SILENT_WAIT_S:
+            logger.warning("%s. Waiting up to %g s for that.", _asked(settings, bundle), wait_s)
+            if group.wait(wait_s - _SILENT_WAIT_S):
+                return group
+        raise ResourceError(
+            f"{_asked(settings, bundle)}, but after {wait_s:g} s only "
+            f"{_amounts(ray.available_resources())} are free, of "
+            f"{_amounts(ray.cluster_resources())}. Free some, or raise timeout_s."
+        )
+    except BaseException:
+        ray.util.remove_placement_group(group)
+        raise
+
+
+def _nodes() -> list[dict[str, Any]]:
+    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
+
+
+def _asked(settings: Settings, bundle: Bundle) -> str:
+    each = _amounts({**bundle, "CPU": settings.num_cpus_per_worker})
+    return f"The trainer asks for {settings.num_workers} worker(s) with {each} each"
+
+
+def _amounts(resources: Mapping[str, float]) -> str:
+    return f"{resources.get('CPU', 0):g} CPU and {resources.get('GPU', 0):g} GPU"

@@ -1,0 +1,26 @@
+"""What every process that holds a replica does first."""
+
+import torch
+
+from distrain.errors import ResourceError
+from distrain.replica.creators import check_signature
+from distrain.settings import Settings
+
+
+def prepare_process(settings: Settings, num_gpus: float, is_actor: bool) -> torch.device:
+    """Run the initialization hook, and return the worker's device."""
+    if is_actor:
+        torch.set_num_threads(max(1, int(settings.num_cpus_per_worker)))
+    if settings.initialization_hook is not None:
+        check_signature("initialization_hook", settings.initialization_hook, [])
+        settings.initialization_hook()
+    if not num_gpus:
+        return torch.device("cpu")
+    if (num_visible := torch.cuda.device_count()) < num_gpus:
+        raise ResourceError(
+            f"Each worker asks for {num_gpus:g} GPU, but torch {torch.__version__} sees "
+            f"{num_visible} here. Pass use_gpu=False to train on the CPU."
+        )
+    torch.cuda.init()
+    # In an actor, Ray has hidden all GPUs but the worker's own.
+    return torch.device("cuda", torch.cuda.current_device())

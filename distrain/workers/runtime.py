@@ -1,0 +1,78 @@
+"""Join a Ray cluster, or start a private one that ends with its last trainer."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import ray
+from ray._private import ray_constants
+
+from distrain.errors import ResourceError
+
+_PRIVATE_ENVIRONMENT = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+
+_users_of_own_ray: dict[tuple[str, str], int] = {}
+
+
+class Lease:
+    """One trainer's hold on a Ray session."""
+
+    def __init__(self) -> None:
+        if not ray.is_initialized():
+            if os.environ.get("RAY_ADDRESS"):
+                _join(os.environ["RAY_ADDRESS"])
+            else:
+                _start()
+                _users_of_own_ray[_session()] = 0
+        self._session = _session()
+        self.is_own = self._session in _users_of_own_ray
+        if self.is_own:
+            _users_of_own_ray[self._session] += 1
+
+    @property
+    def is_live(self) -> bool:
+        """False after ``ray.shutdown``, when any call to Ray would start a new cluster."""
+        return ray.is_initialized() and _session() == self._session
+
+    def release(self) -> None:
+        if self.is_own:
+            _users_of_own_ray[self._session] -= 1
+            if not _users_of_own_ray[self._session]:
+                del _users_of_own_ray[self._session]
+                if self.is_live:
+                    ray.shutdown()
+
+
+def _session() -> tuple[str, str]:
+    context = ray.get_runtime_context()
+    return context.get_node_id(), context.get_job_id()
+
+
+def _join(address: str) -> None:
+    try:
+        ray.init(address)
+    except (ConnectionError, ValueError) as error:
+        raise ResourceError(f"Cannot join the Ray at RAY_ADDRESS={address}: {error}") from error
+
+
+def _start() -> None:
+    with _loopback_only():
+        ray.init("local", include_dashboard=False, logging_level=logging.WARNING)
+
+
+@contextmanager
+def _loopback_only() -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in _PRIVATE_ENVIRONMENT}
+    os.environ.update(_PRIVATE_ENVIRONMENT)
+    # Private in Ray, which reads the variable once, on import, and has no argument for it.
+    was_cluster, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
+    try:
+        yield
+    finally:
+        ray_constants.ENABLE_RAY_CLUSTER = was_cluster
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value

@@ -1,0 +1,1 @@
+"""Runnable scripts. Start them from the repository's root: ``python -m integration.train``."""

@@ -1,0 +1,101 @@
+"""Population based training in which each trial has several workers.
+
+python -m integration.pbt digits --trials 4 --workers 2 --epochs 12
+"""
+
+import os
+
+# Ray reads these on import. They keep a Ray that is started here on loopback, and silent.
+if not os.environ.get("RAY_ADDRESS"):
+    os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+
+import argparse
+import logging
+import tempfile
+
+import ray
+from ray import tune
+from ray.tune.schedulers import PopulationBasedTraining
+
+from distrain import TorchTrainer
+from integration.train import creators_of
+
+SPACE = {"lr": tune.loguniform(1e-4, 1e-1), "dropout": tune.choice([0.0, 0.1, 0.2, 0.3])}
+
+
+class PrintResults(tune.Callback):
+    def on_trial_result(self, iteration, trials, trial, result, **info) -> None:  # type: ignore[no-untyped-def]
+        print(
+            f"trial {trials.index(trial)}  epoch {result['epoch']:2}  lr {result['lr']:.5f}  "
+            f"accuracy {result['val_accuracy']:.3f}"
+        )
+
+
+def search(args: argparse.Namespace, storage_path: str) -> tune.ResultGrid:
+    trainable = TorchTrainer.as_trainable(
+        **creators_of(args.creators),
+        config={"data_dir": args.data_dir} if args.data_dir else {},
+        num_workers=args.workers,
+    )
+    scheduler = PopulationBasedTraining(
+        time_attr="training_iteration",
+        perturbation_interval=3,
+        quantile_fraction=0.5,
+        # A list keeps dropout among its values; a range could be perturbed out of it.
+        hyperparam_mutations={"lr": SPACE["lr"], "dropout": list(SPACE["dropout"])},
+    )
+    return tune.Tuner(
+        trainable,
+        param_space=SPACE,
+        tune_config=tune.TuneConfig(
+            metric="val_accuracy",
+            mode="max",
+            scheduler=scheduler,
+            num_samples=args.trials,
+            reuse_actors=True,
+        ),
+        run_config=tune.RunConfig(
+            stop={"training_iteration": args.epochs},
+            storage_path=storage_path,
+            callbacks=[PrintResults()],
+            verbose=0,
+        ),
+    ).fit()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "creators", nargs="?", default="digits", choices=["digits", "fashion_mnist"]
+    )
+    parser.add_argument("--trials", type=int, default=4)
+    parser.add_argument("--workers", type=int, default=2)
+    parser.add_argument("--epochs", type=int, default=12)
+    parser.add_argument("--data-dir", help="the folder of Fashion-MNIST's idx files")
+    parser.add_argument("--out", help="where Tune keeps its files; a temporary folder by default")
+    args = parser.parse_args()
+
+    if os.environ.get("RAY_ADDRESS"):
+        ray.init()
+    else:
+        num_cpus = max(os.cpu_count() or 1, args.workers)
+        ray.init(
+            "local",
+            num_cpus=num_cpus,
+            include_dashboard=False,
+            logging_level=logging.WARNING,
+            log_to_driver=False,
+        )
+    with tempfile.TemporaryDirectory() as scratch:
+        results = search(args, os.path.abspath(args.out or scratch))
+    if results.errors:
+        raise SystemExit(f"{len(results.errors)} trials failed: {results.errors[0]}")
+    best = results.get_best_result()
+    assert best.metrics is not None
+    print(f"best accuracy: {best.metrics['val_accuracy']:.4f}")
+    print(f"best config: {best.config}")
+
+
+if __name__ == "__main__":
+    main()
