@@ -44,7 +44,7 @@ class Batches(ABC):
         return True
 
     def close(self) -> None:
-        """Let go of the loader now. Left to the garbage collector, its processes take 5 s to end."""
+        """Let go of the loader now: the garbage collector takes 5 s to end its processes."""
         if self._current is not None:
             self._current.close()
         self._current, self._shares = None, iter(())

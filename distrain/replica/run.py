@@ -99,7 +99,7 @@ class Run:
             source.feed.close()
 
     def _take_shares(self) -> Iterator[Share]:
-        """The epoch as the last call has left it, so that no stream is read from its start again."""
+        """The epoch as the last call has left it, so that a stream is not read twice."""
         shares, self._open_shares = self._open_shares, None
         return shares or self.training.read(self.stepper.seed, self.stepper.position)
 

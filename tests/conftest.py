@@ -1,0 +1,64 @@
+import os
+
+# Before Ray is imported: stay on loopback, and report nothing.
+os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+os.environ.pop("RAY_ADDRESS", None)
+
+import logging
+from pathlib import Path
+
+import pytest
+import ray
+from hypothesis import settings
+
+from creators import fashion_mnist
+from distrain import TorchTrainer
+from tests.parts import PARTS
+from tests.pool import WorkerPool
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    """One Ray for all tests. Its CPUs are logical ones, and it has no GPUs."""
+    os.environ["RAY_prestart_worker_first_driver"] = "0"  # noqa: SIM112
+    ray.init("local", num_cpus=24, num_gpus=0, include_dashboard=False, logging_level=logging.ERROR)
+    del os.environ["RAY_prestart_worker_first_driver"]  # noqa: SIM112
+    yield
+    ray.shutdown()
+
+
+@pytest.fixture(scope="session")
+def pool(cluster):
+    pool = WorkerPool()
+    yield pool
+    pool.close()
+
+
+@pytest.fixture
+def make_trainer(request, monkeypatch):
+    """Builds a trainer from tests.parts and the given keywords, on workers that tests share."""
+    trainers = []
+
+    def make(**keywords):
+        with monkeypatch.context() as patch:
+            if keywords.get("num_workers", 1) != 1:
+                patch.setattr("distrain.trainer.create_group", request.getfixturevalue("pool").lend)
+            trainers.append(TorchTrainer(**PARTS | keywords))
+        return trainers[-1]
+
+    yield make
+    for trainer in trainers:
+        trainer.shutdown()
+
+
+@pytest.fixture(scope="session")
+def fashion_dir():
+    folder = os.environ.get("FASHION_MNIST_DIR", fashion_mnist.DEFAULT_DIR)
+    if not Path(folder).is_dir():
+        message = "needs Debian's dataset-fashion-mnist, or its files in FASHION_MNIST_DIR"
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(message)
+    return folder
