@@ -13,7 +13,9 @@ if not os.environ.get("RAY_ADDRESS"):
 import argparse
 import logging
 import tempfile
+from typing import Any
 
+import numpy as np
 import ray
 from ray import tune
 from ray.tune.schedulers import PopulationBasedTraining
@@ -25,7 +27,9 @@ SPACE = {"lr": tune.loguniform(1e-4, 1e-1), "dropout": tune.choice([0.0, 0.1, 0.
 
 
 class PrintResults(tune.Callback):
-    def on_trial_result(self, iteration, trials, trial, result, **info) -> None:  # type: ignore[no-untyped-def]
+    def on_trial_result(
+        self, iteration: int, trials: list[Any], trial: Any, result: dict[str, Any], **info: Any
+    ) -> None:
         print(
             f"trial {trials.index(trial)}  epoch {result['epoch']:2}  lr {result['lr']:.5f}  "
             f"accuracy {result['val_accuracy']:.3f}"
@@ -45,14 +49,17 @@ def search(args: argparse.Namespace, storage_path: str) -> tune.ResultGrid:
         # A list keeps dropout among its values; a range could be perturbed out of it.
         hyperparam_mutations={"lr": SPACE["lr"], "dropout": list(SPACE["dropout"])},
     )
+    # Tune warns of each result file that it has not copied yet, though nothing is lost.
+    logging.getLogger("ray.tune.logger.logger").setLevel(logging.ERROR)
     return tune.Tuner(
         trainable,
-        param_space=SPACE,
+        # The population starts spread over the rates, from far too low to about right.
+        param_space=SPACE
+        | {"lr": tune.grid_search(np.geomspace(1e-4, 1e-1, args.trials).tolist())},
         tune_config=tune.TuneConfig(
             metric="val_accuracy",
             mode="max",
             scheduler=scheduler,
-            num_samples=args.trials,
             reuse_actors=True,
         ),
         run_config=tune.RunConfig(

@@ -9,21 +9,17 @@ import logging
 from pathlib import Path
 
 import pytest
-import ray
-from hypothesis import settings
 
 from creators import fashion_mnist
 from distrain import TorchTrainer
 from tests.parts import PARTS
-from tests.pool import WorkerPool
-
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
-settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session")
 def cluster():
     """One Ray for all tests. Its CPUs are logical ones, and it has no GPUs."""
+    import ray  # not at the top, so that the tests of one worker run without Ray
+
     os.environ["RAY_prestart_worker_first_driver"] = "0"  # noqa: SIM112
     ray.init("local", num_cpus=24, num_gpus=0, include_dashboard=False, logging_level=logging.ERROR)
     del os.environ["RAY_prestart_worker_first_driver"]  # noqa: SIM112
@@ -33,6 +29,8 @@ def cluster():
 
 @pytest.fixture(scope="session")
 def pool(cluster):
+    from tests.pool import WorkerPool
+
     pool = WorkerPool()
     yield pool
     pool.close()
