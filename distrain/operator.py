@@ -6,10 +6,12 @@ from typing import Any
 
 import torch
 
+from distrain.config import same
 from distrain.constants import NUM_SAMPLES, SCHEDULER_STEP
 from distrain.errors import ArgumentError
-from distrain.meters import AverageMeterCollection, Ratio
-from distrain.replica.losses import accuracy, forward
+from distrain.meters import AverageMeterCollection, Ratio, to_plain
+from distrain.replica import scores
+from distrain.replica.losses import accuracy, checked_count, forward
 from distrain.replica.stepper import Stepper
 
 
@@ -41,13 +43,15 @@ class TrainingOperator:
         self._distrain_stepper = stepper
         parts, site = stepper.parts, stepper.site
         self.config = config
-        self.models: list[Any] = list(parts.models)
+        wrap: Any = torch.compile if site.settings.compile else lambda model: model
+        self.models: list[Any] = [wrap(model) for model in parts.models]
         self.optimizers = list(parts.optimizers)
         self.schedulers = list(parts.schedulers)
         self.model: Any = self.models[0]
         self.optimizer = self.optimizers[0]
         self.scheduler: Any = self.schedulers[0] if self.schedulers else None
         self.criterion = parts.criterion
+        self.metrics = parts.metrics
         self.train_loader, self.validation_loader = loaders
         self.device = site.device
         self.world_rank = site.peers.rank
@@ -69,9 +73,11 @@ class TrainingOperator:
             position = stepper.position
             batch_info = {**info, "batch_idx": position.batch, "global_step": position.global_step}
             with stepper.scheduling(per_batch=info.get(SCHEDULER_STEP) == "batch"):
-                metrics = self.train_batch(batch, batch_info)
-            _record(meters, metrics, stepper.num_samples, "train_batch")
-            stepper.last_loss = (metrics or {}).get("train_loss")
+                returned = self.train_batch(batch, batch_info)
+            metrics = _with_count(_checked(returned, "train_batch"), stepper.updater.counted_loss)
+            meters.update(metrics, n=metrics.get(NUM_SAMPLES, stepper.num_samples))
+            losses = (value for name, value in metrics.items() if "loss" in str(name))
+            stepper.last_loss = next(losses, None)
         if stepper.is_at_epoch_end:
             stepper.end_epoch(step_schedulers=info.get(SCHEDULER_STEP) == "epoch")
         return meters.summary()
@@ -81,11 +87,10 @@ class TrainingOperator:
         stepper = self._distrain_stepper
         for optimizer in self.optimizers:
             optimizer.zero_grad()
-        with stepper.site.timers.record("forward"), stepper.precision.autocast():
+        with stepper.site.timers.record("forward"), stepper.updater.precision.autocast():
             scored = forward(self.model, self.criterion, batch)
-        stepper.backward(scored.loss, scored.count, is_sum=scored.is_sum)
-        for optimizer in self.optimizers:
-            stepper.step(optimizer)
+        stepper.updater.backward(scored.loss, scored.count, scored.is_sum)
+        stepper.updater.step(self.optimizers)
         return {"train_loss": scored.reported_loss(), NUM_SAMPLES: stepper.num_samples}
 
     def validate(self, val_iterator: Iterable[Any], info: dict[str, Any]) -> dict[str, Any]:
@@ -96,15 +101,16 @@ class TrainingOperator:
         with torch.no_grad():
             for index, batch in enumerate(val_iterator):
                 batch_info = {**info, "batch_idx": index, "global_step": step}
-                metrics = self.validate_batch(batch, batch_info)
-                _record(meters, metrics, stepper.num_samples, "validate_batch")
+                metrics = _checked(self.validate_batch(batch, batch_info), "validate_batch")
+                meters.update(metrics, n=metrics.get(NUM_SAMPLES, stepper.num_samples))
         return meters.summary()
 
     def validate_batch(self, batch: Any, batch_info: dict[str, Any]) -> dict[str, Any]:
         """Score one batch: ``val_loss``, and ``val_accuracy`` if the targets are classes."""
         stepper = self._distrain_stepper
-        with stepper.site.timers.record("forward"), stepper.precision.autocast():
+        with stepper.site.timers.record("forward"), stepper.updater.precision.autocast():
             scored = forward(self.model, self.criterion, batch)
+        scores.update(stepper.parts.metrics, scored, self.criterion)
         metrics = {"val_loss": scored.reported_loss(), NUM_SAMPLES: stepper.num_samples}
         correct: Ratio | None = accuracy(scored, self.criterion)
         return metrics if correct is None else metrics | {"val_accuracy": correct}
@@ -118,21 +124,55 @@ class TrainingOperator:
 
     def autocast(self) -> AbstractContextManager[Any]:
         """A context for the forward pass and the loss, in the trainer's precision."""
-        return self._distrain_stepper.precision.autocast()
+        return self._distrain_stepper.updater.precision.autocast()
 
-    def backward(self, loss: torch.Tensor) -> None:
-        """``loss.backward()`` with loss scaling. Follow it with ``self.step``."""
-        self._distrain_stepper.backward(loss)
+    def backward(self, loss: torch.Tensor, count: Any = None) -> None:
+        """``loss.backward()`` with loss scaling and accumulation. Follow it with ``self.step``.
+
+        ``count`` says how many things, such as tokens, the loss is a mean over, if not samples.
+        """
+        self._distrain_stepper.updater.backward(
+            loss, None if count is None else checked_count(count)
+        )
 
     def step(self, optimizer: torch.optim.Optimizer) -> None:
-        """``optimizer.step()`` unless fp16 overflowed, then ``optimizer.zero_grad()``."""
-        self._distrain_stepper.step(optimizer)
+        """Clip, step and clear the gradients, if the accumulation is full and none overflowed."""
+        self._distrain_stepper.updater.step([optimizer])
+
+    def log_scalar(self, name: str, value: Any) -> None:
+        """Log rank 0's number to the ``run_dir`` of ``fit``, if there is one."""
+        stepper = self._distrain_stepper
+        stepper.site.journal.add_scalar(name, _logged_step(stepper), value)
+
+    def log_image(self, name: str, image: Any) -> None:
+        """Log an image or a batch of them, as bytes or in [0, 1], with the channels first."""
+        stepper = self._distrain_stepper
+        stepper.site.journal.add_image(name, _logged_step(stepper), image)
 
 
-def _record(meters: AverageMeterCollection, metrics: Any, num_samples: int, source: str) -> None:
-    metrics = {} if metrics is None else metrics
-    if not isinstance(metrics, Mapping):
+def _logged_step(stepper: Stepper) -> int:
+    """The batches done, with the one at hand."""
+    return stepper.position.global_step + stepper.has_batch
+
+
+def _checked(metrics: Any, source: str) -> Mapping[str, Any]:
+    if not isinstance(metrics, Mapping | None):
         raise ArgumentError(
             f"{source} must return a dict of metrics, not {type(metrics).__name__}."
         )
-    meters.update(metrics, n=metrics.get(NUM_SAMPLES, num_samples))
+    return metrics or {}
+
+
+def _with_count(
+    metrics: Mapping[str, Any], counted: tuple[torch.Tensor, float] | None
+) -> Mapping[str, Any]:
+    """Give its count to the metric that is the loss, so that the workers' means join exactly."""
+    if counted is None or any(isinstance(value, Ratio) for value in metrics.values()):
+        return metrics
+    loss = Ratio.of(counted[0].item(), counted[1])
+    return {name: loss if _is_value(value, loss) else value for name, value in metrics.items()}
+
+
+def _is_value(value: Any, loss: float) -> bool:
+    value = to_plain(value)
+    return isinstance(value, float) and same(value, loss)

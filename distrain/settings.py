@@ -15,9 +15,13 @@ from distrain.errors import ArgumentError
 
 Creator = Callable[..., Any]
 
+NO_SYNC_BATCHNORM = (
+    "sync_batchnorm needs GPUs, as torch's SyncBatchNorm does not run on the CPU. Without it, "
+    "each worker normalises its own share of a batch."
+)
 _STALL_TIMEOUT_S = 1800.0
 _REQUIRED = ("model_creator", "data_creator", "optimizer_creator")
-_OPTIONAL = ("loss_creator", "scheduler_creator", "initialization_hook")
+_OPTIONAL = ("loss_creator", "scheduler_creator", "metrics_creator", "initialization_hook")
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "use_gpu": ("auto", True, False),
     "backend": ("auto", "gloo", "nccl"),
@@ -25,6 +29,8 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "scheduler_step_freq": (None, "batch", "epoch", "manual"),
     "use_tqdm": (None, True, False),
     "use_fp16": (True, False),
+    "compile": (True, False),
+    "sync_batchnorm": (True, False),
     "wrap_ddp": (True, False),
     "add_dist_sampler": (True, False),
     "serialize_data_creation": (True, False),
@@ -40,6 +46,7 @@ class Settings:
     optimizer_creator: Creator
     loss_creator: Creator | None = None
     scheduler_creator: Creator | None = None
+    metrics_creator: Creator | None = None
     training_operator_cls: type | None = None
     initialization_hook: Callable[[], Any] | None = None
     num_workers: int = 1
@@ -51,6 +58,10 @@ class Settings:
     precision: str | None = None
     scheduler_step_freq: str | None = None
     seed: int | None = None
+    accumulate_batches: int = 1
+    clip_grad_norm: float | None = None
+    compile: bool = False
+    sync_batchnorm: bool = False
     timeout_s: float | None = None
     use_tqdm: bool | None = None
     wrap_ddp: bool = True
@@ -136,8 +147,10 @@ class Settings:
             check_count("seed", self.seed, 0)
             if self.seed >= 2**64:
                 raise ArgumentError(f"seed must be below 2**64, not {self.seed}.")
-        if self.timeout_s is not None:
-            _check_amount("timeout_s", self.timeout_s)
+        check_count("accumulate_batches", self.accumulate_batches, 1)
+        for name in ("timeout_s", "clip_grad_norm"):
+            if getattr(self, name) is not None:
+                _check_amount(name, getattr(self, name))
         if self.num_gpus_per_worker not in (None, 0):
             _check_amount("num_gpus_per_worker", self.num_gpus_per_worker)
         for name in ("num_cpus_per_worker", "num_gpus_per_worker"):
@@ -154,6 +167,8 @@ class Settings:
             raise ArgumentError(
                 'backend="nccl" needs a whole GPU for each worker. Leave the backend at "auto".'
             )
+        if self.sync_batchnorm and not self.gpus_per_worker(True):
+            raise ArgumentError(NO_SYNC_BATCHNORM)
         if self.ddp_args is not None and not self.wrap_ddp:
             raise ArgumentError("ddp_args has no effect with wrap_ddp=False. Drop one of them.")
 

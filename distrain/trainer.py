@@ -1,23 +1,28 @@
 """TorchTrainer: checks its arguments, then hands the work to its group of workers."""
 
+import contextlib
 import os
 import warnings
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, Self, TypeVar
 
 from distrain import checkpoint
+from distrain.callbacks import Callback
 from distrain.checkpoint import PathLike
 from distrain.config import Config, Key, changed_keys, copy_config, merge, name_keys
 from distrain.errors import ArgumentError, CheckpointError, RunError
+from distrain.fitting import Fit, checked_callbacks, goal_of
 from distrain.meters import to_plain
 from distrain.operator import TrainingOperator
-from distrain.progress import is_interactive, progress_bar
+from distrain.progress import ProgressBar, Watcher, is_interactive
+from distrain.replica import accumulation
 from distrain.replica.creators import check_signature
 from distrain.replica.randomness import draw_seed
 from distrain.replica.replica import Replica
 from distrain.replica.state import check_format
 from distrain.results import Result, join_workers
+from distrain.run_folder import RunFolder
 from distrain.settings import Creator, Settings, check_count
 from distrain.workers import create_group
 from distrain.workers.group import Group
@@ -50,6 +55,7 @@ class TorchTrainer:
         optimizer_creator: Creator,
         loss_creator: Creator | None = None,
         scheduler_creator: Creator | None = None,
+        metrics_creator: Creator | None = None,
         config: Mapping[str, Any] | None = None,
         training_operator_cls: type[TrainingOperator] | None = None,
         initialization_hook: Callable[[], Any] | None = None,
@@ -62,6 +68,10 @@ class TorchTrainer:
         precision: str | None = None,
         scheduler_step_freq: str | None = None,
         seed: int | None = None,
+        accumulate_batches: int = 1,
+        clip_grad_norm: float | None = None,
+        compile: bool = False,
+        sync_batchnorm: bool = False,
         timeout_s: float | None = None,
         use_tqdm: bool | None = None,
         wrap_ddp: bool = True,
@@ -128,7 +138,8 @@ class TorchTrainer:
         """Go on to the end of the epoch, or for ``num_steps`` batches if that comes first."""
         check_count("max_retries", max_retries, 0)
         arguments = _loop_arguments(num_steps, profile, info)
-        with progress_bar(bool(self._settings.use_tqdm)) as watcher:
+        with ProgressBar(bool(self._settings.use_tqdm)) as bar:
+            watcher = bar.show if bar.is_shown else None
             results = self._workers.call_all(Replica.train, *arguments, watcher=watcher)
         return _reported(results, reduce_results)
 
@@ -144,6 +155,32 @@ class TorchTrainer:
             Replica.validate, *_loop_arguments(num_steps, profile, info)
         )
         return _reported(results, reduce_results)
+
+    def fit(
+        self,
+        epochs: int,
+        *,
+        run_dir: PathLike | None = None,
+        checkpoint_every: int | None = None,
+        callbacks: Sequence[Callback | Callable[["TorchTrainer", Result], Any]] = (),
+        metric: str | None = None,
+        mode: str = "min",
+    ) -> list[Result]:
+        """Train and validate until ``epochs`` are done in all, and return each epoch's result.
+
+        With ``run_dir`` it logs, keeps the last checkpoint and the best by ``metric``, and resumes
+        by itself: ``trainer.fit(20, run_dir="runs/first")``.
+        """
+        check_count("epochs", epochs, 1)
+        if checkpoint_every is not None:
+            check_count("checkpoint_every", checkpoint_every, 1)
+            if run_dir is None:
+                raise ArgumentError("checkpoint_every needs a run_dir to write to.")
+        checked = checked_callbacks(callbacks)
+        goal = goal_of(metric, mode, checked)
+        folder = None if run_dir is None else RunFolder(run_dir)
+        fit = Fit(self, folder, checkpoint_every, checked, goal)
+        return fit.run(epochs, bool(self._settings.use_tqdm))
 
     def update_scheduler(self, metric: Any = None) -> None:
         """Step the manual schedulers. Plateau schedulers get ``metric``."""
@@ -166,7 +203,13 @@ class TorchTrainer:
 
     def state_dict(self) -> dict[str, Any]:
         """A snapshot on the CPU, from which ``load_state_dict`` resumes exactly."""
-        return self._workers.call_leader(Replica.state_dict)
+        state = self._workers.call_leader(Replica.state_dict)
+        if state["accumulation"] is not None and self.num_workers > 1:
+            # If a worker's gradients are lost, loading repeats the batches since the last update.
+            with contextlib.suppress(RunError):
+                by_rank = self._workers.call_all(Replica.accumulation)
+                state["accumulation"]["workers"] = accumulation.joined(by_rank)
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any], blocking: bool = True) -> None:
         """Resume from a state. It always blocks, and if it fails the trainer is unchanged."""
@@ -228,7 +271,12 @@ class TorchTrainer:
         except CheckpointError as error:
             raise CheckpointError(f"Cannot load {source}. {error}") from error.__cause__
 
-    # The rest is for the Tune adapter.
+    # The rest is for fit and the Tune adapter.
+
+    def _train(self, num_steps: int | None, watcher: Watcher | None) -> Result:
+        return join_workers(
+            self._workers.call_all(Replica.train, num_steps, False, {}, watcher=watcher)
+        )
 
     def _start_over(self, config: Config) -> None:
         """Become a new trainer with another config, on the same workers."""

@@ -20,8 +20,8 @@ import ray
 from ray import tune
 from ray.tune.schedulers import PopulationBasedTraining
 
+from creators import keywords_of
 from distrain import TorchTrainer
-from integration.train import creators_of
 
 SPACE = {"lr": tune.loguniform(1e-4, 1e-1), "dropout": tune.choice([0.0, 0.1, 0.2, 0.3])}
 
@@ -38,7 +38,7 @@ class PrintResults(tune.Callback):
 
 def search(args: argparse.Namespace, storage_path: str) -> tune.ResultGrid:
     trainable = TorchTrainer.as_trainable(
-        **creators_of(args.creators),
+        **keywords_of(args.creators),
         config={"data_dir": args.data_dir} if args.data_dir else {},
         num_workers=args.workers,
     )

@@ -22,6 +22,7 @@ class Parts:
     optimizers: list[Optimizer]
     schedulers: list[Any]
     criterion: Any
+    metrics: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,9 @@ class Creators:
         made = _listed("model", self._call("model"), "a torch.nn.Module", _is_module)
         if not any(True for model in made.items for _ in model.parameters()):
             raise ArgumentError("model_creator returned a model with no parameters to train.")
+        if self._settings.sync_batchnorm:
+            items = [nn.SyncBatchNorm.convert_sync_batchnorm(model) for model in made.items]
+            return Made(items[0] if _is_module(made.returned) else items, items)
         return made
 
     def optimizers(self, models: Made) -> Made:
@@ -83,11 +87,23 @@ class Creators:
             )
         return criterion
 
+    def metrics(self) -> dict[str, Any]:
+        if self._settings.metrics_creator is None:
+            return {}
+        returned = self._call("metrics")
+        metrics = dict(returned.items()) if hasattr(returned, "items") else {}
+        if not metrics or not all(map(_is_metric, metrics.values())):
+            raise ArgumentError(
+                "metrics_creator must return a dict of torchmetrics metrics by name, but returned "
+                f"{describe(list(metrics.values()) or returned)}."
+            )
+        return metrics
+
     def _call(self, role: str, **leading: Any) -> Any:
         name = f"{role}_creator"
         creator = getattr(self._settings, name)
         view = self.watches[role].view(self.config)
-        if role not in ("model", "data") and shorthand.is_class(creator):
+        if role in shorthand.ROLES and shorthand.is_class(creator):
             args, keywords = [*leading.values()], shorthand.keywords_for(role, self._settings, view)
         else:
             args, keywords = [*leading.values(), view], {}
@@ -144,3 +160,9 @@ def _is_optimizer(value: Any) -> bool:
 def _is_scheduler(value: Any) -> bool:
     methods = ("step", "state_dict", "load_state_dict")
     return not isinstance(value, type | Optimizer) and all(hasattr(value, m) for m in methods)
+
+
+def _is_metric(value: Any) -> bool:
+    return _is_module(value) and all(
+        hasattr(value, name) for name in ("update", "compute", "reset")
+    )

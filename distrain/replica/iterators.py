@@ -84,8 +84,7 @@ class TrainingBatches(Batches):
     def finish(self) -> Iterator[Share] | None:
         """End the call. Return the epoch's remaining shares, or None if it has ended."""
         stepper = self._stepper
-        stepper.commit()
-        stepper.sync.finish()
+        stepper.finish()
         if stepper.position.epoch > self._start.epoch:
             return None
         if self._num_taken == self._limit and not stepper.is_at_epoch_end:
@@ -113,10 +112,12 @@ class TrainingBatches(Batches):
 
     def _rewind(self) -> None:
         stepper = self._stepper
-        if stepper.has_batch and not stepper.num_updates:  # it was only looked at
+        if stepper.has_batch and not (
+            stepper.updater.num_updates or stepper.updater.deferred
+        ):  # it was only looked at
             self.num_batches -= 1
             self.num_samples -= stepper.num_samples
-            stepper.abandon()
+            stepper.put_back()
         stepper.commit()
         start = self._start
         stepper.position = Position(

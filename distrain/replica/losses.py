@@ -1,5 +1,6 @@
 """The default forward pass, and what its loss is a mean over."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +9,7 @@ import torch
 from torch import nn
 
 from distrain.errors import ArgumentError
-from distrain.meters import Ratio
+from distrain.meters import Ratio, to_plain
 from distrain.replica.data.batches import count_samples
 
 NO_LOSS = (
@@ -24,6 +25,7 @@ class Scored:
     is_sum: bool = False
     output: Any = None
     target: Any = None
+    is_own_loss: bool = False
 
     def reported_loss(self) -> Ratio:
         return Ratio.of(self.loss.item(), None if self.is_sum else self.count)
@@ -31,7 +33,7 @@ class Scored:
 
 def forward(model: nn.Module, criterion: Any, batch: Any) -> Scored:
     if isinstance(batch, Mapping):
-        return Scored(_checked(_own_loss(model(**batch))), count_samples(batch))
+        return _forward_mapping(model, batch)
     if not isinstance(batch, list | tuple) or len(batch) < 2:
         raise ArgumentError(
             f"A batch must be (*inputs, target) or a mapping, but data_creator's loader gave a "
@@ -42,7 +44,10 @@ def forward(model: nn.Module, criterion: Any, batch: Any) -> Scored:
         raise ArgumentError(NO_LOSS)
     *inputs, target = batch
     output = model(*inputs)
-    loss = _checked(criterion(output, target))
+    loss = criterion(output, target)
+    if isinstance(loss, tuple) and len(loss) == 2:
+        return Scored(_checked(loss[0]), checked_count(loss[1]), False, output, target)
+    loss = _checked(loss)
     is_sum = getattr(criterion, "reduction", None) == "sum"
     count = count_samples(batch) if is_sum else _denominator(criterion, batch)
     return Scored(loss, count, is_sum, output, target)
@@ -53,13 +58,41 @@ def accuracy(scored: Scored, criterion: Any) -> Ratio | None:
     output, target = scored.output, scored.target
     if not _holds_classes(target) or not isinstance(output, torch.Tensor):
         return None
-    if output.ndim < 2 or output.shape[1] < 2:
+    # A language model's classes come last, and its labels may be shifted against them.
+    if output.ndim < 2 or output.shape[1] < 2 or (scored.is_own_loss and output.ndim > 2):
         return None
     predicted = output.argmax(1)
     if predicted.shape != target.shape:
         return None
     counted = target != getattr(criterion, "ignore_index", -100)
     return Ratio.of((predicted == target)[counted].double().mean().item(), counted.sum().item())
+
+
+def checked_count(count: Any) -> float:
+    number = to_plain(count)
+    if not isinstance(number, int | float) or not 0 <= number < math.inf:
+        raise ArgumentError(f"A loss's count must be one number of at least 0, not {count!r}.")
+    return number
+
+
+def _forward_mapping(model: nn.Module, batch: Mapping[str, Any]) -> Scored:
+    output = model(**batch)
+    loss = _checked(output if isinstance(output, torch.Tensor) else _field(output, "loss"))
+    labels, declared = batch.get("labels"), _field(output, "loss_count")
+    if declared is not None:
+        count: float | None = checked_count(declared)
+    else:
+        count = _hugging_face_count(model, labels) if _holds_classes(labels) else None
+    count = count_samples(batch) if count is None else count
+    return Scored(loss, count, False, _field(output, "logits"), labels, is_own_loss=True)
+
+
+def _hugging_face_count(model: Any, labels: Any) -> float | None:
+    """Their losses are means over the labels but -100. A causal model has no use for the first."""
+    if not hasattr(model, "can_generate"):
+        return None
+    is_causal = model.can_generate() and not getattr(model.config, "is_encoder_decoder", False)
+    return float(((labels[..., 1:] if is_causal else labels) != -100).sum())
 
 
 def _denominator(criterion: Any, batch: Any) -> float:
@@ -83,10 +116,8 @@ def _holds_classes(target: Any) -> bool:
     return isinstance(target, torch.Tensor) and not target.is_floating_point()
 
 
-def _own_loss(output: Any) -> Any:
-    if isinstance(output, torch.Tensor):
-        return output
-    return output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+def _field(output: Any, name: str) -> Any:
+    return output.get(name) if isinstance(output, Mapping) else getattr(output, name, None)
 
 
 def _checked(loss: Any) -> torch.Tensor:

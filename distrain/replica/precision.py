@@ -1,13 +1,11 @@
 """Autocast and loss scaling, by one path for CUDA and the CPU."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, cast
 
 import torch
 from torch.optim import Optimizer
-
-from distrain.errors import ArgumentError
 
 _DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
@@ -19,8 +17,8 @@ class _Gate:
     hides the skip and corrupts fused SGD's momentum. It would also allow one step a batch only.
     """
 
-    def __init__(self, optimizer: Optimizer) -> None:
-        self.param_groups = optimizer.param_groups
+    def __init__(self, parameters: Sequence[torch.Tensor]) -> None:
+        self.param_groups = [{"params": parameters}]
         self.is_open = False
 
     def step(self) -> None:
@@ -33,8 +31,7 @@ class Precision:
         self._dtype = _DTYPES.get(name)
         self._scaler = torch.amp.GradScaler(device.type, enabled=name == "fp16")
         self._gates: list[_Gate] = []  # kept alive, since the scaler knows them by id
-        self._gradients_are_scaled = False
-        self._is_stepping = False
+        self.are_gradients_scaled = False
 
     def autocast(self) -> AbstractContextManager[Any]:
         if self._dtype is None:
@@ -42,37 +39,26 @@ class Precision:
         return torch.autocast(self._device_type, dtype=self._dtype)
 
     def scale(self, loss: torch.Tensor) -> torch.Tensor:
-        self._gradients_are_scaled = self._scaler.is_enabled()
+        self.are_gradients_scaled = self._scaler.is_enabled()
         return self._scaler.scale(loss)
 
-    def step(self, optimizer: Optimizer) -> bool:
-        """Unscale and step. Return False if the gradients overflowed and nothing was done."""
-        if self._gradients_are_scaled and _has_gradients(optimizer):
-            gate = _Gate(optimizer)
-            self._gates.append(gate)
-            self._scaler.step(cast(Optimizer, gate))
-            if not gate.is_open:
-                return False
-        self._is_stepping = True
-        try:
-            optimizer.step()
-        finally:
-            self._is_stepping = False
-        return True
+    def current_scale(self) -> float:
+        return self._scaler.get_scale() if self.are_gradients_scaled else 1.0
 
-    def refuse_scaled_step(self, *_: Any) -> None:
-        """An optimizer hook against a plain step on gradients that are still scaled."""
-        if self._gradients_are_scaled and not self._is_stepping:
-            raise ArgumentError(
-                "Under fp16, self.backward(loss) leaves scaled gradients. "
-                "Call self.step(optimizer) in place of optimizer.step()."
-            )
+    def unscale(self, parameters: Sequence[torch.Tensor]) -> bool:
+        """Bring the gradients back to their true size. Return False if they have overflowed."""
+        if not self.are_gradients_scaled or all(p.grad is None for p in parameters):
+            return True
+        gate = _Gate(parameters)
+        self._gates.append(gate)
+        self._scaler.step(cast(Optimizer, gate))
+        return gate.is_open
 
     def end_batch(self) -> None:
         if self._gates:
             self._scaler.update()
         self._gates.clear()
-        self._gradients_are_scaled = False
+        self.are_gradients_scaled = False
 
     def state_dict(self) -> dict[str, Any]:
         return self._scaler.state_dict()
@@ -82,7 +68,3 @@ class Precision:
         self._scaler = torch.amp.GradScaler(self._device_type, enabled=self._scaler.is_enabled())
         if state:
             self._scaler.load_state_dict(dict(state))
-
-
-def _has_gradients(optimizer: Optimizer) -> bool:
-    return any(p.grad is not None for group in optimizer.param_groups for p in group["params"])

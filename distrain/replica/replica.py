@@ -10,13 +10,16 @@ from torch import nn
 from distrain.config import Config, Key, changed_keys, merge, name_keys, overlapping, to_storable
 from distrain.errors import ArgumentError
 from distrain.progress import Watcher
+from distrain.replica.accumulation import made_whole
 from distrain.replica.carry_over import carry_over
+from distrain.replica.data.feed import Position
 from distrain.replica.data.loaders import as_seen_by_data, create_loaders
+from distrain.replica.journal import Entry, Journal
 from distrain.replica.models import bare_copies
 from distrain.replica.peers import Peers
 from distrain.replica.run import Run
 from distrain.replica.site import Site
-from distrain.replica.state import State, capture, origin_of, restore
+from distrain.replica.state import State, accumulation_of, capture, origin_of, restore, snapshot
 from distrain.replica.timers import Timers
 from distrain.results import Result
 from distrain.settings import Settings
@@ -29,9 +32,15 @@ class Facts(NamedTuple):
     is_frequency_guessed: bool
 
 
+class Status(NamedTuple):
+    seed: int
+    position: Position
+    batches_per_epoch: int | None
+
+
 class Replica:
     def __init__(self, settings: Settings, device: torch.device, peers: Peers) -> None:
-        self.site = Site(settings, device, peers, Timers(device))
+        self.site = Site(settings, device, peers, Timers(device), Journal())
         self.watcher: Watcher | None = None
         self._run: Run | None = None
         self._origin: dict[str, Any] = {}
@@ -69,6 +78,18 @@ class Replica:
         """Needs no other worker."""
         return capture(self.run, self._origin)
 
+    def accumulation(self) -> dict[str, Any] | None:
+        own: dict[str, Any] | None = snapshot(accumulation_of(self.run))
+        return own
+
+    def status(self) -> Status:
+        """Needs no other worker."""
+        stepper, feed = self.run.stepper, self.run.training.feed
+        return Status(stepper.seed, stepper.position, feed.num_batches_left(Position()))
+
+    def collect_logs(self, keep_going: bool) -> list[Entry]:
+        return self.site.journal.collect(keep_going and self.site.peers.rank == 0)
+
     def copy_models(self, to_cpu: bool) -> list[nn.Module]:
         """Needs no other worker."""
         copies = bare_copies(self.run.stepper.parts.models, self.run.hook_mark)
@@ -76,6 +97,7 @@ class Replica:
 
     def load(self, state: State) -> None:
         """Load on all workers or on none. The settings are the state's, the config stays."""
+        state = made_whole(state)
         if self.run.loaders.are_valid_for(set(), state["seed"]):
             self._load_in_place(state)
         else:  # data_creator has drawn random numbers, and must draw the saved run's
@@ -87,7 +109,7 @@ class Replica:
         """Load, but take the settings from the live config. Return the keys that differ."""
         changed = changed_keys(state["origin"]["config"], to_storable(self.run.config))
         if changed:
-            self._carry_over(state, self.run.config, set())
+            self._carry_over(made_whole(state), self.run.config, set())
         else:
             self.load(state)
         return changed
@@ -104,7 +126,7 @@ class Replica:
     def progress_mark(self) -> tuple[int, int, int]:
         """Orders the replicas after a failure: the greatest has come furthest."""
         stepper = self.run.stepper
-        return stepper.position.global_step, stepper.position.epoch, stepper.num_updates
+        return stepper.position.global_step, stepper.position.epoch, stepper.updater.num_updates
 
     def rescue(self) -> tuple[Config, State]:
         """All that new workers need in order to take over. Needs no other worker."""
@@ -125,6 +147,7 @@ class Replica:
 
     def reconnect(self, state: State | None) -> None:
         """Resume in a new group, from the state of the furthest worker if one got ahead."""
+        state = state and made_whole(state)
         if not self.site.settings.wrap_ddp:
             # The operator's own DDP wrapper belongs to the old group, so setup must run again.
             state = state or self.state_dict()
@@ -138,7 +161,7 @@ class Replica:
     def _profiled(self, result: Result, profile: bool) -> Result:
         if profile:
             result["profile"] = self.site.timers.summary() | {
-                "gradient_sync": self.run.stepper.sync.name
+                "gradient_sync": self.run.stepper.updater.sync.name
             }
         return result
 

@@ -11,7 +11,7 @@ from distrain.errors import ArgumentError
 from distrain.meters import standing_in
 from distrain.operator import TrainingOperator
 from distrain.progress import Watcher
-from distrain.replica import models
+from distrain.replica import models, scores
 from distrain.replica.creators import Creators, Parts
 from distrain.replica.data.feed import Position, Share
 from distrain.replica.data.loaders import Loaders, Source
@@ -72,8 +72,11 @@ class Run:
             )
         batches = ValidationBatches(self.stepper, self.validation, num_steps)
         self._enter_mode(training=False)
+        metrics = self.stepper.parts.metrics
+        for metric in metrics.values():
+            metric.reset()
         try:
-            with self.site.timers.record("validation"), self.stepper.sync.paused():
+            with self.site.timers.record("validation"), self.stepper.updater.sync.paused():
                 returned = self.operator.validate(batches, info)
         finally:
             standing_in.set(False)
@@ -81,7 +84,8 @@ class Run:
         result = _result("validate", returned, batches)
         if batches.num_batches and not batches.num_samples:
             result[NUM_SAMPLES] = 0  # whatever the operator has made of its stand-in
-        return result
+        whole = scores.compute(metrics, self.site.peers, batches.num_samples > 0)
+        return {k: v for k, v in result.items() if k.removeprefix("last_") not in whole} | whole
 
     def move_to(self, seed: int, position: Position) -> None:
         self.stepper.seed, self.stepper.position = seed, position
@@ -152,7 +156,8 @@ def _create_parts(site: Site, creators: Creators, seed: int) -> Parts:
     criterion = creators.criterion()
     if isinstance(criterion, nn.Module):
         criterion.to(site.device)
-    return Parts(made.items, optimizers.items, schedulers, criterion)
+    metrics = {name: metric.to(site.device) for name, metric in creators.metrics().items()}
+    return Parts(made.items, optimizers.items, schedulers, criterion, metrics)
 
 
 def _result(method: str, returned: Any, batches: Batches) -> Result:

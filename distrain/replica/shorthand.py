@@ -12,6 +12,7 @@ from distrain.settings import Settings
 
 # How many leading arguments distrain supplies: the parameters, the optimizer, none.
 _NUM_SUPPLIED = {"optimizer": 1, "scheduler": 1, "loss": 0}
+ROLES = tuple(_NUM_SUPPLIED)
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 

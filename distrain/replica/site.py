@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
+from distrain.replica.journal import Journal
 from distrain.replica.peers import Peers
 from distrain.replica.timers import Timers
 from distrain.settings import Settings
@@ -15,3 +16,4 @@ class Site:
     device: torch.device
     peers: Peers
     timers: Timers
+    journal: Journal

@@ -11,6 +11,7 @@ from torch import nn
 
 from distrain.config import to_storable
 from distrain.errors import CheckpointError
+from distrain.replica.accumulation import Accumulation
 from distrain.replica.data.feed import Position
 from distrain.replica.run import Run
 from distrain.replica.watch import unwatched
@@ -27,6 +28,7 @@ _KINDS: dict[str, Any] = {
     "amp": dict | None,
     "seed": int,
     "position": dict,
+    "accumulation": dict | None,
     "scheduler_history": list,
     "origin": dict,
     "keys_read": list,
@@ -70,9 +72,10 @@ def capture(run: Run, origin: dict[str, Any]) -> State:
         "optimizers": [optimizer.state_dict() for optimizer in parts.optimizers],
         "schedulers": [scheduler_state(scheduler) for scheduler in parts.schedulers],
         "operator": run.operator.state_dict(),
-        "amp": stepper.precision.state_dict(),
+        "amp": stepper.updater.precision.state_dict(),
         "seed": stepper.seed,
         "position": position,
+        "accumulation": accumulation_of(run),
         "scheduler_history": stepper.schedule.history,
         "origin": origin,
         "keys_read": sorted((to_storable(key) for key in run.keys_read), key=repr),
@@ -101,13 +104,18 @@ def restore(run: Run, state: State) -> None:
     for scheduler, saved in zip(parts.schedulers, snapshot(state["schedulers"]), strict=True):
         with _fitting("scheduler"):
             _load_scheduler(scheduler, saved)
-    with _fitting("loss scale or position"):
-        stepper.precision.load_state_dict(state["amp"])
+    with _fitting("loss scale, position or accumulation"):
+        stepper.updater.precision.load_state_dict(state["amp"])
         run.move_to(state["seed"], _position_in(run, state))
+        stepper.updater.accumulation = Accumulation.from_state(state["accumulation"], *_holder(run))
     stepper.schedule.history = snapshot(state["scheduler_history"])
     run.keys_read_earlier |= set(map(tuple, state["keys_read"]))
     if state["operator"] is not None:
         run.operator.load_state_dict(snapshot(state["operator"]))
+
+
+def accumulation_of(run: Run) -> dict[str, Any] | None:
+    return run.stepper.updater.accumulation.state_dict(*_holder(run))
 
 
 def scheduler_state(scheduler: Any) -> dict[str, Any]:
@@ -137,6 +145,11 @@ def snapshot(value: Any, seen: dict[Any, torch.Tensor] | None = None) -> Any:
     if type(value) in (list, tuple):
         return type(value)(snapshot(item, seen) for item in value)
     return copy.deepcopy(value)
+
+
+def _holder(run: Run) -> tuple[list[nn.Parameter], int, int]:
+    parameters = list(nn.ModuleList(run.stepper.parts.models).parameters())
+    return parameters, run.site.peers.rank, run.site.peers.size
 
 
 def _position_in(run: Run, state: State) -> Position:

@@ -2,9 +2,9 @@
 
 import torch
 
-from distrain.errors import ResourceError
+from distrain.errors import ArgumentError, ResourceError
 from distrain.replica.creators import check_signature
-from distrain.settings import Settings
+from distrain.settings import NO_SYNC_BATCHNORM, Settings
 
 
 def prepare_process(settings: Settings, num_gpus: float, is_actor: bool) -> torch.device:
@@ -15,6 +15,8 @@ def prepare_process(settings: Settings, num_gpus: float, is_actor: bool) -> torc
         check_signature("initialization_hook", settings.initialization_hook, [])
         settings.initialization_hook()
     if not num_gpus:
+        if settings.sync_batchnorm:
+            raise ArgumentError(NO_SYNC_BATCHNORM)
         return torch.device("cpu")
     if (num_visible := torch.cuda.device_count()) < num_gpus:
         raise ResourceError(

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import RandomSampler
+from torch.utils.data import RandomSampler, SequentialSampler
 
 from distrain.replica.randomness import derive, seed_globals
 
@@ -56,6 +56,8 @@ def indices(sampler: Any, seed: int, epoch: int, start: int) -> Iterator[Any]:
     """What the sampler yields in this epoch, from its item ``start`` on."""
     if _is_huge_shuffle(sampler):
         return _permutation(len(sampler), derive(seed, "order", epoch), start)
+    if type(sampler) is SequentialSampler:
+        return iter(range(start, len(sampler)))
     return islice(seeded(sampler, seed, epoch, _CHUNK), start, None)
 
 

@@ -40,6 +40,9 @@ class GradientSync:
         """Back-propagate a mean over ``count`` things, or a sum."""
         loss.backward()
 
+    def reduce(self, parameters: Sequence[Tensor], count: float, is_sum: bool) -> None:
+        """Sync gradients that were made while paused."""
+
     def share(self, tensors: Sequence[Tensor], source: int) -> None:
         """Overwrite flat tensors with those of the worker ``source``."""
 
@@ -75,14 +78,15 @@ class HookedSync(GradientSync):
         self._step, self._count = step, num_samples
 
     def backward(self, loss: Tensor, count: float | None = None, is_sum: bool = False) -> None:
-        usual = self._count
-        if count is not None and usual:  # a stand-in batch keeps its weight of zero
-            self._count = count
-        self._is_sum = is_sum
-        try:
+        # A stand-in batch keeps its weight of zero.
+        with self._weighing(self._count if count is None or not self._count else count, is_sum):
             self._backward(loss)
-        finally:
-            self._count, self._is_sum = usual, False
+
+    def reduce(self, parameters: Sequence[Tensor], count: float, is_sum: bool) -> None:
+        chosen = set(parameters)
+        self._touched = {i for i, parameter in enumerate(self._parameters) if parameter in chosen}
+        with self._weighing(count, is_sum):
+            self._reduce_touched()
 
     def share(self, tensors: Sequence[Tensor], source: int) -> None:
         if tensors:
@@ -104,6 +108,14 @@ class HookedSync(GradientSync):
     def close(self) -> None:
         for hook in self._hooks:
             hook.remove()
+
+    @contextmanager
+    def _weighing(self, count: float, is_sum: bool) -> Iterator[None]:
+        usual, self._count, self._is_sum = self._count, count, is_sum
+        try:
+            yield
+        finally:
+            self._count, self._is_sum = usual, False
 
     def _backward(self, loss: Tensor) -> None:
         loss.backward()

@@ -5,10 +5,14 @@ import dataclasses
 import os
 import random
 import time
+import tracemalloc
+import weakref
 
 import pytest
 import torch
 import torch.distributed as dist
+from hypothesis import HealthCheck, assume, given, settings
+from hypothesis import strategies as st
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
@@ -302,6 +306,122 @@ def test_a_huge_shuffle_is_a_permutation_that_can_start_anywhere():
     assert list(order.indices(sampler, 1, 1, size - 5)) != shuffled[-5:].tolist()
     pairs = torch.stack([torch.arange(size - 1), shuffled[:-1], shuffled[1:]]).double()
     assert (torch.corrcoef(pairs) - torch.eye(3)).abs().max() < 0.01
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_the_order_of_100_million_samples_takes_little_memory(make_trainer, shuffle):
+    trainer = make_trainer(
+        data_creator=lambda _: DataLoader(range(10**8), 50, shuffle=shuffle),
+        training_operator_cls=Notes,
+    )
+    state = trainer.state_dict()
+    tracemalloc.start()
+    try:
+        first = flat(global_batches(trainer, num_steps=4))
+        trainer.load_state_dict(state | {"position": state["position"] | {"sample": 10**8 - 70}})
+        last = flat(global_batches(trainer))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert len(set(first + last)) == 270 and (max(first) > 10**7) == shuffle
+    assert peak < 2 * 2**20
+
+
+@pytest.mark.parametrize("is_in_a_loader", [False, True])
+def test_a_stream_is_never_held_in_memory(make_trainer, is_in_a_loader):
+    class Counted(IterableDataset):
+        most_alive = 0
+
+        def __iter__(self):
+            alive = weakref.WeakSet()
+            for _ in range(300):
+                alive.add(item := torch.zeros(1))
+                self.most_alive = max(self.most_alive, len(alive))
+                yield item
+
+    trainer = make_trainer(
+        data_creator=lambda _: DataLoader(Counted(), 2) if is_in_a_loader else Counted(),
+        training_operator_cls=Notes,
+        num_workers=2,
+    )
+    assert trainer.train()["num_samples"] == 300
+    found = trainer.apply_all_operators(
+        lambda o: getattr(o.train_loader, "dataset", o.train_loader).most_alive
+    )
+    assert 0 < max(found) <= 12
+
+
+def test_worker_init_fn_and_persistent_workers_are_kept(make_trainer):
+    class WhoLoads(list):
+        def __getitem__(self, index):
+            return os.getpid() * self.sign
+
+    def start(worker_id):
+        get_worker_info().dataset.sign = -1
+
+    trainer = make_trainer(
+        data_creator=lambda _: DataLoader(
+            WhoLoads(ALL), 4, num_workers=1, worker_init_fn=start, persistent_workers=True
+        ),
+        training_operator_cls=Notes,
+        num_workers=2,
+    )
+    first, second = (set(flat(global_batches(trainer))) for _ in range(2))
+    assert first == second and len(first) == 2 and max(first) < 0
+
+
+@settings(
+    max_examples=60,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+@given(
+    size=st.integers(1, 60),
+    batch_size=st.integers(3, 17),
+    num_workers=st.integers(1, 3),
+    resumed_on=st.integers(1, 3),
+    drop_last=st.booleans(),
+    accumulate_batches=st.integers(1, 4),
+    stop=st.integers(1, 12),
+)
+def test_any_split_and_any_stop_give_the_batches_and_weights_of_one_process(
+    make_trainer, size, batch_size, num_workers, resumed_on, drop_last, accumulate_batches, stop
+):
+    assume(size >= batch_size or not drop_last)
+    inputs, target = dataset(size).tensors
+
+    class Trains(Notes):
+        def train_batch(self, batch, batch_info):
+            super().train_batch(batch, batch_info)
+            return TrainingOperator.train_batch(self, (inputs[batch], target[batch]), batch_info)
+
+    keywords = {
+        "data_creator": lambda c: DataLoader(
+            range(size), c[BATCH_SIZE], shuffle=True, drop_last=drop_last
+        ),
+        "training_operator_cls": Trains,
+        "accumulate_batches": accumulate_batches,
+        "config": {BATCH_SIZE: batch_size},
+    }
+    with make_trainer(**keywords) as one:
+        epochs = [global_batches(one), global_batches(one)]
+    plain = PlainLoop()
+    for batches in epochs:
+        lengths = [len(batch) for batch in DataLoader(range(size), batch_size, drop_last=drop_last)]
+        assert list(map(len, batches)) == lengths and len(set(flat(batches))) == sum(lengths)
+        updates = map(flat, BatchSampler(batches, accumulate_batches, drop_last=False))
+        plain.train((inputs[update], target[update]) for update in updates)
+
+    with make_trainer(num_workers=num_workers, **keywords) as stopped:
+        seen, state = global_batches(stopped, num_steps=stop), stopped.state_dict()
+    with make_trainer(num_workers=resumed_on, **keywords) as resumed:
+        resumed.load_state_dict(state)
+        for _ in range(state["epoch"], 2):
+            seen += global_batches(resumed)
+        assert seen == flat(epochs)
+        assert_trained_like(resumed, plain.model)
 
 
 Pair = collections.namedtuple("Pair", "inputs names")

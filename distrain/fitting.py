@@ -1,0 +1,212 @@
+"""The loop behind ``TorchTrainer.fit``: train, validate, report, checkpoint, resume."""
+
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from distrain import checkpoint
+from distrain.callbacks import Callback, EarlyStopping
+from distrain.config import changed_keys, name_keys, to_storable
+from distrain.constants import NUM_SAMPLES
+from distrain.errors import ArgumentError
+from distrain.progress import Progress, ProgressBar
+from distrain.record import Record, check_mode
+from distrain.replica.creators import check_signature
+from distrain.replica.replica import Replica, Status
+from distrain.results import Result, join_calls, join_validation
+from distrain.run_folder import RunFolder, as_plain_data
+
+if TYPE_CHECKING:
+    from distrain.trainer import TorchTrainer
+
+_UNSHOWN = ("epoch", "global_step", "seconds", "samples_per_second", "batch_count", "num_samples")
+
+
+@dataclass(frozen=True)
+class _Function(Callback):
+    function: Callable[..., Any]
+
+    def on_epoch_end(self, trainer: Any, result: Result) -> bool:
+        return self.function(trainer, result) is True
+
+
+class Fit:
+    def __init__(
+        self,
+        trainer: "TorchTrainer",
+        folder: RunFolder | None,
+        checkpoint_every: int | None,
+        callbacks: Sequence[Callback],
+        goal: tuple[str | None, str],
+    ) -> None:
+        self._trainer, self._folder, self._every = trainer, folder, checkpoint_every
+        self._callbacks, self._goal = callbacks, goal
+        self._history: list[Result] = []
+        self._unfinished: list[Result] = []  # the calls of an epoch that is under way
+
+    def run(self, epochs: int, shows_bar: bool) -> list[Result]:
+        if self._folder is not None:
+            self._resume(self._folder)
+        try:
+            with ProgressBar(shows_bar) as bar:
+                self._run_epochs(epochs, bar)
+        finally:
+            if self._folder is not None:
+                self._folder.close()
+        return self._history
+
+    def _run_epochs(self, epochs: int, bar: ProgressBar) -> None:
+        trainer = self._trainer
+        if self._folder is not None:
+            self._folder.open_logs(self._history, self._status().position.global_step)
+        stops = [callback.on_fit_start(trainer, self._history) for callback in self._callbacks]
+        while not any(stops) and self._status().position.epoch < epochs:
+            result = self._run_epoch(epochs, bar)
+            self._history.append(result)
+            bar.print(_summary(result, epochs))
+            try:
+                stops = [callback.on_epoch_end(trainer, result) for callback in self._callbacks]
+            finally:  # a callback's error must not cost the epoch
+                if self._folder is not None:
+                    self._keep(self._folder, result)
+
+    def _run_epoch(self, epochs: int, bar: ProgressBar) -> Result:
+        status = self._status()
+        epoch = status.position.epoch
+        while status.position.epoch == epoch:
+            step, start = status.position.global_step, time.perf_counter()
+            num_steps = self._every and self._every - step % self._every
+            result = self._logging(self._trainer._train, num_steps, _whole_fit(bar, status, epochs))
+            self._unfinished.append(
+                as_plain_data(result) | {"seconds": time.perf_counter() - start}
+            )
+            status = self._status()
+            if status.position.epoch == epoch and self._folder is not None:
+                checkpoint.write(self._state(), self._folder.last)
+        seconds = sum(call["seconds"] for call in self._unfinished)
+        result = join_calls(self._unfinished)
+        if self._trainer._has_validation:
+            result = join_validation(result, as_plain_data(self._logging(self._trainer.validate)))
+        self._unfinished = []
+        return result | {
+            "global_step": status.position.global_step,
+            "seconds": seconds,
+            "samples_per_second": result[NUM_SAMPLES] / seconds,
+        }
+
+    def _logging(self, call: Callable[..., Result], *args: Any) -> Result:
+        """Make a call, and write down what rank 0's operator logs in it."""
+        if self._folder is None:
+            return call(*args)
+        self._trainer._workers.call_all(Replica.collect_logs, True)
+        result = call(*args)
+        self._folder.log_entries(self._trainer._workers.call_all(Replica.collect_logs, False)[0])
+        return result
+
+    def _keep(self, folder: RunFolder, result: Result) -> None:
+        metric, mode = self._goal
+        metric = metric or next(
+            (name for name in ("val_loss", "train_loss") if name in result), None
+        )
+        state = self._state()
+        folder.log_epoch(as_plain_data(result))
+        try:
+            if metric and Record(metric, mode, history=self._history[:-1]).is_broken_by(result):
+                checkpoint.write(state, folder.best)
+        finally:
+            # Last, so that a run that is killed earlier repeats the epoch and all of the above.
+            checkpoint.write(state, folder.last)
+
+    def _state(self) -> dict[str, Any]:
+        own = {"history": as_plain_data(self._history), "unfinished": self._unfinished}
+        return self._trainer.state_dict() | {"fit": own}
+
+    def _resume(self, folder: RunFolder) -> None:
+        if not folder.last.exists():
+            if folder.num_logged_epochs() > 1:  # one is logged before the first checkpoint
+                raise ArgumentError(
+                    f"{folder.last} is missing, but the folder holds the logs of an earlier run. "
+                    "Choose another run_dir, or empty this one."
+                )
+            return
+        state, status = checkpoint.read(folder.last), self._status()
+        is_same_run = isinstance(state, dict) and state.get("seed") == status.seed
+        if status.position.global_step and not is_same_run:
+            raise ArgumentError(
+                f"{folder.last} is from another run, and resuming it would discard what this "
+                "trainer has learned. Choose another run_dir, or use a new trainer."
+            )
+        saved_step = state["position"]["global_step"] if is_same_run else 0
+        if status.position.global_step < saved_step or not status.position.global_step:
+            self._trainer._load(Replica.load, state, folder.last)
+            self._warn_of_changes(state)
+        own = state.get("fit", {})
+        self._history = own.get("history", [])
+        if status.position.global_step <= saved_step:
+            self._unfinished = own.get("unfinished", [])
+
+    def _warn_of_changes(self, state: dict[str, Any]) -> None:
+        if changed := changed_keys(state["origin"]["config"], to_storable(self._trainer.config)):
+            warnings.warn(
+                f"The run is resumed with its saved optimizer and scheduler settings, though the "
+                f"config differs in {name_keys(changed)}. To apply that, load last.pt and call "
+                "reconfigure before fit.",
+                stacklevel=5,
+            )
+
+    def _status(self) -> Status:
+        return self._trainer._workers.call_leader(Replica.status)
+
+
+def checked_callbacks(callbacks: Any) -> list[Callback]:
+    if not isinstance(callbacks, list | tuple):
+        raise ArgumentError(f"callbacks must be a list, not {type(callbacks).__name__}.")
+    checked = []
+    for callback in callbacks:
+        if not isinstance(callback, Callback):
+            if not callable(callback) or isinstance(callback, type):
+                raise ArgumentError(
+                    f"A callback must be an instance of Callback or a function, not {callback!r}."
+                )
+            check_signature("A callback", callback, ["trainer", "result"])
+            callback = _Function(callback)
+        checked.append(callback)
+    return checked
+
+
+def goal_of(metric: str | None, mode: str, callbacks: Sequence[Callback]) -> tuple[str | None, str]:
+    """What makes an epoch the best: the given metric, or else that of early stopping."""
+    check_mode(mode)
+    if metric is None and mode == "max":
+        raise ArgumentError('mode="max" needs a metric, since the default is a loss.')
+    stoppers = [(c.metric, c.mode) for c in callbacks if isinstance(c, EarlyStopping)]
+    return stoppers[0] if stoppers and metric is None else (metric, mode)
+
+
+def _whole_fit(bar: ProgressBar, status: Status, epochs: int) -> Callable[[Progress], None] | None:
+    """Show one call's progress as a part of the whole, so that the time left is the fit's."""
+    if not bar.is_shown:
+        return None
+    position, length = status.position, status.batches_per_epoch
+    left = length and (epochs - position.epoch) * length - position.batch
+    total = left and position.global_step + left
+
+    def show(progress: Progress) -> None:
+        done = position.global_step + progress.num_batches_done
+        bar.show(progress._replace(num_batches_done=done, num_batches=total))
+
+    return show
+
+
+def _summary(result: Result, epochs: int) -> str:
+    metrics = [
+        f"{name} {value:.4g}"
+        for name, value in result.items()
+        if isinstance(value, int | float)
+        and name.removeprefix("val_") not in _UNSHOWN
+        and not name.startswith(("last_", "val_last_"))
+    ]
+    speed = f"{result['samples_per_second']:,.0f} samples/s"
+    return f"epoch {result['epoch']}/{epochs}: " + ", ".join([*metrics, speed])

@@ -1,0 +1,146 @@
+"""From a loss to new weights: precision, gradient sync, accumulation and clipping."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from distrain.errors import ArgumentError
+from distrain.replica.accumulation import Accumulation
+from distrain.replica.precision import Precision
+from distrain.replica.site import Site
+from distrain.replica.sync import GradientSync
+
+
+class Updater:
+    def __init__(self, site: Site, optimizers: Sequence[Optimizer]) -> None:
+        self._site, self._optimizers = site, optimizers
+        self.precision = Precision(site.settings.precision_name, site.device)
+        self.sync = GradientSync()
+        self.accumulation = Accumulation()
+        # What has happened in the batch at hand:
+        self.num_updates = 0
+        self.skipped: set[Optimizer] = set()  # for an overflow
+        self.deferred: set[Optimizer] = set()  # until the accumulation is full
+        self.counted_loss: tuple[Tensor, float] | None = None
+        self._stepped: set[Optimizer] = set()
+        self._num_samples = 0
+        self._weight: tuple[float, bool] | None = None  # of the gradients since the last step
+        self._accumulates = self._ends_accumulation = self._is_stepping = False
+        self._has_warned = False
+        self._hooks = []
+        for optimizer in optimizers:
+            self._hooks.append(optimizer.register_step_pre_hook(self._check_plain_step))
+            self._hooks.append(optimizer.register_step_post_hook(self._note_update))
+
+    @property
+    def is_past_undoing(self) -> bool:
+        return (self._stepped | self.skipped).issuperset(self._optimizers)
+
+    def begin(self, step: int, num_samples: int, is_last: bool) -> None:
+        self._stepped, self.skipped, self.deferred = set(), set(), set()
+        self._num_samples, self.num_updates, self.counted_loss = num_samples, 0, None
+        size, done = self._site.settings.accumulate_batches, self.accumulation.num_batches
+        self._accumulates = size > 1 or done > 0
+        self._ends_accumulation = is_last or done + 1 >= size
+        self.sync.begin(step, num_samples)
+
+    def backward(self, loss: Tensor, count: float | None = None, is_sum: bool = False) -> None:
+        """Back-propagate a mean over ``count`` things, by default over the batch's samples."""
+        if count is not None and not is_sum:
+            self.counted_loss = (loss.detach(), count)
+        with self._site.timers.record("backward"):
+            if not self._accumulates:
+                self.sync.backward(self.precision.scale(loss), count, is_sum)
+                return
+            self._note_weight(count, is_sum)
+            with self.sync.paused():
+                self.precision.scale(loss).backward()
+
+    def step(self, optimizers: Sequence[Optimizer]) -> None:
+        """Update with these optimizers together, if it is time to, and clear their gradients."""
+        groups = (group for optimizer in optimizers for group in optimizer.param_groups)
+        parameters = list(dict.fromkeys(p for group in groups for p in group["params"]))
+        if self._accumulates and not self._accumulate(parameters):
+            self.deferred.update(optimizers)
+            return
+        with self._site.timers.record("optimizer"):
+            if self.precision.unscale(parameters):
+                self._clip_and_step(optimizers, parameters)
+            else:
+                self.skipped.update(optimizers)
+            for optimizer in optimizers:
+                optimizer.zero_grad()
+
+    def end_batch(self, is_done: bool) -> None:
+        if is_done:
+            is_open = self.deferred or not (self._ends_accumulation or self.num_updates)
+            self.accumulation.num_batches = self.accumulation.num_batches + 1 if is_open else 0
+            self.num_updates = 0
+        self._accumulates, self._weight = False, None
+        self.precision.end_batch()
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+    def _note_weight(self, count: float | None, is_sum: bool) -> None:
+        weight = (self._num_samples if count is None or not self._num_samples else count, is_sum)
+        if self._weight not in (None, weight):
+            raise ArgumentError(
+                "With accumulate_batches, all calls of self.backward before a self.step must "
+                "have the same count."
+            )
+        self._weight = weight
+
+    def _accumulate(self, parameters: list[Tensor]) -> bool:
+        """Put the gradients aside. At the end, bring back all workers' mean and return True."""
+        (count, is_sum), self._weight = self._weight or (self._num_samples, False), None
+        scale = self.precision.current_scale()
+        self.accumulation.add(parameters, count, (1 if is_sum else count) / scale)
+        if not self._ends_accumulation:
+            return False
+        total = self.accumulation.count(parameters)
+        self.accumulation.release(parameters, scale / (1 if is_sum else total or 1))
+        self.sync.reduce(parameters, total, is_sum)
+        return True
+
+    def _clip_and_step(self, optimizers: Sequence[Optimizer], parameters: list[Tensor]) -> None:
+        if (max_norm := self._site.settings.clip_grad_norm) is not None:
+            torch.nn.utils.clip_grad_norm_(parameters, max_norm)
+        self._is_stepping = True
+        try:
+            for optimizer in optimizers:
+                optimizer.step()
+        finally:
+            self._is_stepping = False
+
+    def _check_plain_step(self, *_: Any) -> None:
+        if self._is_stepping:
+            return
+        if self.precision.are_gradients_scaled or self._weight is not None:
+            raise ArgumentError(
+                "With fp16 or accumulate_batches, self.backward(loss) leaves gradients that are "
+                "not ready for use. Call self.step(optimizer) in place of optimizer.step()."
+            )
+        settings = self._site.settings
+        bypassed = {
+            "fp16's loss scaling": settings.precision_name == "fp16",
+            "accumulate_batches": settings.accumulate_batches > 1,
+            "clip_grad_norm": settings.clip_grad_norm is not None,
+        }
+        if any(bypassed.values()) and not self._has_warned and self._site.peers.rank == 0:
+            self._has_warned = True
+            warnings.warn(
+                f"The operator calls optimizer.step() itself, which bypasses "
+                f"{' and '.join(name for name, is_on in bypassed.items() if is_on)}. "
+                "Use self.backward(loss) and self.step(optimizer).",
+                stacklevel=1,
+            )
+
+    def _note_update(self, optimizer: Optimizer, *_: Any) -> None:
+        self._stepped.add(optimizer)
+        self.num_updates += 1

@@ -1,0 +1,100 @@
+"""The logs and checkpoints of one ``fit``. See docs/fit.md for the layout."""
+
+import json
+import math
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from distrain.checkpoint import PathLike
+from distrain.errors import ArgumentError
+from distrain.replica.journal import Entry
+from distrain.results import Result
+
+
+class RunFolder:
+    def __init__(self, path: PathLike) -> None:
+        if not isinstance(path, str | os.PathLike) or "://" in os.fspath(path):
+            raise ArgumentError(f"run_dir must be the path of a local folder, not {path!r}.")
+        self._path = Path(path).expanduser()
+        self.last, self.best = self._path / "last.pt", self._path / "best.pt"
+        self._metrics, self._scalars = self._path / "metrics.jsonl", self._path / "scalars.jsonl"
+        self._board: Any = None
+        try:
+            self._path.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise ArgumentError(f"run_dir {self._path} cannot be made a folder: {error}") from error
+
+    def num_logged_epochs(self) -> int:
+        return len(self._metrics.read_bytes().splitlines()) if self._metrics.exists() else 0
+
+    def open_logs(self, history: Sequence[Result], step: int) -> None:
+        """Drop what was logged after the checkpoint, since those steps are about to run again."""
+        from tensorboardX import SummaryWriter  # takes a while to import
+
+        _replace(self._metrics, map(_line, history))
+        if self._scalars.exists():
+            with self._scalars.open() as lines:
+                _replace(self._scalars, (line for line in lines if _is_up_to(line, step)))
+        self._board = SummaryWriter(str(self._path / "tensorboard"), purge_step=step + 1)
+
+    def log_epoch(self, result: Result) -> None:
+        with self._metrics.open("a") as file:
+            file.write(_line(result))
+        for name, value in result.items():
+            if isinstance(value, int | float) and name != "global_step":
+                self._board.add_scalar(name, value, result["global_step"])
+
+    def log_entries(self, entries: Sequence[Entry]) -> None:
+        lines = []
+        for name, step, value in entries:
+            if isinstance(value, np.ndarray):
+                self._board.add_images(name, value, step)
+            else:
+                self._board.add_scalar(name, value, step)
+                lines.append(_line({"name": name, "global_step": step, "value": value}))
+        if lines:
+            with self._scalars.open("a") as file:
+                file.writelines(lines)
+
+    def close(self) -> None:
+        if self._board is not None:
+            self._board.close()
+
+
+def as_plain_data(value: Any) -> Any:
+    """A result that JSON and a checkpoint can both hold."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {str(key): as_plain_data(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [as_plain_data(item) for item in value]
+    return value if isinstance(value, int | float | str | None) else repr(value)
+
+
+def _line(record: Result) -> str:
+    return json.dumps(_finite(record), allow_nan=False) + "\n"
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _is_up_to(line: str, step: int) -> bool:
+    return line.endswith("\n") and json.loads(line)["global_step"] <= step  # a kill may cut a line
+
+
+def _replace(path: Path, lines: Iterable[str]) -> None:
+    partial = path.with_suffix(".partial")
+    with partial.open("w") as file:
+        file.writelines(lines)
+    partial.replace(path)

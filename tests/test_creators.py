@@ -1,0 +1,76 @@
+"""The DCGAN and the language model, on two workers."""
+
+import pytest
+import torch
+
+from creators import keywords_of, language_model
+from distrain import BATCH_SIZE
+from tests.parts import SEED, assert_same
+from tests.scripts import ROOT
+from tests.test_fitting import board_of
+
+
+def test_the_dcgan_trains_both_models_in_fp16_and_logs_its_pictures(
+    make_trainer, fashion_dir, tmp_path
+):
+    config = {"data_dir": fashion_dir, "num_images": 160, "width": 4, BATCH_SIZE: 16}
+    trainer = make_trainer(**keywords_of("dcgan"), loss_creator=None, config=config, num_workers=2)
+    before = trainer.get_model()
+    first, second = trainer.fit(2, run_dir=tmp_path)
+    assert second["discriminator_loss"] < first["discriminator_loss"]
+    assert trainer.state_dict()["amp"]["scale"] > 1
+    assert_same(*trainer.apply_all_operators(lambda o: [m.state_dict() for m in o.models]))
+    for old, new in zip(before, trainer.get_model(), strict=True):
+        assert not torch.equal(old[0].weight, new[0].weight)
+    assert len(board_of(tmp_path).Images("samples")) == 2
+
+
+@pytest.fixture(scope="module")
+def tiny_gpt(tmp_path_factory):
+    import tokenizers
+    import transformers
+
+    folder = tmp_path_factory.mktemp("tiny gpt")
+    letters = tokenizers.models.BPE({chr(code): code for code in range(128)}, [], unk_token="?")
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(letters))
+    tokenizer.save_pretrained(folder)
+    torch.manual_seed(SEED)
+    shape = transformers.GPT2Config(vocab_size=128, n_positions=64, n_embd=16, n_layer=1, n_head=2)
+    transformers.GPT2LMHeadModel(shape).save_pretrained(folder)
+    return str(folder)
+
+
+def test_the_fine_tune_follows_a_plain_loop_on_one_worker_and_on_two(make_trainer, tiny_gpt):
+    config = {
+        "model": tiny_gpt,
+        "text_file": ROOT / "README.md",
+        "dropout": 0.0,
+        "lr": 0.01,
+        BATCH_SIZE: 5,
+    }
+    one, two = (
+        make_trainer(
+            **keywords_of("language_model"), loss_creator=None, config=config, num_workers=n
+        )
+        for n in (1, 2)
+    )
+    halves = two.apply_all_operators(lambda operator: list(operator.train_loader)[:12])
+    batches = [
+        [row[row >= 0].tolist() for half in pair for row in half["labels"]]
+        for pair in zip(*halves, strict=True)
+    ]
+    model, expected = language_model.model_creator(config).train(), []
+    optimizer = language_model.optimizer_creator(model, config)
+    scheduler = language_model.scheduler_creator(optimizer, config)
+    for pair in zip(batches[::2], batches[1::2], strict=True):
+        expected += [model(**language_model.pad(batch)).loss.item() for batch in pair]
+        model(**language_model.pad(pair[0] + pair[1])).loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step(), scheduler.step(), optimizer.zero_grad()
+
+    assert expected[-1] < expected[0] - 0.1
+    for trainer in (one, two):
+        curve = [trainer.train(num_steps=1)["train_loss"] for _ in expected]
+        assert curve == pytest.approx(expected, abs=1e-5)
+    assert two.validate() == pytest.approx(one.validate(), abs=1e-5)
+    assert "val_accuracy" not in one.validate()
