@@ -71,6 +71,8 @@ class Fit:
             finally:  # a callback's error must not cost the epoch
                 if self._folder is not None:
                     self._keep(self._folder, result)
+            if len(self._history) == 1:
+                trainer._warn_of_unstepped_scheduler("a callback")
 
     def _run_epoch(self, epochs: int, bar: ProgressBar) -> Result:
         status = self._status()

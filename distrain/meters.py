@@ -120,4 +120,6 @@ def to_plain(value: Any) -> Any:
         return value.item()
     if type(value) is dict:
         return {key: to_plain(item) for key, item in value.items()}
+    if type(value) is list:
+        return [to_plain(item) for item in value]
     return float(value) if isinstance(value, float) else value

@@ -18,6 +18,7 @@ from distrain.operator import TrainingOperator
 from distrain.progress import ProgressBar, Watcher, is_interactive
 from distrain.replica import accumulation
 from distrain.replica.creators import check_signature
+from distrain.replica.models import rebuilt
 from distrain.replica.randomness import draw_seed
 from distrain.replica.replica import Replica
 from distrain.replica.state import check_format
@@ -198,7 +199,10 @@ class TorchTrainer:
 
     def get_model(self, to_cpu: bool = True) -> Any:
         """A copy of the model with its current weights, or a list if there are several."""
-        models = self._workers.call_leader(Replica.copy_models, to_cpu)
+        try:
+            models = self._workers.call_leader(Replica.copy_models, to_cpu)
+        except ArgumentError:  # torch refuses to pickle some modules, such as parametrized ones
+            models = rebuilt(self._settings, *self._workers.call_leader(Replica.model_recipe))
         return models[0] if len(models) == 1 else models
 
     def state_dict(self) -> dict[str, Any]:
@@ -278,12 +282,24 @@ class TorchTrainer:
             self._workers.call_all(Replica.train, num_steps, False, {}, watcher=watcher)
         )
 
+    def _warn_of_unstepped_scheduler(self, where: str) -> None:
+        if self._workers.call_leader(Replica.status).has_unstepped_scheduler:
+            warnings.warn(
+                f"A manual or plateau scheduler has not been stepped. Call "
+                f"trainer.update_scheduler in {where}.",
+                stacklevel=1,
+            )
+
+    def _prepare_to_start_over(self) -> None:
+        self._workers.call_all(Replica.remember_initial_weights)
+
     def _start_over(self, config: Config) -> None:
         """Become a new trainer with another config, on the same workers."""
         config = self._settings.checked_config(config)
         changed = changed_keys(self._config, config)
         facts = self._workers.call_all(Replica.start, config, self._new_seed(), changed)[0]
         self._config, self._has_validation = config, facts.has_validation
+        self._prepare_to_start_over()
 
     def _load_under_config(self, path: PathLike) -> set[Key]:
         """Load what was learned, keep the live config's settings, and return those that differ."""

@@ -27,7 +27,7 @@ class LentGroup(ActorGroup):
     def shutdown(self, force=False):
         try:
             if self._idle is not None and len(self._places) == len(self._ranks):
-                answers = self._crew.ask(self._ranks, Member.close, patience_s=5)
+                answers = self._crew.ask(self._ranks, Member.close, limit_s=5)
                 if len(answers.results) == len(self._ranks):
                     self._idle.append(self)
                     return

@@ -163,6 +163,19 @@ def test_the_best_checkpoint_follows_the_metric_across_a_resume(
     assert_trained_like(trainer, plain.model, atol=0)
 
 
+def test_a_plateau_scheduler_is_stepped_by_a_callback_or_gets_a_warning(make_trainer):
+    keywords = {
+        "scheduler_creator": torch.optim.lr_scheduler.ReduceLROnPlateau,
+        "config": {"patience": 0},
+    }
+    with pytest.warns(UserWarning, match="update_scheduler in a callback"):
+        make_trainer(**keywords).fit(1)
+    history = make_trainer(**keywords).fit(
+        3, callbacks=[lambda t, r: t.update_scheduler(r["epoch"])]
+    )
+    assert [result["lr"] for result in history] == pytest.approx([0.1, 0.1, 0.01])
+
+
 def test_a_function_is_a_callback_that_may_change_or_end_the_run(make_trainer):
     def halve(trainer, result):
         trainer.reconfigure({"lr": result["lr"] / 2})

@@ -4,7 +4,9 @@ import pytest
 import torch
 
 from distrain import TorchTrainer
-from tests.parts import PARTS, PlainLoop, assert_same, learned
+from distrain.replica.creators import Creators
+from distrain.settings import Settings
+from tests.parts import PARTS, SEED, PlainLoop, assert_same, learned
 from tests.replica.test_precision import NotesTypes, Overflows
 from tests.scripts import run_python
 
@@ -81,3 +83,30 @@ with TorchTrainer(**PARTS | keywords, num_workers=2, ddp_args={{}}) as trainer:
     print("backends:", *trainer.apply_all_workers(torch.distributed.get_backend))
 """
     assert f"backends: {backend} {backend}" in run_python("-c", script)
+
+
+def test_sync_batchnorm_converts_the_layers_and_keeps_the_weights():
+    settings = Settings.from_keywords(PARTS | {"use_gpu": True, "sync_batchnorm": True})
+    torch.manual_seed(SEED)
+    model = Creators(settings, {"batch_norm": True}).models().returned
+    assert type(model[1]) is torch.nn.SyncBatchNorm
+    assert_same(model.state_dict(), PlainLoop({"batch_norm": True}).model.state_dict())
+
+
+@needs_gpus(2)
+def test_with_sync_batchnorm_two_workers_match_a_plain_loop():
+    pytest.importorskip("ray")
+    script = """
+from distrain import BATCH_SIZE, TorchTrainer
+from tests.parts import PARTS, PlainLoop, assert_same
+
+config = {BATCH_SIZE: 12, "batch_norm": True}
+keywords = dict(use_gpu=True, config=config, num_workers=2, sync_batchnorm=True)
+with TorchTrainer(**PARTS | keywords) as t:
+    t.train()
+    plain = PlainLoop(config)
+    plain.train()
+    assert_same(t.get_model().state_dict(), plain.model.state_dict(), atol=1e-4)
+print("equal")
+"""
+    assert "equal" in run_python("-c", script)

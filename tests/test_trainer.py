@@ -172,6 +172,15 @@ def test_get_model_is_a_copy_with_the_creators_hooks_and_not_the_operators(
     assert trainer.get_model().bias.any()
 
 
+def test_get_model_rebuilds_a_model_that_cannot_be_pickled(make_trainer):
+    trainer = make_trainer(
+        model_creator=lambda _: nn.utils.parametrizations.weight_norm(nn.Linear(8, 3)),
+        num_workers=2,
+    )
+    trainer.train()
+    assert_trained_like(trainer, trainer.get_model(), atol=0)
+
+
 @one_and_two
 def test_calls_after_shutdown_raise(make_trainer, num_workers):
     with make_trainer(num_workers=num_workers) as trainer:
@@ -264,6 +273,11 @@ def fail(config):
     raise KeyError("absent")
 
 
+class ReplacesOptimizer(TrainingOperator):
+    def setup(self, config):
+        self.optimizer = torch.optim.Adam(self.model.parameters())
+
+
 PLATEAU = {"scheduler_creator": lr_scheduler.ReduceLROnPlateau}
 BAD_KEYWORDS = [
     ({"num_worker": 2}, "no keyword `num_worker`. Did you mean `num_workers`"),
@@ -278,6 +292,7 @@ BAD_KEYWORDS = [
     ({"use_fp16": True, "precision": "bf16"}, "contradicts"),
     ({"scheduler_step_freq": "step"}, "scheduler_step_freq"),
     ({"seed": -1}, "seed"),
+    ({"training_operator_cls": ReplacesOptimizer}, "replaced self.optimizer"),
     ({"accumulate_batches": 0}, "accumulate_batches"),
     ({"clip_grad_norm": -1}, "clip_grad_norm"),
     ({"sync_batchnorm": True}, "sync_batchnorm needs GPUs"),

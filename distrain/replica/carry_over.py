@@ -26,7 +26,6 @@ from distrain.config import (
 from distrain.errors import ArgumentError
 from distrain.replica.creators import Creators
 from distrain.replica.data.feed import Position
-from distrain.replica.models import place
 from distrain.replica.randomness import seed_globals
 from distrain.replica.run import Run
 from distrain.replica.schedule import History, replay, stretched
@@ -43,8 +42,6 @@ class _Throwaway:
         creators = Creators(run.site.settings, config)
         seed_globals(run.stepper.seed, run.site.device)
         models = creators.models()
-        for model in models.items:
-            place(model, run.site)
         optimizers = creators.optimizers(models)
         schedulers = creators.schedulers(optimizers)
         replay(history, schedulers)
@@ -181,9 +178,10 @@ def _with_new_settings(saved: State, old: Optimizer | None, new: Optimizer) -> S
 
 def _blank_state(optimizer: Optimizer) -> dict[Any, Any]:
     """The optimizer's state after a step in which it has learned nothing."""
+    optimizer = copy.deepcopy(optimizer)  # its parameters are about to be wiped
     for group in optimizer.param_groups:
         for parameter in group["params"]:
-            parameter.grad = parameter.detach().zero_().clone()
+            parameter.grad = torch.zeros_like(parameter.detach().zero_())
     optimizer.step()
     blank: dict[Any, Any] = optimizer.state_dict()["state"]
     return blank

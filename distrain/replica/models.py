@@ -8,7 +8,11 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
+from distrain.config import Config
+from distrain.replica.creators import Creators
+from distrain.replica.randomness import globals_preserved
 from distrain.replica.site import Site
+from distrain.settings import Settings
 
 
 def place(model: nn.Module, site: Site) -> None:
@@ -22,6 +26,14 @@ def take_from_rank_0(model: nn.Module, site: Site) -> None:
     for tensor in (*model.parameters(), *model.buffers()):
         if not nn.parameter.is_lazy(tensor) and not tensor.is_sparse:
             site.peers.broadcast(tensor, source=0)
+
+
+def rebuilt(settings: Settings, config: Config, weights: list[Any]) -> list[nn.Module]:
+    with globals_preserved(torch.device("cpu")):
+        models: list[nn.Module] = Creators(settings, config).models().items
+    for model, saved in zip(models, weights, strict=True):
+        model.load_state_dict(saved)
+    return models
 
 
 def hook_mark() -> int:

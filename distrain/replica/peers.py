@@ -42,7 +42,7 @@ class Peers:
         self.share_a_host = share_a_host
         self._server: dist.TCPStore | None = None
         self._store: dist.TCPStore | None = None
-        self._cpu_group: Any = None
+        self._cpu_group: Any = None  # beside an NCCL group, which takes no CPU tensors
         self._gloo_listeners: set[tuple[str, int]] = set()
 
     def open_store(self, host: str) -> int:
@@ -60,6 +60,8 @@ class Peers:
         timeout = timedelta(seconds=rendezvous.timeout_s)
         self._store = dist.TCPStore(rendezvous.host, rendezvous.port, timeout=timeout)
         listeners_before = _listeners()
+        # On an error NCCL is to give up the group, and not, as by default, the whole process.
+        os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2")
         dist.init_process_group(
             rendezvous.backend,
             store=self._store,
@@ -73,19 +75,33 @@ class Peers:
             threading.Thread(target=_abort_when_one_leaves, args=arguments, daemon=True).start()
         self._gloo_listeners = set().union(*self.gather(_listeners() - listeners_before))
 
+    def abort_nccl(self) -> None:
+        """For another thread to call when a worker is gone, and cannot say so itself."""
+        if self._cpu_group is not None and dist.group.WORLD is not None:
+            dist.group.WORLD.abort()
+
+    def confirm(self, device: torch.device) -> None:
+        """Raise unless all have finished the reductions so far.
+
+        The CPU does not wait for NCCL, and would go on to apply what an aborted one has left.
+        """
+        if self._cpu_group is not None:
+            torch.cuda.synchronize(device)
+            self.barrier()
+
     def leave(self) -> bool:
         """Free all who wait for this worker. Return whether it is the first to leave."""
         if self._store is None:
             return True
-        store, self._store, self._cpu_group = self._store, None, None
+        store, self._store = self._store, None
         try:
             is_first = store.add(_LEFT, 1) == 1
         except dist.DistError:  # rank 0 is gone, and its store with it
             is_first = False
         _cut_connections(self._gloo_listeners)
+        self.abort_nccl()
+        self._cpu_group = None
         if dist.is_initialized():
-            if dist.get_backend() != "gloo" and dist.group.WORLD is not None:
-                dist.group.WORLD.abort()
             dist.destroy_process_group()
         return is_first
 

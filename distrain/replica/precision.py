@@ -31,6 +31,7 @@ class Precision:
         self._dtype = _DTYPES.get(name)
         self._scaler = torch.amp.GradScaler(device.type, enabled=name == "fp16")
         self._gates: list[_Gate] = []  # kept alive, since the scaler knows them by id
+        # Once true it stays so, since an operator may keep gradients from batch to batch.
         self.are_gradients_scaled = False
 
     def autocast(self) -> AbstractContextManager[Any]:
@@ -58,7 +59,6 @@ class Precision:
         if self._gates:
             self._scaler.update()
         self._gates.clear()
-        self.are_gradients_scaled = False
 
     def state_dict(self) -> dict[str, Any]:
         return self._scaler.state_dict()

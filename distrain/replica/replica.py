@@ -1,11 +1,13 @@
 """The commands that one worker carries out. Unless noted, all workers run each together."""
 
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from distrain.config import Config, Key, changed_keys, merge, name_keys, overlapping, to_storable
 from distrain.errors import ArgumentError
@@ -36,6 +38,7 @@ class Status(NamedTuple):
     seed: int
     position: Position
     batches_per_epoch: int | None
+    has_unstepped_scheduler: bool
 
 
 class Replica:
@@ -44,6 +47,7 @@ class Replica:
         self.watcher: Watcher | None = None
         self._run: Run | None = None
         self._origin: dict[str, Any] = {}
+        self._initial_weights: list[tuple[weakref.ref[torch.Tensor], torch.Tensor]] = []
 
     @property
     def run(self) -> Run:
@@ -52,10 +56,19 @@ class Replica:
 
     def start(self, config: Config, seed: int, changed: set[Key]) -> Facts:
         """Begin afresh. The loaders stay, unless they depend on a key in ``changed``."""
+        for reference, initial in self._initial_weights:
+            if (tensor := reference()) is not None:
+                tensor.detach().copy_(initial)
         with self._replacing(config, seed, changed) as run:
             origin = origin_of(run)
         self._origin = origin
         return Facts(run.validation is not None, run.stepper.schedule.is_frequency_guessed)
+
+    def remember_initial_weights(self) -> None:
+        """For the next ``start``, as a creator may hand out the same module again."""
+        models = nn.ModuleList(self.run.stepper.parts.models)
+        tensors = [t for t in (*models.parameters(), *models.buffers()) if not is_lazy(t)]
+        self._initial_weights = [(weakref.ref(t), t.detach().to("cpu", copy=True)) for t in tensors]
 
     def train(self, num_steps: int | None, profile: bool, info: dict[str, Any]) -> Result:
         self.site.timers.reset(profile)
@@ -85,7 +98,8 @@ class Replica:
     def status(self) -> Status:
         """Needs no other worker."""
         stepper, feed = self.run.stepper, self.run.training.feed
-        return Status(stepper.seed, stepper.position, feed.num_batches_left(Position()))
+        length = feed.num_batches_left(Position())
+        return Status(stepper.seed, stepper.position, length, stepper.schedule.is_left_unstepped)
 
     def collect_logs(self, keep_going: bool) -> list[Entry]:
         return self.site.journal.collect(keep_going and self.site.peers.rank == 0)
@@ -94,6 +108,11 @@ class Replica:
         """Needs no other worker."""
         copies = bare_copies(self.run.stepper.parts.models, self.run.hook_mark)
         return [model.cpu() for model in copies] if to_cpu else copies
+
+    def model_recipe(self) -> tuple[Config, list[Any]]:
+        """Needs no other worker."""
+        weights = [model.state_dict() for model in self.run.stepper.parts.models]
+        return merge(self.run.config, self.run.loaders.written), snapshot(weights)
 
     def load(self, state: State) -> None:
         """Load on all workers or on none. The settings are the state's, the config stays."""
@@ -156,7 +175,7 @@ class Replica:
             return
         if state is not None:
             restore(self.run, state)
-        self.run.stepper.reconnect()
+        self.run.stepper.reconnect(self.run.extras)
 
     def _profiled(self, result: Result, profile: bool) -> Result:
         if profile:

@@ -8,13 +8,15 @@ from torch import nn
 from distrain.config import Config, Key, merge
 from distrain.constants import BATCH_COUNT, NUM_SAMPLES, SCHEDULER_STEP
 from distrain.errors import ArgumentError
-from distrain.meters import standing_in
+from distrain.meters import Summary, standing_in, to_plain
 from distrain.operator import TrainingOperator
 from distrain.progress import Watcher
 from distrain.replica import models, scores
 from distrain.replica.creators import Creators, Parts
+from distrain.replica.data import order
 from distrain.replica.data.feed import Position, Share
 from distrain.replica.data.loaders import Loaders, Source
+from distrain.replica.extras import Extras
 from distrain.replica.iterators import Batches, TrainingBatches, ValidationBatches
 from distrain.replica.losses import NO_LOSS
 from distrain.replica.randomness import derive, seed_globals
@@ -38,7 +40,8 @@ class Run:
         self.hook_mark = models.hook_mark()
         self.operator = self._create_operator(creators.config)
         self._check_default_loop()
-        self.stepper.connect()
+        self.extras = Extras(self.stepper.parts)
+        self.stepper.connect(self.extras)
         self._open_shares: Iterator[Share] | None = None
 
     @property
@@ -57,6 +60,8 @@ class Run:
             self._open_shares = batches.finish()
         except BaseException:
             stepper.abandon()
+            if stepper.is_at_epoch_end and not self._overrides("train_epoch"):
+                stepper.end_epoch(step_schedulers=info[SCHEDULER_STEP] == "epoch")
             raise
         finally:
             batches.close()
@@ -76,11 +81,17 @@ class Run:
         for metric in metrics.values():
             metric.reset()
         try:
-            with self.site.timers.record("validation"), self.stepper.updater.sync.paused():
+            with (
+                self.site.timers.record("validation"),
+                self.stepper.updater.sync.paused(),
+                self.extras.evaluating(),
+            ):
                 returned = self.operator.validate(batches, info)
         finally:
             standing_in.set(False)
             batches.close()
+            # The two loaders may share a data set.
+            order.tell_epoch(self.training.loader, self.stepper.position.epoch)
         result = _result("validate", returned, batches)
         if batches.num_batches and not batches.num_samples:
             result[NUM_SAMPLES] = 0  # whatever the operator has made of its stand-in
@@ -127,10 +138,17 @@ class Run:
         operator.setup(view)
         return operator
 
+    def _overrides(self, method: str) -> bool:
+        return getattr(type(self.operator), method) is not getattr(TrainingOperator, method)
+
     def _check_default_loop(self) -> None:
-        kind = type(self.operator)
-        if any(getattr(kind, name) is not getattr(TrainingOperator, name) for name in _LOOP):
+        if self._overrides("train_epoch") or self._overrides("train_batch"):
             return
+        if self.operator.optimizer not in self.stepper.parts.optimizers:
+            raise ArgumentError(
+                "The operator's setup has replaced self.optimizer, which would be neither stepped "
+                "nor saved. Build the optimizer in optimizer_creator."
+            )
         if len(self.stepper.parts.models) > 1:
             raise ArgumentError(
                 "model_creator returned several models, and the default loop trains only one. "
@@ -140,9 +158,6 @@ class Run:
             share = next(self.training.read(self.stepper.seed, Position()), None)
             if share is not None and not isinstance(share.batch, Mapping):
                 raise ArgumentError(NO_LOSS)
-
-
-_LOOP = ("train_epoch", "train_batch")
 
 
 def _create_parts(site: Site, creators: Creators, seed: int) -> Parts:
@@ -163,4 +178,6 @@ def _create_parts(site: Site, creators: Creators, seed: int) -> Parts:
 def _result(method: str, returned: Any, batches: Batches) -> Result:
     if not isinstance(returned, Mapping | None):
         raise ArgumentError(f"{method} must return a dict, not {type(returned).__name__}.")
-    return {BATCH_COUNT: batches.num_batches, NUM_SAMPLES: batches.num_samples, **(returned or {})}
+    # The driver may have no GPU, so tensors leave theirs here.
+    own = {k: v if isinstance(v, Summary) else to_plain(v) for k, v in (returned or {}).items()}
+    return {BATCH_COUNT: batches.num_batches, NUM_SAMPLES: batches.num_samples} | own

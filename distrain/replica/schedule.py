@@ -26,12 +26,21 @@ class Schedule:
                 "trainer.update_scheduler(metric)."
             )
         self.frequency = frequency or ("manual" if only_plateaus else "batch")
+        self._manual = [
+            s for s in schedulers if self.frequency == "manual" or s not in self._automatic
+        ]
         self.is_frequency_guessed = frequency is None and bool(self._automatic)
         self.history: History = []
         for index, scheduler in enumerate(schedulers):
             # On the instance, so that an operator's own calls are recorded too.
             scheduler.step = self._recording(index, scheduler.step)
             scheduler.state_dict = _without_wrappers(scheduler.state_dict)
+
+    @property
+    def is_left_unstepped(self) -> bool:
+        """Whether a scheduler waits for ``step_by_hand``, and has never been stepped."""
+        stepped = {index for calls, _ in self.history for index, _, _ in calls}
+        return any(s in self._manual and i not in stepped for i, s in enumerate(self._schedulers))
 
     def step(self, waiting: Collection[Any] = ()) -> None:
         """Step each scheduler that needs no metric, unless its optimizer is ``waiting``."""
@@ -40,17 +49,14 @@ class Schedule:
                 scheduler.step()
 
     def step_by_hand(self, metric: Any) -> None:
-        due = [
-            s for s in self._schedulers if self.frequency == "manual" or s not in self._automatic
-        ]
-        if not due:
+        if not self._manual:
             raise ArgumentError(
                 "update_scheduler has nothing to step. It needs a scheduler_creator, and either "
                 'a plateau scheduler or scheduler_step_freq="manual".'
             )
         if metric is None and len(self._automatic) < len(self._schedulers):
             raise ArgumentError("update_scheduler needs a metric for the plateau scheduler.")
-        for scheduler in due:
+        for scheduler in self._manual:
             scheduler.step(*([] if scheduler in self._automatic else [metric]))
 
     def close(self) -> None:

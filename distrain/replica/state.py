@@ -24,6 +24,7 @@ _KINDS: dict[str, Any] = {
     "models": list,
     "optimizers": list,
     "schedulers": list,
+    "extras": dict,
     "operator": object,
     "amp": dict | None,
     "seed": int,
@@ -54,8 +55,8 @@ def origin_of(run: Run) -> dict[str, Any]:
     return {
         "config": to_storable(run.config),
         "written": to_storable(run.loaders.written),
-        "optimizers": [type(optimizer).__name__ for optimizer in parts.optimizers],
-        "schedulers": [type(scheduler).__name__ for scheduler in parts.schedulers],
+        "optimizers": _class_names(parts.optimizers),
+        "schedulers": _class_names(parts.schedulers),
     }
 
 
@@ -71,6 +72,7 @@ def capture(run: Run, origin: dict[str, Any]) -> State:
         "models": [model.state_dict() for model in parts.models],
         "optimizers": [optimizer.state_dict() for optimizer in parts.optimizers],
         "schedulers": [scheduler_state(scheduler) for scheduler in parts.schedulers],
+        "extras": run.extras.state_dict(),
         "operator": run.operator.state_dict(),
         "amp": stepper.updater.precision.state_dict(),
         "seed": stepper.seed,
@@ -93,13 +95,18 @@ def restore(run: Run, state: State) -> None:
                 f"It holds {len(state[name])} {name}, and this trainer has "
                 f"{len(getattr(parts, name))}."
             )
+    for name in ("optimizers", "schedulers"):  # torch takes any kind's state, and errs later
+        found, own = state["origin"].get(name), _class_names(getattr(parts, name))
+        if found != own:
+            raise CheckpointError(f"Its {name} are {found}, and this trainer's are {own}.")
     for model, saved in zip(parts.models, state["models"], strict=True):
         with _fitting("model"):
             model.load_state_dict(saved)
+    with _fitting("loss or added parameter"):
+        run.extras.load_state_dict(state["extras"])
     # Copies, since these keep the tensors and lists that they are given.
     for optimizer, saved in zip(parts.optimizers, snapshot(state["optimizers"]), strict=True):
         with _fitting("optimizer"):
-            _check_same_kind(optimizer, saved)
             optimizer.load_state_dict(saved)
     for scheduler, saved in zip(parts.schedulers, snapshot(state["schedulers"]), strict=True):
         with _fitting("scheduler"):
@@ -147,8 +154,12 @@ def snapshot(value: Any, seen: dict[Any, torch.Tensor] | None = None) -> Any:
     return copy.deepcopy(value)
 
 
-def _holder(run: Run) -> tuple[list[nn.Parameter], int, int]:
-    parameters = list(nn.ModuleList(run.stepper.parts.models).parameters())
+def _class_names(items: list[Any]) -> list[str]:
+    return [type(item).__name__ for item in items]
+
+
+def _holder(run: Run) -> tuple[list[torch.Tensor], int, int]:
+    parameters = [*nn.ModuleList(run.stepper.parts.models).parameters(), *run.extras.parameters]
     return parameters, run.site.peers.rank, run.site.peers.size
 
 
@@ -171,13 +182,6 @@ def _load_scheduler(scheduler: Any, saved: dict[str, Any]) -> None:
 
 def _has_state(value: Any) -> bool:
     return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
-
-
-def _check_same_kind(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
-    """torch takes any optimizer's state, and fails only in the next step."""
-    for name in optimizer.defaults.keys() & {"betas", "momentum", "alpha", "rho", "lr_decay"}:
-        if any(name not in group for group in saved["param_groups"]):
-            raise ValueError(f"it has no `{name}`, so it is no {type(optimizer).__name__}.")
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from distrain.replica.accumulation import Accumulation
 from distrain.replica.buffers import Buffers
 from distrain.replica.creators import Parts
 from distrain.replica.data.feed import Position, Share
+from distrain.replica.extras import Extras
 from distrain.replica.randomness import derive, seed_globals
 from distrain.replica.schedule import Schedule
 from distrain.replica.site import Site
@@ -46,14 +47,14 @@ class Stepper:
     def has_batch(self) -> bool:
         return self._share is not None
 
-    def connect(self) -> None:
+    def connect(self, extras: Extras) -> None:
         """Start syncing with the other workers, all of which must call this too."""
-        self._buffers = Buffers(self.parts.models)
-        self.updater.sync = connect(self.site, self.parts.models)
+        self._buffers = Buffers([*self.parts.models, extras.loss])
+        self.updater.sync = connect(self.site, self.parts.models, extras.parameters)
 
-    def reconnect(self) -> None:
+    def reconnect(self, extras: Extras) -> None:
         """Like ``connect``, after a failure that may have kept a commit from sharing buffers."""
-        self.connect()
+        self.connect(extras)
         self.updater.num_updates = 0
         self._share_buffers(source=0)
 
@@ -105,6 +106,7 @@ class Stepper:
     def finish(self) -> None:
         """End a call, at the same step on all workers."""
         self.commit()
+        self.updater.precision.end_batch()  # for a step that came after the last batch
         self.updater.sync.finish()
         self._level = None
 

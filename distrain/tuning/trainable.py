@@ -65,6 +65,7 @@ class TorchTrainable(tune.Trainable):
             self.trainer = self._recipe.trainer_cls(**keywords)
         finally:
             trial_slot.reset(token)
+        self.trainer._prepare_to_start_over()
 
     def step(self) -> Result:
         if (override := self._recipe.override_tune_step) is None:
@@ -125,6 +126,8 @@ class TorchTrainable(tune.Trainable):
         result = join_calls(results)
         if self.trainer._has_validation:
             result = join_validation(result, self.trainer.validate())
+        if self.iteration == 1:  # by now a subclass has had its chance
+            self.trainer._warn_of_unstepped_scheduler("override_tune_step")
         return result
 
     def _confirm_mutations(self) -> None:

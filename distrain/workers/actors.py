@@ -21,7 +21,7 @@ from distrain.workers.member import Member, Whereabouts
 from distrain.workers.runtime import Lease
 from distrain.workers.shipping import pack
 
-# How long a worker may take to come out of a call that has failed elsewhere.
+# How much longer than the first a worker may take to come out of a call that has failed.
 _STRAGGLER_WAIT_S = 10.0
 
 
@@ -33,7 +33,6 @@ class ActorGroup(Group):
         self._crew: Crew | None = None
         self._reserved: Any = None
         self._is_broken = False
-        self._was_interrupted = False
         self._rescued: tuple[Any, Any] | None = None
         if not ray.is_initialized():
             pack(settings, vars(settings))  # fail before the seconds that Ray takes to start
@@ -119,7 +118,7 @@ class ActorGroup(Group):
         try:
             answers = self._crew.ask(ranks, method, *args, names=names, watcher=watcher)
         except KeyboardInterrupt:
-            self._is_broken = self._was_interrupted = True
+            self._is_broken = True
             raise
         if answers.failures or answers.silent:
             self._is_broken = True
@@ -129,12 +128,8 @@ class ActorGroup(Group):
     def _marks(self) -> dict[int, Any]:
         """How far each worker has come, for those that still answer."""
         assert self._crew is not None
-        # After Ctrl-C all workers are still busy, and each of them is worth waiting for.
-        patience_s = None if self._was_interrupted else _STRAGGLER_WAIT_S
-        self._was_interrupted = False
-        return self._crew.ask(
-            self._ranks, Member.obey, Replica.progress_mark, patience_s=patience_s
-        ).results
+        waits: dict[str, Any] = {"patience_s": _STRAGGLER_WAIT_S, "limit_s": self._crew.timeout_s}
+        return self._crew.ask(self._ranks, Member.obey, Replica.progress_mark, **waits).results
 
     def _repair(self) -> None:
         """Form a new group in which every worker is where the furthest one is."""

@@ -1,8 +1,10 @@
 """The processes of a group: start them, send them calls, collect their answers, end them."""
 
 import contextlib
+import math
 import time
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import psutil
@@ -16,6 +18,7 @@ from distrain.workers.failures import Failure, Kind
 from distrain.workers.member import Actor, Member, Surroundings
 from distrain.workers.placement import Bundle
 from distrain.workers.shipping import pack, unpack
+from distrain.workers.watchdog import Overdue, interrupting
 
 _POLL_S = 0.1
 _EXIT_WAIT_S = 2.0
@@ -55,25 +58,36 @@ class Crew:
         names: Mapping[str, Any] | None = None,
         watcher: Watcher | None = None,
         patience_s: float | None = None,
+        limit_s: float = math.inf,
     ) -> Answers:
-        """Call a method of ``Member`` on the given workers.
+        """Call a method of ``Member`` on the given workers, and wait for at most ``limit_s``.
 
-        The wait is open until the first answers: a call that is slow on all is no stall. After
-        that the rest have ``patience_s``, or else the timeout.
+        A call that is slow on all is no stall, so the timeout begins with the first answer. With
+        ``patience_s``, that takes its place, and failures do not shorten the wait.
         """
+
+        def wait_after(answer: Any) -> float:
+            if not isinstance(answer, Failure):
+                return patience_s or self.timeout_s
+            return math.inf if patience_s else _GRACE_S[answer.kind]
+
         ranks = list(ranks)
         pending = self._send([r for r in ranks if r in self._actors], method, args, names, watcher)
         answers: dict[int, Any] = {}
+        overdue = []
         if self._inline is not None and 0 in ranks:
             if method is Member.obey:
-                self._inline.replica.watcher = watcher
-            answers[0], watcher = self._inline.attempt(method, *args), None
-        deadline = float("inf") if patience_s is None else time.monotonic() + patience_s
+                self._inline.replica.watcher, watcher = watcher, None
+            try:
+                with interrupting(partial(self._patience_with_rank_0, dict(pending))):
+                    answers[0] = self._inline.attempt(method, *args)
+            except Overdue:
+                self._inline.leave()
+                overdue.append(0)
+        deadline = time.monotonic() + limit_s
         while pending:
             for answer in answers.values():
-                wait_s = _GRACE_S[answer.kind] if isinstance(answer, Failure) else self.timeout_s
-                if patience_s is None:
-                    deadline = min(deadline, time.monotonic() + wait_s)
+                deadline = min(deadline, time.monotonic() + wait_after(answer))
             if time.monotonic() > deadline:
                 break
             for reference in ray.wait(list(pending), timeout=_POLL_S)[0]:
@@ -81,9 +95,11 @@ class Crew:
                 answers[rank] = _fetch(rank, reference)
             if watcher is not None:
                 self._report(watcher)
+        for rank in pending.values():  # NCCL would have them wait for a lost worker for ever
+            self._actors[rank].abort_nccl.remote()
         failures = [answer for answer in answers.values() if isinstance(answer, Failure)]
         results = {r: a for r, a in sorted(answers.items()) if not isinstance(a, Failure)}
-        return Answers(results, failures, sorted(pending.values()))
+        return Answers(results, failures, [*overdue, *sorted(pending.values())])
 
     def end(self, gently: bool, is_ray_live: bool) -> None:
         if self._inline is not None:
@@ -91,7 +107,7 @@ class Crew:
         if not is_ray_live:
             return
         if gently:
-            self.ask(self._actors, Member.close, patience_s=_EXIT_WAIT_S)
+            self.ask(self._actors, Member.close, limit_s=_EXIT_WAIT_S)
         doomed = list(self.local_processes)
         for process in self.local_processes:
             with contextlib.suppress(psutil.Error):
@@ -121,6 +137,18 @@ class Crew:
             self._actors[rank].call.remote(request, watcher is not None and rank == 0): rank
             for rank in ranks
         }
+
+    def _patience_with_rank_0(self, pending: dict[Any, int]) -> float:
+        """How much longer the inline worker may take, judged by what the others have answered."""
+        assert self._inline is not None
+        ready = ray.wait(list(pending), num_returns=len(pending), timeout=0)[0] if pending else []
+        answers = [_fetch(pending[reference], reference) for reference in ready]
+        kinds = {answer.kind for answer in answers if isinstance(answer, Failure)}
+        if kinds:
+            self._inline.abort_nccl()
+        if kinds == {Kind.LOST_CONTACT}:  # they have waited out the timeout already
+            return _GRACE_S[Kind.LOST_CONTACT]
+        return self.timeout_s if answers else math.inf
 
     def _report(self, watcher: Watcher) -> None:
         with contextlib.suppress(RayError):  # the call itself reports a death or a stall

@@ -85,6 +85,9 @@ class Member:
     def obey(self, command: Callable[..., Any], *args: Any) -> Any:
         return command(self.replica, *args)
 
+    def abort_nccl(self) -> None:
+        self._peers.abort_nccl()
+
     def leave(self) -> bool:
         return self._peers.leave() if self._replica is None else self._replica.disconnect()
 
@@ -111,6 +114,10 @@ class Actor:
     @ray.method(concurrency_group="status")
     def progress(self) -> Progress | None:
         return self._progress
+
+    @ray.method(concurrency_group="status")
+    def abort_nccl(self) -> None:
+        self._member.abort_nccl()
 
     def _serve(self, member: Member, request: bytes, is_watched: bool) -> bytes:
         method, args = unpack(request)

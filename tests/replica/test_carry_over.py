@@ -329,3 +329,16 @@ def test_the_old_model_is_freed_without_the_garbage_collector(make_trainer):
         assert old() is None
     finally:
         gc.enable()
+
+
+def test_turning_on_momentum_leaves_frozen_and_shared_weights_alone(make_trainer):
+    backbone = nn.Linear(8, 8)
+
+    def make_model(config):
+        return nn.Sequential(backbone, nn.Linear(8, 8).requires_grad_(False), nn.Linear(8, 3))
+
+    trainer = make_trainer(model_creator=make_model, optimizer_creator=torch.optim.SGD)
+    trainer.train()
+    before = trainer.state_dict()["models"]
+    trainer.reconfigure({"momentum": 0.9})
+    assert_same(trainer.state_dict()["models"], before)

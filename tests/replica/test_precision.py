@@ -142,3 +142,19 @@ def test_a_plain_step_on_scaled_gradients_is_refused(make_trainer):
     with pytest.raises(ArgumentError, match=r"self\.step"):
         trainer.train()
     assert_trained_like(trainer, PlainLoop().model, atol=0)
+
+
+def test_a_step_after_the_last_batch_is_unscaled_too(make_trainer):
+    class OneUpdateAnEpoch(TrainingOperator):
+        def train_epoch(self, iterator, info):
+            for inputs, target in iterator:
+                with self.autocast():
+                    self.backward(self.criterion(self.model(inputs), target) / len(iterator))
+            self.step(self.optimizer)
+
+    config = {"size": 96}
+    trainer = make_trainer(training_operator_cls=OneUpdateAnEpoch, config=config, use_fp16=True)
+    plain = PlainLoop()
+    trainer.train(), plain.train([data_creator(config)[0].dataset.tensors])
+    assert_trained_like(trainer, plain.model, atol=1e-3)
+    assert trainer.state_dict()["amp"]["_growth_tracker"] == 1

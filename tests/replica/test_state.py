@@ -118,7 +118,7 @@ def test_a_state_is_a_snapshot_that_loading_and_training_leave_alone(make_traine
     ("other", "message"),
     [
         ({"config": {"width": 4}}, "saved model does not fit"),
-        ({"optimizer_creator": torch.optim.Adam}, "saved optimizer does not fit"),
+        ({"optimizer_creator": torch.optim.Adam}, "optimizers are .*Adam.*SGD"),
         (EVERYTHING_RANDOM, "holds 1 schedulers"),
     ],
 )

@@ -1,6 +1,7 @@
 import hashlib
 import os
 import threading
+import time
 
 import pytest
 import torch
@@ -223,3 +224,38 @@ LOCK = threading.Lock()
 def test_a_bad_keyword_is_refused_before_any_trial(keywords, message):
     with pytest.raises(ArgumentError, match=message):
         TorchTrainer.as_trainable(**PARTS | keywords)
+
+
+def test_a_module_that_the_creator_closes_over_is_reset_for_a_new_trial(make_trial):
+    backbone = torch.nn.Linear(8, 8)
+    trial = make_trial(
+        {}, model_creator=lambda _: torch.nn.Sequential(backbone, torch.nn.Linear(8, 3))
+    )
+    losses = []
+    for _ in range(3):
+        losses.append(trial.train()["train_loss"])
+        trial.trainer.reconfigure({"lr": 0.2})
+        trial.train()
+        trial.reset({})
+    assert len(set(losses)) == 1
+
+
+def test_a_plateau_scheduler_that_nothing_steps_gets_a_warning(make_trial):
+    trial = make_trial({}, scheduler_creator=torch.optim.lr_scheduler.ReduceLROnPlateau)
+    with pytest.warns(UserWarning, match="update_scheduler in override_tune_step"):
+        trial.train(), trial.train()
+
+
+def test_a_stall_in_the_trials_own_process_fails_the_trial_by_name(cluster, tmp_path):
+    class Stalls(TrainingOperator):
+        def train_batch(self, batch, batch_info):
+            time.sleep(0 if self.world_rank else 600)
+            return super().train_batch(batch, batch_info)
+
+    trainable = TorchTrainer.as_trainable(
+        **PARTS, training_operator_cls=Stalls, num_workers=2, timeout_s=10
+    )
+    results = tune.Tuner(
+        trainable, run_config=tune.RunConfig(storage_path=str(tmp_path), verbose=0)
+    ).fit()
+    assert "Worker 0 has stalled" in str(results.errors[0])

@@ -206,3 +206,22 @@ def failure(rank, kind, is_first=False):
 )
 def test_the_cause_is_blamed_and_not_who_waited(failures, silent, culprit):
     assert blame(failures, silent, timeout_s=1).rank == culprit
+
+
+def test_a_survivor_that_is_still_busy_is_waited_for(make_trainer, monkeypatch):
+    monkeypatch.setattr("distrain.workers.actors._STRAGGLER_WAIT_S", 0.1)
+    trainer, plain = make_trainer(num_workers=2), PlainLoop()
+    trainer.train(), plain.train()
+    with pytest.raises(WorkerError, match="Worker 1 died"):
+        trainer.apply_all_workers(lambda: os._exit(1) if dist.get_rank() else time.sleep(3))
+    assert_same(trainer.state_dict()["models"][0], plain.model.state_dict(), atol=1e-5)
+
+
+def test_an_exception_after_the_last_update_ends_the_epoch(make_trainer):
+    trainer = make_trainer(
+        **STATEFUL | {"config": {"size": 48, "gamma": 0.5}, "scheduler_step_freq": "epoch"}
+    )
+    with pytest.raises(WorkerError, match="ZeroDivisionError"):
+        trainer.train(info={"fault": divide_by_zero, "when": "after"})
+    result = trainer.train()
+    assert (result["epoch"], result["batch_count"], result["lr"]) == (2, 4, 0.05)

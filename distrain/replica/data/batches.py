@@ -2,12 +2,16 @@
 
 import copy
 import dataclasses
+import os
 import zlib
 from collections.abc import Iterator, Mapping, MutableMapping
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 import torch
+
+_NUM_PROBES = 16
 
 
 def move(batch: Any, device: torch.device) -> Any:
@@ -57,6 +61,32 @@ def fingerprint(value: Any) -> int:
         elif isinstance(leaf, int | float | str | bytes):
             checksum = zlib.crc32(repr(leaf).encode(), checksum)
     return checksum
+
+
+def fingerprint_of_contents(dataset: Any, depth: int = 4) -> int:
+    """A checksum of a few entries of what a data set holds, such as labels or file names.
+
+    It loads no sample, which could be slow, random, or open files before the loader forks.
+    """
+    # Exact types, since indexing a subclass may load.
+    if type(dataset) in (torch.Tensor, np.ndarray) and dataset.ndim:
+        if getattr(dataset, "layout", torch.strided) != torch.strided:
+            return 0
+        return fingerprint([dataset[i : i + 1].reshape(-1)[:256] for i in _probes(dataset)])
+    if type(dataset) in (list, tuple):
+        parts = [dataset[i] for i in _probes(dataset)]
+    elif isinstance(dataset, torch.utils.data.Dataset):
+        containers = list | tuple | torch.Tensor | np.ndarray | torch.utils.data.Dataset
+        parts = [v for v in getattr(dataset, "__dict__", {}).values() if isinstance(v, containers)]
+    elif isinstance(dataset, str | PurePath):  # a file may lie in another folder on another node
+        return fingerprint(os.path.basename(dataset))
+    else:
+        return fingerprint(dataset) if isinstance(dataset, int | float) else 0
+    return fingerprint([fingerprint_of_contents(part, depth - 1) for part in parts if depth])
+
+
+def _probes(items: Any) -> range:
+    return range(0, len(items), len(items) // _NUM_PROBES + 1)
 
 
 def _leaves(value: Any) -> Iterator[Any]:

@@ -1,5 +1,6 @@
 """Run data_creator, check its loaders, and choose the feed that suits each."""
 
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -8,10 +9,11 @@ import numpy as np
 import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
-from distrain.config import Config, Key, changed_keys, merge, overlapping, same
+from distrain.config import Config, Key, changed_keys, merge, overlapping, same, to_storable
 from distrain.constants import BATCH_SIZE
 from distrain.errors import ArgumentError
 from distrain.replica.creators import Creators, describe
+from distrain.replica.data.batches import fingerprint_of_contents
 from distrain.replica.data.feed import Feed, Position, Share, Split, divide
 from distrain.replica.data.indexed import IndexedFeed, index_source
 from distrain.replica.data.order import layers_of
@@ -65,6 +67,8 @@ def create_loaders(site: Site, config: Config, seed: int) -> Loaders:
     names = {key[0] for key in changed_keys(seen, creators.config)} - {BATCH_SIZE}
     written = {name: value for name, value in creators.config.items() if name in names}
     is_uneven = config.get(BATCH_SIZE, 0) % peers.size != 0 and (BATCH_SIZE,) in watch.reads
+    if is_uneven:  # or a len(loader) that differs by worker would give each its own schedule
+        written |= peers.gather({k: v for k, v in written.items() if same(v, to_storable(v))})[0]
     return Loaders(train, validation, watch, written, seed if is_random else None, is_uneven)
 
 
@@ -86,6 +90,7 @@ class Source:
         self._is_split_here = peers.size > 1 and not _is_presplit(site, self.loader)
         if self._is_split_here:
             self._split = Split(peers.rank, peers.gather(own_size or 1), for_training)
+            self._warn_if_data_sets_differ()
             if own_size is None and loaders.is_unevenly_sized:
                 raise ArgumentError(
                     f"The {self._name} loader makes its own batches, which cannot be shared out "
@@ -131,6 +136,18 @@ class Source:
                 f"{self.feed.global_batch_size} samples."
             )
         return ArgumentError(f"data_creator returned a {self._name} loader that is empty.{hint}")
+
+    def _warn_if_data_sets_differ(self) -> None:
+        peers = self._site.peers
+        own = fingerprint_of_contents(self.loader.dataset) if _is_indexed(self.loader) else 0
+        if len(set(peers.gather(own))) > 1 and peers.rank == 0:
+            warnings.warn(
+                f"The {self._name} data set seems to hold other samples, or another order, on "
+                "each worker, so splitting it may repeat some and drop others. Sort what comes "
+                "from a set or a folder, and give any random generator a fixed seed. If it splits "
+                "itself by worker, pass add_dist_sampler=False.",
+                stacklevel=1,
+            )
 
     def _new_feed(self) -> Feed:
         if _is_indexed(self.loader):

@@ -27,12 +27,17 @@ def layers_of(loader: Any) -> list[Any]:
     return layers
 
 
-def start_epoch(loader: Any, seed: int, epoch: int) -> None:
-    """Tell the epoch to whatever asks for it, and seed the generators that samplers hold."""
+def tell_epoch(loader: Any, epoch: int) -> None:
     layers: list[Any] = [*layers_of(loader), getattr(loader, "dataset", None)]
-    for depth, layer in enumerate(layers):
+    for layer in layers:
         if callable(getattr(layer, "set_epoch", None)):
             layer.set_epoch(epoch)
+
+
+def start_epoch(loader: Any, seed: int, epoch: int) -> None:
+    """Tell the epoch to whatever asks for it, and seed the generators that samplers hold."""
+    tell_epoch(loader, epoch)
+    for depth, layer in enumerate(layers_of(loader)):
         if isinstance(getattr(layer, "generator", None), torch.Generator):
             layer.generator.manual_seed(derive(seed, "generator", epoch, depth))
 

@@ -1,10 +1,12 @@
 """Feed from loaders that are already split by worker, and may end at different times."""
 
 import struct
+import warnings
 from collections.abc import Iterator
 from itertools import islice
 
 from distrain.errors import ArgumentError
+from distrain.replica.data.batches import fingerprint
 from distrain.replica.data.feed import Feed, Position, Reading, Share
 from distrain.replica.peers import Peers
 
@@ -16,6 +18,7 @@ class PresplitFeed(Feed):
 
     def __init__(self, own: Feed, peers: Peers, for_training: bool) -> None:
         self._own, self._peers, self._for_training = own, peers, for_training
+        self._must_compare = True
         sizes, lengths = zip(
             *peers.gather((own.global_batch_size, own.num_batches_left(Position()))), strict=True
         )
@@ -47,10 +50,23 @@ class PresplitFeed(Feed):
             sizes, more = zip(*map(_STATUS.unpack, self._peers.exchange(status)), strict=True)
             if not any(sizes):
                 return
+            if self._must_compare:
+                self._compare(share)
             if share is None:
                 share = stand_in = stand_in or self._first(seed, epoch)
             first_rank = next(rank for rank, size in enumerate(sizes) if size)
             yield Share(share.batch, sizes[self._peers.rank], sum(sizes), not any(more), first_rank)
+
+    def _compare(self, share: Share | None) -> None:
+        self._must_compare = False
+        seen = self._peers.gather(share and fingerprint(share.batch))
+        if len(set(seen)) == 1 and seen[0] and self._peers.rank == 0:
+            warnings.warn(
+                "The training loaders count as already split, but all workers have got the same "
+                "first batch. The global generators are seeded alike for them, so a loader that "
+                "draws its samples at random must bring in torch.distributed.get_rank().",
+                stacklevel=1,
+            )
 
     def _first(self, seed: int, epoch: int) -> Share:
         for share in self._own.read(seed, Position(epoch)).shares:

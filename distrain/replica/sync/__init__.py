@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from torch import nn
+from torch import Tensor, nn
 
 from distrain.errors import ArgumentError
 from distrain.replica.site import Site
@@ -13,13 +13,13 @@ from distrain.replica.sync.shared_memory import SharedMemorySync
 __all__ = ["GradientSync", "connect"]
 
 
-def connect(site: Site, models: Sequence[nn.Module]) -> GradientSync:
+def connect(site: Site, models: Sequence[nn.Module], others: Sequence[Tensor]) -> GradientSync:
     """The quickest sync that these workers can use. All of them come to the same choice."""
     settings, peers = site.settings, site.peers
     if peers.size == 1 or not settings.wrap_ddp:
         return GradientSync()
     together = nn.ModuleList(models)
-    parameters = list(together.parameters())
+    parameters = [*together.parameters(), *others]
     if any(map(nn.parameter.is_lazy, parameters)):
         raise ArgumentError(
             "model_creator returned a model with lazy parameters, which several workers cannot "
@@ -29,4 +29,4 @@ def connect(site: Site, models: Sequence[nn.Module]) -> GradientSync:
     may_share = on_cpu and peers.share_a_host and settings.ddp_args is None
     if may_share and (sync := SharedMemorySync.try_connect(site, parameters)):
         return sync
-    return DdpSync(site, together)
+    return DdpSync(site, together, parameters)

@@ -8,7 +8,7 @@ from functools import partial
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 from distrain.errors import RunError
 from distrain.replica.peers import blame_peers
@@ -62,7 +62,7 @@ class HookedSync(GradientSync):
 
     is_active = True
 
-    def __init__(self, site: Site, parameters: Sequence[nn.Parameter]) -> None:
+    def __init__(self, site: Site, parameters: Sequence[Tensor]) -> None:
         self._site, self._parameters = site, parameters
         self._touched: set[int] = set()
         self._is_paused = False

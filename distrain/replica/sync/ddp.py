@@ -1,6 +1,7 @@
 """Gradient sync by torch's DistributedDataParallel, over gloo or NCCL."""
 
 import inspect
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -35,8 +36,7 @@ class DdpSync(HookedSync):
 
     name = "ddp"
 
-    def __init__(self, site: Site, models: nn.Module) -> None:
-        parameters = list(models.parameters())
+    def __init__(self, site: Site, models: nn.Module, parameters: Sequence[Tensor]) -> None:
         # The search for unused parameters also stops DDP from rebuilding its buckets after the
         # first step, which would change the rounding of a resumed run.
         options = {"find_unused_parameters": True, "init_sync": False, **_without_buffer_sync()}
@@ -50,7 +50,8 @@ class DdpSync(HookedSync):
         self._weight = [1.0]  # a cell, since DDP's C++ half would never let go of `self`
         ddp = DistributedDataParallel(carrier, **options)  # type: ignore[arg-type]
         ddp.register_comm_hook(self._weight, _weighted_sum)
-        self._ddp: DistributedDataParallel | None = ddp
+        knows_all = len(parameters) == len(list(models.parameters()))
+        self._ddp = ddp if knows_all else None
         self._trainable = [parameter.requires_grad for parameter in parameters]
         self._must_check_graph = bool(finds_unused)
         super().__init__(site, parameters)
@@ -73,12 +74,14 @@ class DdpSync(HookedSync):
         self._weight[0] = weights[self._site.peers.rank]
         with self.paused():
             self._ddp(loss).backward()
+        self._site.peers.confirm(self._site.device)
 
     def _reduce(self, used: bytes, weights: list[float]) -> None:
         # DDP has seen a backward pass that was not its own, and its record of used parameters
         # is now wrong for good.
         self._ddp = None
         super()._reduce(used, weights)
+        self._site.peers.confirm(self._site.device)
 
 
 def _weighted_sum(weight: list[float], bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from distrain.replica.site import Site
 from distrain.replica.sync.base import DENSE, UNUSED, HookedSync
@@ -34,7 +34,7 @@ class SharedMemorySync(HookedSync):
     name = "shared_memory"
 
     def __init__(
-        self, site: Site, parameters: Sequence[nn.Parameter], links: Links, memory: mmap.mmap
+        self, site: Site, parameters: Sequence[Tensor], links: Links, memory: mmap.mmap
     ) -> None:
         super().__init__(site, parameters)
         self._links = links
@@ -49,9 +49,7 @@ class SharedMemorySync(HookedSync):
             self._places[index] = _Place(start, stop, mine, result)
 
     @classmethod
-    def try_connect(
-        cls, site: Site, parameters: Sequence[nn.Parameter]
-    ) -> "SharedMemorySync | None":
+    def try_connect(cls, site: Site, parameters: Sequence[Tensor]) -> "SharedMemorySync | None":
         """Return None on every worker if the host cannot provide the links or the memory."""
         peers = site.peers
         if sys.platform != "linux" or len(parameters) > MAX_MESSAGE_BYTES // 2:
@@ -118,7 +116,7 @@ class SharedMemorySync(HookedSync):
             result.add_(row, alpha=weight)
 
 
-def _lay_out(parameters: Sequence[nn.Parameter]) -> tuple[dict[int, int], int]:
+def _lay_out(parameters: Sequence[Tensor]) -> tuple[dict[int, int], int]:
     """Each trainable parameter's offset in a row, with types kept together, and the row's size."""
     trainable = [index for index, parameter in enumerate(parameters) if parameter.requires_grad]
     offsets, size = {}, 0

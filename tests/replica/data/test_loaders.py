@@ -6,6 +6,7 @@ import os
 import random
 import time
 import tracemalloc
+import warnings
 import weakref
 
 import pytest
@@ -16,9 +17,11 @@ from hypothesis import strategies as st
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
+    Dataset,
     DistributedSampler,
     IterableDataset,
     RandomSampler,
+    Subset,
     SubsetRandomSampler,
     WeightedRandomSampler,
     get_worker_info,
@@ -445,3 +448,88 @@ def test_tensors_move_and_containers_keep_their_type():
     assert record.names == pair.names == names
     assert not batch["record"].inputs.is_meta
     assert count_samples(batch) == count_samples({"text": names}) == count_samples(names) == 3
+
+
+def test_a_length_that_the_creator_writes_is_the_same_on_uneven_shares(make_trainer):
+    def make_data(config):
+        loader, _ = data_creator(config)
+        config["T_max"] = len(loader)
+        return loader
+
+    trainer = make_trainer(
+        data_creator=make_data,
+        scheduler_creator=torch.optim.lr_scheduler.CosineAnnealingLR,
+        scheduler_step_freq="batch",
+        config={BATCH_SIZE: 21},
+        num_workers=2,
+    )
+    trainer.train()
+    assert_trained_like(trainer, trainer.get_model(), atol=0)
+
+
+def record_warnings():
+    warnings.resetwarnings()
+    warnings.shown = []
+    warnings.showwarning = lambda message, *_: warnings.shown.append(str(message))
+
+
+class Files(Dataset):
+    def __init__(self, names):
+        self.paths = [f"/scratch/{os.getpid()}/{name}.png" for name in names]
+
+    def __len__(self):
+        return len(self.paths)
+
+    def __getitem__(self, index):
+        return index
+
+
+@pytest.mark.parametrize(
+    ("make_loader", "is_split", "message"),
+    [
+        (lambda _: DataLoader(Files(ALL), 2), False, None),
+        (lambda _: DataLoader(Subset(Files(ALL), random.sample(ALL, 20)), 2), False, None),
+        (lambda _: DataLoader(Files(random.Random().sample(ALL, 23)), 2), False, "other samples"),
+        (
+            lambda _: DataLoader(Subset(ALL, random.Random().sample(ALL, 20)), 2),
+            False,
+            "other samples",
+        ),
+        (lambda _: DataLoader(torch.arange(9) + dist.get_rank(), 2), False, "other samples"),
+        (lambda _: DataLoader(torch.arange(9) + dist.get_rank(), 2), True, None),
+        (lambda _: DataLoader(Stream(is_shuffled=True), 2), True, "same first batch"),
+    ],
+)
+def test_data_that_seems_to_be_split_twice_or_not_at_all_gets_a_warning(
+    make_trainer, make_loader, is_split, message
+):
+    trainer = make_trainer(
+        data_creator=make_loader,
+        training_operator_cls=Notes,
+        initialization_hook=record_warnings,
+        add_dist_sampler=not is_split,
+        num_workers=2,
+    )
+    trainer.train()
+    shown = [
+        text for text in trainer.apply_all_workers(lambda: warnings.shown)[0] if "worker" in text
+    ]
+    assert [message in text for text in shown] == ([True] if message else [])
+
+
+def test_validation_leaves_the_epoch_of_a_shared_data_set_alone(make_trainer):
+    class ByEpoch(list):
+        def set_epoch(self, epoch):
+            self[:] = [epoch] * 6
+
+    class Validates(Notes):
+        def validate_batch(self, batch, batch_info):
+            pass
+
+    samples = ByEpoch([0] * 6)
+    trainer = make_trainer(
+        data_creator=lambda _: (DataLoader(samples, 2), DataLoader(samples, 2)),
+        training_operator_cls=Validates,
+    )
+    trainer.train(), trainer.train(num_steps=1), trainer.validate()
+    assert flat(global_batches(trainer)) == [1] * 4
