@@ -22,6 +22,7 @@ def model_creator(config: dict[str, Any]) -> nn.Module:
     from transformers import AutoModelForCausalLM  # slow to import, and only workers need it
 
     model: nn.Module = AutoModelForCausalLM.from_pretrained(config.get("model", DEFAULT_MODEL))
+    model.float()  # many are stored in half precision, in which small updates vanish
     if "dropout" in config:
         for module in model.modules():
             if isinstance(module, nn.Dropout):

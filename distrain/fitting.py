@@ -1,8 +1,9 @@
 """The loop behind ``TorchTrainer.fit``: train, validate, report, checkpoint, resume."""
 
 import time
+import uuid
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +12,7 @@ from distrain.callbacks import Callback, EarlyStopping
 from distrain.config import changed_keys, name_keys, to_storable
 from distrain.constants import NUM_SAMPLES
 from distrain.errors import ArgumentError
+from distrain.meters import to_plain
 from distrain.progress import Progress, ProgressBar
 from distrain.record import Record, check_mode
 from distrain.replica.creators import check_signature
@@ -29,7 +31,7 @@ class _Function(Callback):
     function: Callable[..., Any]
 
     def on_epoch_end(self, trainer: Any, result: Result) -> bool:
-        return self.function(trainer, result) is True
+        return to_plain(self.function(trainer, result)) is True
 
 
 class Fit:
@@ -62,7 +64,14 @@ class Fit:
         if self._folder is not None:
             self._folder.open_logs(self._history, self._status().position.global_step)
         stops = [callback.on_fit_start(trainer, self._history) for callback in self._callbacks]
-        while not any(stops) and self._status().position.epoch < epochs:
+        if self._every and not self._status().is_divisible:
+            warnings.warn(
+                "With checkpoint_every, the operator's train_epoch is called several times an "
+                "epoch. What it does once an epoch, such as stepping a scheduler, belongs under "
+                "`if iterator.has_ended_epoch:`.",
+                stacklevel=4,
+            )
+        while not any(stops) and (self._unfinished or self._status().position.epoch < epochs):
             result = self._run_epoch(epochs, bar)
             self._history.append(result)
             bar.print(_summary(result, epochs))
@@ -76,7 +85,8 @@ class Fit:
 
     def _run_epoch(self, epochs: int, bar: ProgressBar) -> Result:
         status = self._status()
-        epoch = status.position.epoch
+        # If its validation has failed, an epoch is unfinished though its training is done.
+        epoch = self._unfinished[0]["epoch"] - 1 if self._unfinished else status.position.epoch
         while status.position.epoch == epoch:
             step, start = status.position.global_step, time.perf_counter()
             num_steps = self._every and self._every - step % self._every
@@ -90,7 +100,13 @@ class Fit:
         seconds = sum(call["seconds"] for call in self._unfinished)
         result = join_calls(self._unfinished)
         if self._trainer._has_validation:
-            result = join_validation(result, as_plain_data(self._logging(self._trainer.validate)))
+            try:
+                scores = self._logging(self._trainer.validate)
+            except BaseException:
+                if self._folder is not None:
+                    checkpoint.write(self._state(), self._folder.last)
+                raise
+            result = join_validation(result, as_plain_data(scores))
         self._unfinished = []
         return result | {
             "global_step": status.position.global_step,
@@ -122,7 +138,11 @@ class Fit:
             checkpoint.write(state, folder.last)
 
     def _state(self) -> dict[str, Any]:
-        own = {"history": as_plain_data(self._history), "unfinished": self._unfinished}
+        own = {
+            "run_id": self._trainer._run_id,
+            "history": as_plain_data(self._history),
+            "unfinished": self._unfinished,
+        }
         return self._trainer.state_dict() | {"fit": own}
 
     def _resume(self, folder: RunFolder) -> None:
@@ -132,22 +152,30 @@ class Fit:
                     f"{folder.last} is missing, but the folder holds the logs of an earlier run. "
                     "Choose another run_dir, or empty this one."
                 )
+            self._trainer._run_id = uuid.uuid4().hex
             return
-        state, status = checkpoint.read(folder.last), self._status()
-        is_same_run = isinstance(state, dict) and state.get("seed") == status.seed
-        if status.position.global_step and not is_same_run:
+        trainer, state = self._trainer, checkpoint.read(folder.last)
+        step = self._status().position.global_step
+        if step == 0:
+            trainer._load(Replica.load, state, folder.last)
+            self._warn_of_changes(state)
+            step = self._status().position.global_step
+        elif trainer._run_id is None or trainer._run_id != run_id_of(state):
             raise ArgumentError(
                 f"{folder.last} is from another run, and resuming it would discard what this "
                 "trainer has learned. Choose another run_dir, or use a new trainer."
             )
-        saved_step = state["position"]["global_step"] if is_same_run else 0
-        if status.position.global_step < saved_step or not status.position.global_step:
-            self._trainer._load(Replica.load, state, folder.last)
-            self._warn_of_changes(state)
+        if step < state["position"]["global_step"]:
+            raise ArgumentError(
+                f"This trainer is at step {step}, behind {folder.last}. Load that to resume it, "
+                "or choose another run_dir to go on from here."
+            )
+        trainer._run_id = trainer._run_id or uuid.uuid4().hex
         own = state.get("fit", {})
         self._history = own.get("history", [])
-        if status.position.global_step <= saved_step:
-            self._unfinished = own.get("unfinished", [])
+        self._unfinished = (
+            own.get("unfinished", []) if step == state["position"]["global_step"] else []
+        )
 
     def _warn_of_changes(self, state: dict[str, Any]) -> None:
         if changed := changed_keys(state["origin"]["config"], to_storable(self._trainer.config)):
@@ -160,6 +188,11 @@ class Fit:
 
     def _status(self) -> Status:
         return self._trainer._workers.call_leader(Replica.status)
+
+
+def run_id_of(state: Any) -> str | None:
+    """What tells a checkpoint's run from others, even from those with the same seed."""
+    return state.get("fit", {}).get("run_id") if isinstance(state, Mapping) else None
 
 
 def checked_callbacks(callbacks: Any) -> list[Callback]:

@@ -96,6 +96,10 @@ class AverageMeterCollection:
         self._num_samples += n
         for name, value in metrics.items():
             value = value if isinstance(value, Ratio) else to_plain(value)
+            if str(name).endswith("loss") and f"{name}_count" in metrics:
+                value = Ratio.of(value, to_plain(metrics[f"{name}_count"]))
+            if str(name).endswith("loss_count") and name.removesuffix("_count") in metrics:
+                continue
             if not isinstance(value, int | float):
                 self._others[name] = value
             elif name != NUM_SAMPLES:

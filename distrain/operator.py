@@ -88,7 +88,7 @@ class TrainingOperator:
         for optimizer in self.optimizers:
             optimizer.zero_grad()
         with stepper.site.timers.record("forward"), stepper.updater.precision.autocast():
-            scored = forward(self.model, self.criterion, batch)
+            scored = forward(self.model, self.criterion, batch, stepper.num_samples)
         stepper.updater.backward(scored.loss, scored.count, scored.is_sum)
         stepper.updater.step(self.optimizers)
         return {"train_loss": scored.reported_loss(), NUM_SAMPLES: stepper.num_samples}
@@ -109,7 +109,7 @@ class TrainingOperator:
         """Score one batch: ``val_loss``, and ``val_accuracy`` if the targets are classes."""
         stepper = self._distrain_stepper
         with stepper.site.timers.record("forward"), stepper.updater.precision.autocast():
-            scored = forward(self.model, self.criterion, batch)
+            scored = forward(self.model, self.criterion, batch, stepper.num_samples)
         scores.update(stepper.parts.metrics, scored, self.criterion)
         metrics = {"val_loss": scored.reported_loss(), NUM_SAMPLES: stepper.num_samples}
         correct: Ratio | None = accuracy(scored, self.criterion)

@@ -24,7 +24,7 @@ def join_calls(results: Sequence[Result]) -> Result:
     for name in joined:
         if name in (NUM_SAMPLES, BATCH_COUNT, "skipped_steps"):
             joined[name] = sum(result[name] for result in results)
-        elif f"last_{name}" in joined:
+        elif isinstance(joined[name], float) and name != "lr" and not name.startswith("last_"):
             joined[name] = _join(name, results)
     return joined
 

@@ -12,7 +12,7 @@ from distrain.callbacks import Callback
 from distrain.checkpoint import PathLike
 from distrain.config import Config, Key, changed_keys, copy_config, merge, name_keys
 from distrain.errors import ArgumentError, CheckpointError, RunError
-from distrain.fitting import Fit, checked_callbacks, goal_of
+from distrain.fitting import Fit, checked_callbacks, goal_of, run_id_of
 from distrain.meters import to_plain
 from distrain.operator import TrainingOperator
 from distrain.progress import ProgressBar, Watcher, is_interactive
@@ -85,6 +85,7 @@ class TorchTrainer:
         keywords = {k: v for k, v in locals().items() if k not in ("self", "unknown")}
         self._settings = checked_settings(keywords | unknown)
         self._config = self._settings.checked_config(config)
+        self._run_id: str | None = None
         seed = self._new_seed()
         self._group: Group | None = create_group(self._settings)
         self._finalizer = weakref.finalize(self, _end_group, self._group, os.getpid())
@@ -271,9 +272,11 @@ class TorchTrainer:
         workers = self._workers
         try:
             check_format(state)
-            return workers.call_all(command, dict(state))[0]
+            result = workers.call_all(command, dict(state))[0]
         except CheckpointError as error:
             raise CheckpointError(f"Cannot load {source}. {error}") from error.__cause__
+        self._run_id = run_id_of(state)
+        return result
 
     # The rest is for fit and the Tune adapter.
 

@@ -1,5 +1,7 @@
 """The DCGAN and the language model, on two workers."""
 
+import math
+
 import pytest
 import torch
 
@@ -36,7 +38,7 @@ def tiny_gpt(tmp_path_factory):
     tokenizer.save_pretrained(folder)
     torch.manual_seed(SEED)
     shape = transformers.GPT2Config(vocab_size=128, n_positions=64, n_embd=16, n_layer=1, n_head=2)
-    transformers.GPT2LMHeadModel(shape).save_pretrained(folder)
+    transformers.GPT2LMHeadModel(shape).half().save_pretrained(folder)
     return str(folder)
 
 
@@ -74,3 +76,15 @@ def test_the_fine_tune_follows_a_plain_loop_on_one_worker_and_on_two(make_traine
         assert curve == pytest.approx(expected, abs=1e-5)
     assert two.validate() == pytest.approx(one.validate(), abs=1e-5)
     assert "val_accuracy" not in one.validate()
+
+
+def test_a_metric_gets_a_causal_models_logits_lined_up_with_its_labels(make_trainer, tiny_gpt):
+    from torchmetrics.text import Perplexity
+
+    trainer = make_trainer(
+        **keywords_of("language_model"),
+        metrics_creator=lambda _: {"perplexity": Perplexity(ignore_index=-100)},
+        config={"model": tiny_gpt, "text_file": ROOT / "README.md"},
+    )
+    scores = trainer.validate(num_steps=1)
+    assert math.log(scores["val_perplexity"]) == pytest.approx(scores["val_loss"], abs=1e-5)

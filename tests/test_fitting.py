@@ -179,7 +179,7 @@ def test_a_plateau_scheduler_is_stepped_by_a_callback_or_gets_a_warning(make_tra
 def test_a_function_is_a_callback_that_may_change_or_end_the_run(make_trainer):
     def halve(trainer, result):
         trainer.reconfigure({"lr": result["lr"] / 2})
-        return result["epoch"] == 3
+        return torch.tensor(result["epoch"]) == 3
 
     assert [r["lr"] for r in make_trainer().fit(9, callbacks=[halve])] == [0.1, 0.05, 0.025]
 
@@ -194,13 +194,18 @@ def test_an_unknown_metric_lists_the_known_ones_and_costs_no_epoch(
 
 
 def test_resuming_never_discards_what_a_trainer_or_a_folder_holds(make_trainer, tmp_path):
-    trainer, other = make_trainer(), make_trainer(seed=1)
+    trainer, other = make_trainer(), make_trainer()
     trainer.fit(1, run_dir=tmp_path)
     trainer.train()
     assert [r["epoch"] for r in trainer.fit(3, run_dir=tmp_path)] == [1, 3]
     other.train()
     with pytest.raises(ArgumentError, match="from another run"):
         other.fit(5, run_dir=tmp_path)
+    earlier = torch.load(tmp_path / "last.pt")
+    trainer.fit(4, run_dir=tmp_path)
+    trainer.load_state_dict(earlier)
+    with pytest.raises(ArgumentError, match="at step 27, behind"):
+        trainer.fit(5, run_dir=tmp_path)
     with pytest.warns(UserWarning, match="config differs in `lr`"):
         make_trainer(config={BATCH_SIZE: 12, "lr": 0.5}).fit(3, run_dir=tmp_path)
     (tmp_path / "last.pt").unlink()
@@ -238,3 +243,46 @@ def test_a_bad_argument_is_named_before_any_training(make_trainer, keywords, mes
 def test_what_cannot_be_logged_is_named(make_trainer, log, message):
     with pytest.raises(ArgumentError, match=message):
         make_trainer().apply_all_operators(log)
+
+
+@pytest.mark.parametrize("is_new_trainer", [False, True])
+def test_an_epoch_whose_validation_failed_is_validated_by_the_next_fit(
+    make_trainer, tmp_path, is_new_trainer
+):
+    faults = [18]
+
+    class FailsOnce(TrainingOperator):
+        def validate(self, val_iterator, info):
+            assert not (self.global_step in faults and faults.pop()), "out of memory"
+            return super().validate(val_iterator, info)
+
+    trainer = make_trainer(training_operator_cls=FailsOnce)
+    with pytest.raises(WorkerError, match="out of memory"):
+        trainer.fit(2, run_dir=tmp_path)
+    assert torch.load(tmp_path / "last.pt")["epoch"] == 2
+    history = (make_trainer() if is_new_trainer else trainer).fit(2, run_dir=tmp_path)
+    assert untimed(history) == untimed(make_trainer().fit(2))
+
+
+def test_an_own_train_epoch_can_tell_the_epochs_end_from_a_checkpoint(make_trainer, tmp_path):
+    class OwnLoop(TrainingOperator):
+        def train_epoch(self, iterator, info):
+            losses = [
+                (self.train_batch(batch, {})["train_loss"], len(batch[0])) for batch in iterator
+            ]
+            if iterator.has_ended_epoch:
+                self.scheduler.step()
+            return {"train_loss": mean_loss(losses)}
+
+    trainer = make_trainer(
+        training_operator_cls=OwnLoop,
+        scheduler_creator=torch.optim.lr_scheduler.ExponentialLR,
+        scheduler_step_freq="epoch",
+        config={"gamma": 0.5},
+    )
+    with pytest.warns(UserWarning, match="has_ended_epoch"):
+        first, second = trainer.fit(2, run_dir=tmp_path, checkpoint_every=3)
+    assert (first["train_loss"], second["lr"]) == (
+        pytest.approx(mean_loss(PlainLoop().train())),
+        0.05,
+    )

@@ -251,3 +251,22 @@ def test_meters_summarise_by_sample():
         "rare": 2,
         "last_rare": 2,
     }
+
+
+def test_a_frozen_teacher_and_what_setup_has_put_in_eval_mode_stay_there(make_trainer):
+    class Distils(TrainingOperator):
+        def setup(self, config):
+            self.model[1].eval()
+
+        def train_batch(self, batch, batch_info):
+            return {"modes": [module.training for module in (*self.model, self.models[1])]}
+
+    def make_models(config):
+        student = nn.Sequential(nn.Linear(8, 3), nn.Dropout()).eval()
+        return student, nn.Linear(8, 3).requires_grad_(False).eval()
+
+    trainer = make_trainer(
+        model_creator=make_models, optimizer_creator=torch.optim.SGD, training_operator_cls=Distils
+    )
+    trainer.apply_all_operators(lambda operator: operator.model.eval())
+    assert trainer.train()["modes"] == [True, False, False]

@@ -164,5 +164,5 @@ def _is_scheduler(value: Any) -> bool:
 
 def _is_metric(value: Any) -> bool:
     return _is_module(value) and all(
-        hasattr(value, name) for name in ("update", "compute", "reset")
+        hasattr(value, name) for name in ("update", "compute", "update_count")
     )

@@ -81,6 +81,11 @@ class TrainingBatches(Batches):
         self._watcher = watcher
         self._num_taken = 0  # in this pass
 
+    @property
+    def has_ended_epoch(self) -> bool:
+        """Whether the epoch's last batch is done, as against this call's."""
+        return self._stepper.is_at_epoch_end or self._stepper.position.epoch > self._start.epoch
+
     def finish(self) -> Iterator[Share] | None:
         """End the call. Return the epoch's remaining shares, or None if it has ended."""
         stepper = self._stepper

@@ -10,7 +10,6 @@ from torch import nn
 
 from distrain.errors import ArgumentError
 from distrain.meters import Ratio, to_plain
-from distrain.replica.data.batches import count_samples
 
 NO_LOSS = (
     "loss_creator is required, unless each batch is a mapping and the model returns its own "
@@ -31,9 +30,9 @@ class Scored:
         return Ratio.of(self.loss.item(), None if self.is_sum else self.count)
 
 
-def forward(model: nn.Module, criterion: Any, batch: Any) -> Scored:
+def forward(model: nn.Module, criterion: Any, batch: Any, num_samples: int) -> Scored:
     if isinstance(batch, Mapping):
-        return _forward_mapping(model, batch)
+        return _forward_mapping(model, batch, num_samples)
     if not isinstance(batch, list | tuple) or len(batch) < 2:
         raise ArgumentError(
             f"A batch must be (*inputs, target) or a mapping, but data_creator's loader gave a "
@@ -49,7 +48,7 @@ def forward(model: nn.Module, criterion: Any, batch: Any) -> Scored:
         return Scored(_checked(loss[0]), checked_count(loss[1]), False, output, target)
     loss = _checked(loss)
     is_sum = getattr(criterion, "reduction", None) == "sum"
-    count = count_samples(batch) if is_sum else _denominator(criterion, batch)
+    count = num_samples if is_sum else _denominator(criterion, target, num_samples)
     return Scored(loss, count, is_sum, output, target)
 
 
@@ -58,7 +57,7 @@ def accuracy(scored: Scored, criterion: Any) -> Ratio | None:
     output, target = scored.output, scored.target
     if not _holds_classes(target) or not isinstance(output, torch.Tensor):
         return None
-    # A language model's classes come last, and its labels may be shifted against them.
+    # In a model with its own loss, a sequence's classes come last and not second.
     if output.ndim < 2 or output.shape[1] < 2 or (scored.is_own_loss and output.ndim > 2):
         return None
     predicted = output.argmax(1)
@@ -75,28 +74,22 @@ def checked_count(count: Any) -> float:
     return number
 
 
-def _forward_mapping(model: nn.Module, batch: Mapping[str, Any]) -> Scored:
+def _forward_mapping(model: Any, batch: Mapping[str, Any], num_samples: int) -> Scored:
     output = model(**batch)
     loss = _checked(output if isinstance(output, torch.Tensor) else _field(output, "loss"))
-    labels, declared = batch.get("labels"), _field(output, "loss_count")
-    if declared is not None:
-        count: float | None = checked_count(declared)
-    else:
-        count = _hugging_face_count(model, labels) if _holds_classes(labels) else None
-    count = count_samples(batch) if count is None else count
-    return Scored(loss, count, False, _field(output, "logits"), labels, is_own_loss=True)
+    logits, labels = _field(output, "logits"), batch.get("labels")
+    count: float = num_samples
+    # Hugging Face's losses are means over the labels but -100. A causal model predicts the next.
+    if hasattr(model, "can_generate") and labels is not None and _holds_classes(labels):
+        if model.can_generate() and not getattr(model.config, "is_encoder_decoder", False):
+            logits, labels = None if logits is None else logits[:, :-1], labels[:, 1:]
+        count = float((labels != -100).sum())
+    if (declared := _field(output, "loss_count")) is not None:
+        count = checked_count(declared)
+    return Scored(loss, count, False, logits, labels, is_own_loss=True)
 
 
-def _hugging_face_count(model: Any, labels: Any) -> float | None:
-    """Their losses are means over the labels but -100. A causal model has no use for the first."""
-    if not hasattr(model, "can_generate"):
-        return None
-    is_causal = model.can_generate() and not getattr(model.config, "is_encoder_decoder", False)
-    return float(((labels[..., 1:] if is_causal else labels) != -100).sum())
-
-
-def _denominator(criterion: Any, batch: Any) -> float:
-    target = batch[-1]
+def _denominator(criterion: Any, target: Any, num_samples: int) -> float:
     if isinstance(criterion, nn.CrossEntropyLoss | nn.NLLLoss) and _holds_classes(target):
         counted = target != criterion.ignore_index
         if criterion.weight is None:
@@ -104,7 +97,7 @@ def _denominator(criterion: Any, batch: Any) -> float:
         return float(criterion.weight[target[counted].long()].sum())
     if _is_elementwise(criterion) and isinstance(target, torch.Tensor):
         return target.numel()  # not in step with the samples if each worker pads for itself
-    return count_samples(batch)
+    return num_samples
 
 
 def _is_elementwise(criterion: Any) -> bool:

@@ -35,10 +35,10 @@ class Facts(NamedTuple):
 
 
 class Status(NamedTuple):
-    seed: int
     position: Position
     batches_per_epoch: int | None
     has_unstepped_scheduler: bool
+    is_divisible: bool
 
 
 class Replica:
@@ -99,7 +99,9 @@ class Replica:
         """Needs no other worker."""
         stepper, feed = self.run.stepper, self.run.training.feed
         length = feed.num_batches_left(Position())
-        return Status(stepper.seed, stepper.position, length, stepper.schedule.is_left_unstepped)
+        return Status(
+            stepper.position, length, stepper.schedule.is_left_unstepped, self.run.is_divisible
+        )
 
     def collect_logs(self, keep_going: bool) -> list[Entry]:
         return self.site.journal.collect(keep_going and self.site.peers.rank == 0)

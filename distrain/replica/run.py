@@ -39,6 +39,8 @@ class Run:
         self.stepper = Stepper(site, _create_parts(site, creators, seed), seed)
         self.hook_mark = models.hook_mark()
         self.operator = self._create_operator(creators.config)
+        modules = nn.ModuleList(self.stepper.parts.models).modules()
+        self._always_in_eval = [module for module in modules if not module.training]
         self._check_default_loop()
         self.extras = Extras(self.stepper.parts)
         self.stepper.connect(self.extras)
@@ -47,6 +49,11 @@ class Run:
     @property
     def keys_read(self) -> set[Key]:
         return self.keys_read_earlier.union(*(watch.reads for watch in self.watches.values()))
+
+    @property
+    def is_divisible(self) -> bool:
+        """Whether an epoch can be cut into several calls without the operator noticing."""
+        return not self._overrides("train_epoch")
 
     def train(self, num_steps: int | None, info: dict[str, Any], watcher: Watcher | None) -> Result:
         stepper = self.stepper
@@ -121,6 +128,8 @@ class Run:
     def _enter_mode(self, training: bool) -> None:
         for model in self.stepper.parts.models:
             model.train(training)
+        for module in self._always_in_eval:
+            module.training = False
         # For what the operator draws before its first batch.
         path = ("call", self.stepper.position.global_step, self.site.peers.rank)
         seed_globals(derive(self.stepper.seed, *path), self.site.device)
@@ -165,6 +174,8 @@ def _create_parts(site: Site, creators: Creators, seed: int) -> Parts:
     made = creators.models()
     for model in made.items:
         models.place(model, site)
+        if any(parameter.requires_grad for parameter in model.parameters()):
+            model.train()  # pretrained models often arrive in eval mode
         models.take_from_rank_0(model, site)
     optimizers = creators.optimizers(made)
     schedulers = creators.schedulers(optimizers)

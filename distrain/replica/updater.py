@@ -28,7 +28,8 @@ class Updater:
         self.counted_loss: tuple[Tensor, float] | None = None
         self._stepped: set[Optimizer] = set()
         self._num_samples = 0
-        self._weight: tuple[float, bool] | None = None  # of the gradients since the last step
+        self._weight: tuple[float, bool] | None = None  # of the latest backward pass
+        self._awaits_step = False
         self._accumulates = self._ends_accumulation = self._is_stepping = False
         self._has_warned = False
         self._hooks = []
@@ -80,7 +81,7 @@ class Updater:
             is_open = self.deferred or not (self._ends_accumulation or self.num_updates)
             self.accumulation.num_batches = self.accumulation.num_batches + 1 if is_open else 0
             self.num_updates = 0
-        self._accumulates, self._weight = False, None
+        self._accumulates, self._awaits_step, self._weight = False, False, None
         self.precision.end_batch()
 
     def close(self) -> None:
@@ -89,16 +90,16 @@ class Updater:
 
     def _note_weight(self, count: float | None, is_sum: bool) -> None:
         weight = (self._num_samples if count is None or not self._num_samples else count, is_sum)
-        if self._weight not in (None, weight):
+        if self._awaits_step and self._weight != weight:
             raise ArgumentError(
                 "With accumulate_batches, all calls of self.backward before a self.step must "
                 "have the same count."
             )
-        self._weight = weight
+        self._weight, self._awaits_step = weight, True
 
     def _accumulate(self, parameters: list[Tensor]) -> bool:
         """Put the gradients aside. At the end, bring back all workers' mean and return True."""
-        (count, is_sum), self._weight = self._weight or (self._num_samples, False), None
+        (count, is_sum), self._awaits_step = self._weight or (self._num_samples, False), False
         scale = self.precision.current_scale()
         self.accumulation.add(parameters, count, (1 if is_sum else count) / scale)
         if not self._ends_accumulation:
@@ -121,7 +122,7 @@ class Updater:
     def _check_plain_step(self, *_: Any) -> None:
         if self._is_stepping:
             return
-        if self.precision.are_gradients_scaled or self._weight is not None:
+        if self.precision.are_gradients_scaled or self._awaits_step:
             raise ArgumentError(
                 "With fp16 or accumulate_batches, self.backward(loss) leaves gradients that are "
                 "not ready for use. Call self.step(optimizer) in place of optimizer.step()."

@@ -307,3 +307,73 @@ def test_a_gan_with_two_passes_through_batch_norm_trains_as_on_one_worker(make_t
         adversarial_step(models, optimizers, real, torch.Tensor.backward, lambda o: o.step())
     for trained, expected in zip(trainer.get_model(), models, strict=True):
         assert_same(trained.state_dict(), expected.state_dict(), atol=1e-5)
+
+
+def test_each_of_two_optimizers_gets_the_declared_count(make_trainer):
+    class StepsBoth(TrainingOperator):
+        def train_batch(self, batch, batch_info):
+            self.backward(token_loss(self.model(batch[0]), batch[1]), count=batch[1].sum())
+            for optimizer in self.optimizers:
+                self.step(optimizer)
+
+    trainer = make_trainer(
+        model_creator=lambda _: nn.Linear(8, 8),
+        optimizer_creator=lambda m, _: [torch.optim.SGD([p], 0.1, 0.9) for p in m.parameters()],
+        data_creator=sentences,
+        training_operator_cls=StepsBoth,
+        accumulate_batches=3,
+    )
+    plain = PlainLoop(make_model=lambda _: nn.Linear(8, 8), criterion=token_loss)
+    trainer.train(), plain.train(sentences({BATCH_SIZE: 36}))
+    assert_trained_like(trainer, plain.model)
+
+
+def test_a_validation_loss_over_tokens_can_declare_its_count(make_trainer):
+    class Validates(TrainingOperator):
+        def validate_batch(self, batch, batch_info):
+            return {
+                "val_loss": token_loss(self.model(batch[0]), batch[1]),
+                "val_loss_count": batch[1].sum(),
+            }
+
+    trainer = make_trainer(
+        model_creator=lambda _: nn.Linear(8, 8),
+        data_creator=lambda config: (sentences(config), sentences(config)),
+        training_operator_cls=Validates,
+        num_workers=3,
+    )
+    model = trainer.get_model()
+    losses = [
+        (token_loss(model(x), mask).item(), len(x)) for x, mask in sentences({BATCH_SIZE: 12})
+    ]
+    scores = trainer.validate()
+    assert scores["val_loss"] == pytest.approx(mean_loss(losses))
+    assert "val_loss_count" not in scores
+
+
+@everywhere
+def test_a_batch_whose_first_tensor_is_not_its_samples_is_weighted_by_samples(
+    make_trainer, placement
+):
+    def bags(config):
+        def collate(sizes):
+            sizes = torch.tensor(sizes)
+            words = torch.cat([torch.arange(size) for size in sizes])
+            return words, sizes.cumsum(0) - sizes, sizes.float().unsqueeze(1) / 9
+
+        return DataLoader(
+            [1 + index * index % 9 for index in range(30)], config[BATCH_SIZE], collate_fn=collate
+        )
+
+    trainer = make_trainer(
+        model_creator=lambda _: nn.EmbeddingBag(9, 1),
+        data_creator=bags,
+        loss_creator=lambda _: nn.functional.mse_loss,
+        **placement,
+    )
+    plain = PlainLoop(make_model=lambda _: nn.EmbeddingBag(9, 1))
+    for words, offsets, target in bags({BATCH_SIZE: 12}):
+        nn.functional.mse_loss(plain.model(words, offsets), target).backward()
+        plain.optimizer.step(), plain.optimizer.zero_grad()
+    trainer.train()
+    assert_trained_like(trainer, plain.model)

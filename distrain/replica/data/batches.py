@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import os
 import zlib
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from pathlib import PurePath
 from typing import Any
 
@@ -16,25 +16,44 @@ _NUM_PROBES = 16
 
 def move(batch: Any, device: torch.device) -> Any:
     """The batch with its tensors on ``device``, in containers of the same types."""
-    if isinstance(batch, torch.Tensor):
-        return batch.to(device, non_blocking=True)
+
+    def moved(leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor):
+            return leaf.to(device, non_blocking=True)
+        return leaf.to(device) if callable(getattr(leaf, "to", None)) else leaf
+
+    return _mapped(batch, moved)
+
+
+def detached_from_source(batch: Any) -> Any:
+    """A copy that stays as it is when the loader refills the memory that it has yielded."""
+
+    def copied(leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor):
+            return leaf.clone()
+        return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
+
+    return _mapped(batch, copied)
+
+
+def _mapped(batch: Any, change: Callable[[Any], Any]) -> Any:
     if isinstance(batch, MutableMapping):
-        moved = copy.copy(batch)
+        result = copy.copy(batch)
         for key, value in batch.items():
-            moved[key] = move(value, device)
-        return moved
+            result[key] = _mapped(value, change)
+        return result
     if isinstance(batch, Mapping):
         kind: Any = type(batch)
-        return kind({key: move(value, device) for key, value in batch.items()})
+        return kind({key: _mapped(value, change) for key, value in batch.items()})
     if isinstance(batch, list | tuple) and not hasattr(batch, "to"):  # as PackedSequence has
-        items = [move(item, device) for item in batch]
+        items = [_mapped(item, change) for item in batch]
         return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
     if _is_dataclass_instance(batch):
-        moved = copy.copy(batch)
+        result = copy.copy(batch)
         for field in dataclasses.fields(batch):  # object's own setter, as it may be frozen
-            object.__setattr__(moved, field.name, move(getattr(batch, field.name), device))
-        return moved
-    return batch.to(device) if callable(getattr(batch, "to", None)) else batch
+            object.__setattr__(result, field.name, _mapped(getattr(batch, field.name), change))
+        return result
+    return change(batch)
 
 
 def count_samples(batch: Any) -> int:
@@ -50,7 +69,7 @@ def count_samples(batch: Any) -> int:
     return 1
 
 
-def fingerprint(value: Any) -> int:
+def fingerprint(value: Any, depth: int = 2) -> int:
     """A checksum of the tensors, arrays, numbers and strings in ``value``."""
     checksum = 0
     for leaf in _leaves(value):
@@ -60,6 +79,10 @@ def fingerprint(value: Any) -> int:
             checksum = zlib.crc32(leaf.tobytes(), checksum)
         elif isinstance(leaf, int | float | str | bytes):
             checksum = zlib.crc32(repr(leaf).encode(), checksum)
+        elif hasattr(leaf, "tobytes") and not isinstance(leaf, np.ndarray):  # a PIL image
+            checksum = zlib.crc32(leaf.tobytes(), checksum)
+        elif depth and not callable(leaf):  # an object of the user's own
+            checksum ^= fingerprint(getattr(leaf, "__dict__", {}), depth - 1)
     return checksum
 
 

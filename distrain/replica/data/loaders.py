@@ -229,9 +229,14 @@ def _is_pair(returned: Any) -> bool:
     first = returned[0]
     if isinstance(first, list):
         return len(returned) <= 2 and all(isinstance(b, list | tuple | Mapping) for b in first)
-    return isinstance(first, DataLoader | IterableDataset)
+    is_sure = isinstance(first, DataLoader | IterableDataset)
+    return is_sure or (len(returned) == 2 and _is_loader(first) and not isinstance(first, tuple))
 
 
 def _is_loader(value: Any) -> bool:
-    not_loaders = Iterator | Mapping | str | bytes | torch.Tensor | np.ndarray
+    # A class of the user's own may start over in __iter__. Generators and their like cannot.
+    is_stock = type(value).__module__.partition(".")[0] in ("builtins", "itertools", "torch")
+    if isinstance(value, Iterator) and is_stock:
+        return False
+    not_loaders = Mapping | str | bytes | torch.Tensor | np.ndarray
     return isinstance(value, Iterable) and not isinstance(value, not_loaders)

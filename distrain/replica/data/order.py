@@ -48,7 +48,7 @@ def seeded(items: Iterable[Any], seed: int, epoch: int, chunk_size: int) -> Iter
     Training draws from them between two items, and differently on each worker.
     """
     seed_globals(derive(seed, "order", epoch))
-    iterator = iter(items)
+    iterator = (item for item in items)  # islice would call an __iter__ that starts over
     for number in count():
         seed_globals(derive(seed, "order", epoch, number))
         chunk = list(islice(iterator, chunk_size))

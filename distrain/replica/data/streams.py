@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from torch.utils.data import DataLoader
 
 from distrain.replica.data import order
-from distrain.replica.data.batches import count_samples, fingerprint
+from distrain.replica.data.batches import count_samples, detached_from_source, fingerprint
 from distrain.replica.data.feed import (
     Feed,
     Position,
@@ -93,7 +93,10 @@ class DealtFeed(Feed):
     def read(self, seed: int, position: Position) -> Reading:
         order.start_epoch(self._loader, seed, position.epoch)
         batches = order.seeded(self._loader, seed, position.epoch, chunk_size=1)
-        first, batches = _peek(skipping(batches, position.sample, count_samples))
+        batches = skipping(batches, position.sample, count_samples)
+        if not isinstance(self._loader, list | tuple | DataLoader):  # since batches are read ahead
+            batches = map(detached_from_source, batches)
+        first, batches = _peek(batches)
         return Reading(self._deal(batches), fingerprint(first) if self._num_workers > 1 else 0)
 
     def _deal(self, batches: Iterator[Any]) -> Iterator[Share]:

@@ -6,6 +6,7 @@ import os
 import random
 import time
 import tracemalloc
+import types
 import warnings
 import weakref
 
@@ -533,3 +534,40 @@ def test_validation_leaves_the_epoch_of_a_shared_data_set_alone(make_trainer):
     )
     trainer.train(), trainer.train(num_steps=1), trainer.validate()
     assert flat(global_batches(trainer)) == [1] * 4
+
+
+class Refilling:
+    """Starts over in __iter__, and yields the same tensor each time."""
+
+    def __iter__(self):
+        self.batch = torch.tensor([-2, -1])
+        return self
+
+    def __next__(self):
+        if self.batch[0] == 8:
+            raise StopIteration
+        return self.batch.add_(2)
+
+
+@pytest.mark.parametrize("num_workers", [1, 2])
+def test_a_loader_may_be_its_own_iterator_and_refill_its_batch(make_trainer, num_workers):
+    trainer = make_trainer(
+        data_creator=lambda _: [Refilling(), Refilling()],
+        training_operator_cls=Notes,
+        num_workers=num_workers,
+    )
+    assert flat(global_batches(trainer)) == flat(global_batches(trainer)) == list(range(10))
+
+
+def test_a_stream_of_objects_that_splits_itself_is_not_split_again(make_trainer):
+    class Own(IterableDataset):
+        def __iter__(self):
+            return (types.SimpleNamespace(index=i) for i in range(dist.get_rank(), 16, 2))
+
+    trainer = make_trainer(
+        data_creator=lambda _: DataLoader(Own(), 2, collate_fn=lambda own: [s.index for s in own]),
+        training_operator_cls=Notes,
+        num_workers=2,
+    )
+    with pytest.raises(ArgumentError, match="add_dist_sampler=False"):
+        trainer.train()
