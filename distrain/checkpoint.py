@@ -7,6 +7,7 @@ import os
 import pickle
 import uuid
 import zipfile
+from collections.abc import Iterator
 from typing import IO, Any
 
 import fsspec
@@ -18,6 +19,7 @@ from distrain.errors import ArgumentError, CheckpointError
 PathLike = str | os.PathLike[str]
 
 _ARRAY = "__ndarray__"
+_OLD_MAGIC = bytes.fromhex("6cfc9c46f9206aa85019")
 _PLAIN = (type(None), bool, int, float, str, torch.Tensor)
 
 
@@ -35,16 +37,18 @@ def write(state: dict[str, Any], path: PathLike) -> None:
         raise CheckpointError(f"Cannot write {location}: {error.__context__ or error}") from error
 
 
-def read(path: PathLike) -> Any:
+def read(path: PathLike, weights_only: bool = True) -> Any:
+    """A local file is mapped and not read, so that its tensors take no memory of their own."""
     location = _location(path)
     try:
         with _open(location) as file:
-            _verify(file)
-            return _decode(torch.load(file, map_location="cpu", weights_only=True))
+            is_mapped = _verify(file) and "://" not in location
+            source = location if is_mapped else file
+            return _decode(torch.load(source, "cpu", weights_only=weights_only, mmap=is_mapped))
     except pickle.UnpicklingError as error:
         raise CheckpointError(
             f"Cannot read {location}: it holds objects other than tensors and plain data, "
-            "and loading those could run code."
+            "and loading those could run code. If you trust the file, pass weights_only=False."
         ) from error
     except zipfile.BadZipFile as error:
         raise CheckpointError(
@@ -67,19 +71,22 @@ def _open(location: str) -> Any:
     return filesystem.open(name, "rb")
 
 
-def _verify(file: IO[bytes]) -> None:
+def _verify(file: IO[bytes]) -> bool:
+    """Return whether the file is an archive, as torch has written them since 1.6."""
+    is_archive = _OLD_MAGIC not in file.read(32)
     # torch.load ignores the archive's checksums.
-    if damaged := zipfile.ZipFile(file).testzip():
+    if is_archive and (damaged := zipfile.ZipFile(file).testzip()):
         raise zipfile.BadZipFile(damaged)
     file.seek(0)
+    return is_archive
 
 
 def _write_file(stored: Any, path: str) -> None:
     path = os.path.realpath(path)
-    os.makedirs(os.path.dirname(path), exist_ok=True)
-    partial = _partial_name(path)
+    folder, partial = os.path.dirname(path), _partial_name(path)
+    os.makedirs(folder, exist_ok=True)
     try:
-        with open(partial, "wb") as file:
+        with _appearing_when_whole(partial) as file:
             torch.save(stored, file)
             file.flush()
             os.fsync(file.fileno())
@@ -87,6 +94,33 @@ def _write_file(stored: Any, path: str) -> None:
     finally:
         with contextlib.suppress(FileNotFoundError):
             os.remove(partial)
+    with contextlib.suppress(OSError), _opened(folder) as descriptor:  # not all systems can
+        os.fsync(descriptor)  # or a power cut could undo the rename
+
+
+@contextlib.contextmanager
+def _appearing_when_whole(path: str) -> Iterator[IO[bytes]]:
+    """On Linux the file has no name while it is written, so that a kill leaves no debris."""
+    folder, name = os.path.split(path)
+    try:
+        os.stat("/proc/self/fd")
+        nameless = os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666)
+    except (OSError, AttributeError):
+        with open(path, "wb") as file:
+            yield file
+        return
+    with open(nameless, "wb") as file, _opened(folder) as descriptor:
+        yield file
+        os.link(f"/proc/self/fd/{nameless}", name, dst_dir_fd=descriptor)
+
+
+@contextlib.contextmanager
+def _opened(folder: str) -> Iterator[int]:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
 
 
 def _write_url(stored: Any, url: str) -> None:

@@ -11,14 +11,17 @@ from distrain import checkpoint
 from distrain.callbacks import Callback, EarlyStopping
 from distrain.config import changed_keys, name_keys, to_storable
 from distrain.constants import NUM_SAMPLES
-from distrain.errors import ArgumentError
+from distrain.errors import ArgumentError, ResourceError
+from distrain.interrupts import Interrupts
 from distrain.meters import to_plain
-from distrain.progress import Progress, ProgressBar
+from distrain.progress import Progress, ProgressBar, Watcher
 from distrain.record import Record, check_mode
 from distrain.replica.creators import check_signature
 from distrain.replica.replica import Replica, Status
 from distrain.results import Result, join_calls, join_validation
 from distrain.run_folder import RunFolder, as_plain_data
+from distrain.workers.failures import LostState
+from distrain.workers.retries import DEFAULT_RETRIES, Retries
 
 if TYPE_CHECKING:
     from distrain.trainer import TorchTrainer
@@ -47,17 +50,41 @@ class Fit:
         self._callbacks, self._goal = callbacks, goal
         self._history: list[Result] = []
         self._unfinished: list[Result] = []  # the calls of an epoch that is under way
+        self._interrupts = Interrupts()
+        self._first_step: int | None = None
 
     def run(self, epochs: int, shows_bar: bool) -> list[Result]:
-        if self._folder is not None:
-            self._resume(self._folder)
-        try:
-            with ProgressBar(shows_bar) as bar:
-                self._run_epochs(epochs, bar)
-        finally:
-            if self._folder is not None:
-                self._folder.close()
+        with self._interrupts, ProgressBar(shows_bar) as bar:
+            for restarts_left in reversed(range(DEFAULT_RETRIES + 1)):
+                try:
+                    if self._first_step is None:
+                        self._first_step = self._status().position.global_step
+                    if self._folder is not None:
+                        self._resume(self._folder)
+                    self._run_epochs(epochs, bar)
+                    break
+                except ResourceError:  # no replacement is to be had, but the state is whole
+                    if self._folder is not None:
+                        self._folder.save(self._state())
+                    raise
+                except LostState:
+                    if self._folder is None or not restarts_left:
+                        raise
+                    self._restart(self._folder)
+                finally:
+                    if self._folder is not None:
+                        self._folder.close()
         return self._history
+
+    def _restart(self, folder: RunFolder) -> None:
+        """Get new workers, which ``_resume`` then brings to the last checkpoint."""
+        folder.close()
+        if not folder.last.exists() and self._first_step != 0:
+            raise LostState()
+        warnings.warn("All workers have died. Going on from the last checkpoint.", stacklevel=4)
+        trainer = self._trainer
+        Retries(trainer._workers).repeat(Replica.start, trainer.config, trainer._seed, set())
+        self._history, self._unfinished = [], []
 
     def _run_epochs(self, epochs: int, bar: ProgressBar) -> None:
         trainer = self._trainer
@@ -73,6 +100,8 @@ class Fit:
             )
         while not any(stops) and (self._unfinished or self._status().position.epoch < epochs):
             result = self._run_epoch(epochs, bar)
+            if result is None:
+                return
             self._history.append(result)
             bar.print(_summary(result, epochs))
             try:
@@ -83,28 +112,32 @@ class Fit:
             if len(self._history) == 1:
                 trainer._warn_of_unstepped_scheduler("a callback")
 
-    def _run_epoch(self, epochs: int, bar: ProgressBar) -> Result:
+    def _run_epoch(self, epochs: int, bar: ProgressBar) -> Result | None:
+        """Returns None if a signal has come, once the run is saved."""
         status = self._status()
         # If its validation has failed, an epoch is unfinished though its training is done.
         epoch = self._unfinished[0]["epoch"] - 1 if self._unfinished else status.position.epoch
         while status.position.epoch == epoch:
+            if self._interrupts.received:
+                return None
             step, start = status.position.global_step, time.perf_counter()
             num_steps = self._every and self._every - step % self._every
-            result = self._logging(self._trainer._train, num_steps, _whole_fit(bar, status, epochs))
+            watcher = self._watcher(bar, status, epochs)
+            result = self._logging(self._trainer._train, num_steps, watcher)
             self._unfinished.append(
                 as_plain_data(result) | {"seconds": time.perf_counter() - start}
             )
             status = self._status()
             if status.position.epoch == epoch and self._folder is not None:
-                checkpoint.write(self._state(), self._folder.last)
+                self._folder.save(self._state())
         seconds = sum(call["seconds"] for call in self._unfinished)
         result = join_calls(self._unfinished)
         if self._trainer._has_validation:
             try:
                 scores = self._logging(self._trainer.validate)
-            except BaseException:
-                if self._folder is not None:
-                    checkpoint.write(self._state(), self._folder.last)
+            except BaseException as error:
+                if self._folder is not None and not isinstance(error, LostState):
+                    self._folder.save(self._state())
                 raise
             result = join_validation(result, as_plain_data(scores))
         self._unfinished = []
@@ -118,9 +151,10 @@ class Fit:
         """Make a call, and write down what rank 0's operator logs in it."""
         if self._folder is None:
             return call(*args)
-        self._trainer._workers.call_all(Replica.collect_logs, True)
+        retries = Retries(self._trainer._workers)
+        retries.repeat(Replica.collect_logs, True)
         result = call(*args)
-        self._folder.log_entries(self._trainer._workers.call_all(Replica.collect_logs, False)[0])
+        self._folder.log_entries(retries.repeat(Replica.collect_logs, False)[0])
         return result
 
     def _keep(self, folder: RunFolder, result: Result) -> None:
@@ -128,20 +162,34 @@ class Fit:
         metric = metric or next(
             (name for name in ("val_loss", "train_loss") if name in result), None
         )
-        state = self._state()
+        folder.finish_saving()  # so that the logs are never two epochs ahead
         folder.log_epoch(as_plain_data(result))
+        is_best = False
         try:
-            if metric and Record(metric, mode, history=self._history[:-1]).is_broken_by(result):
-                checkpoint.write(state, folder.best)
+            if metric is not None:
+                is_best = Record(metric, mode, history=self._history[:-1]).is_broken_by(result)
         finally:
-            # Last, so that a run that is killed earlier repeats the epoch and all of the above.
-            checkpoint.write(state, folder.last)
+            folder.save(self._state(), is_best)
+
+    def _watcher(self, bar: ProgressBar, status: Status, epochs: int) -> Watcher:
+        """Shows a call's progress as a part of the whole, so that the time left is the fit's."""
+        position, length = status.position, status.batches_per_epoch
+        left = length and (epochs - position.epoch) * length - position.batch
+        total = left and position.global_step + left
+
+        def watch(progress: Progress) -> bool:
+            if bar.is_shown:
+                done = position.global_step + progress.num_batches_done
+                bar.show(progress._replace(num_batches_done=done, num_batches=total))
+            return self._interrupts.received is not None
+
+        return watch
 
     def _state(self) -> dict[str, Any]:
         own = {
             "run_id": self._trainer._run_id,
             "history": as_plain_data(self._history),
-            "unfinished": self._unfinished,
+            "unfinished": list(self._unfinished),
         }
         return self._trainer.state_dict() | {"fit": own}
 
@@ -218,21 +266,6 @@ def goal_of(metric: str | None, mode: str, callbacks: Sequence[Callback]) -> tup
         raise ArgumentError('mode="max" needs a metric, since the default is a loss.')
     stoppers = [(c.metric, c.mode) for c in callbacks if isinstance(c, EarlyStopping)]
     return stoppers[0] if stoppers and metric is None else (metric, mode)
-
-
-def _whole_fit(bar: ProgressBar, status: Status, epochs: int) -> Callable[[Progress], None] | None:
-    """Show one call's progress as a part of the whole, so that the time left is the fit's."""
-    if not bar.is_shown:
-        return None
-    position, length = status.position, status.batches_per_epoch
-    left = length and (epochs - position.epoch) * length - position.batch
-    total = left and position.global_step + left
-
-    def show(progress: Progress) -> None:
-        done = position.global_step + progress.num_batches_done
-        bar.show(progress._replace(num_batches_done=done, num_batches=total))
-
-    return show
 
 
 def _summary(result: Result, epochs: int) -> str:

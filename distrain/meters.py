@@ -1,7 +1,7 @@
 """Metrics kept batch by batch, so that the workers' parts add up to one process's result."""
 
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -12,6 +12,10 @@ from distrain.constants import BATCH_COUNT, NUM_SAMPLES
 
 # Set while a worker runs a batch that is not its own, so that users' meters skip it too.
 standing_in: ContextVar[bool] = ContextVar("standing_in", default=False)
+# Told of every update, so that a batch's metrics can outlive the worker that made them.
+listener: ContextVar[Callable[[dict[str, float], int], None] | None] = ContextVar(
+    "listener", default=None
+)
 
 
 class Ratio(float):
@@ -94,6 +98,7 @@ class AverageMeterCollection:
             return
         n = to_plain(n)
         self._num_samples += n
+        numbers = {}
         for name, value in metrics.items():
             value = value if isinstance(value, Ratio) else to_plain(value)
             if str(name).endswith("loss") and f"{name}_count" in metrics:
@@ -106,6 +111,9 @@ class AverageMeterCollection:
                 if name not in self._series:
                     self._series[name] = Series()
                 self._series[name].add(self._batch_count, value, n)
+                numbers[name] = value
+        if (tell := listener.get()) is not None:
+            tell(numbers, n)
 
     def summary(self) -> dict[str, Any]:
         """The counts, and each metric ``m`` with ``last_m`` beside it."""

@@ -89,9 +89,12 @@ class TrainingOperator:
             optimizer.zero_grad()
         with stepper.site.timers.record("forward"), stepper.updater.precision.autocast():
             scored = forward(self.model, self.criterion, batch, stepper.num_samples)
+        loss = scored.reported_loss()
+        stepper.post({"train_loss": loss}, stepper.num_samples)  # to travel with the gradients
         stepper.updater.backward(scored.loss, scored.count, scored.is_sum)
+        stepper.share_buffers_early()
         stepper.updater.step(self.optimizers)
-        return {"train_loss": scored.reported_loss(), NUM_SAMPLES: stepper.num_samples}
+        return {"train_loss": loss, NUM_SAMPLES: stepper.num_samples}
 
     def validate(self, val_iterator: Iterable[Any], info: dict[str, Any]) -> dict[str, Any]:
         """Score this worker's validation batches and return the metrics."""

@@ -10,9 +10,10 @@ class Progress(NamedTuple):
     num_batches_done: int
     num_batches: int | None
     loss: float | None
+    is_divisible: bool  # whether the call can be cut in two without the operator noticing
 
 
-Watcher = Callable[[Progress], None]
+Watcher = Callable[[Progress], bool | None]  # True asks for a stop at the next step
 
 
 def is_interactive() -> bool:

@@ -20,10 +20,12 @@ def join_workers(results: Sequence[Result]) -> Result:
 
 def join_calls(results: Sequence[Result]) -> Result:
     """One result for several calls of ``train`` in a row."""
+    if len(results) == 1:
+        return results[0]
     joined = {name: value for result in results for name, value in result.items()}
     for name in joined:
         if name in (NUM_SAMPLES, BATCH_COUNT, "skipped_steps"):
-            joined[name] = sum(result[name] for result in results)
+            joined[name] = sum(result.get(name, 0) for result in results)
         elif isinstance(joined[name], float) and name != "lr" and not name.startswith("last_"):
             joined[name] = _join(name, results)
     return joined

@@ -4,11 +4,13 @@ import json
 import math
 import os
 from collections.abc import Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from distrain import checkpoint
 from distrain.checkpoint import PathLike
 from distrain.errors import ArgumentError
 from distrain.replica.journal import Entry
@@ -23,6 +25,7 @@ class RunFolder:
         self.last, self.best = self._path / "last.pt", self._path / "best.pt"
         self._metrics, self._scalars = self._path / "metrics.jsonl", self._path / "scalars.jsonl"
         self._board: Any = None
+        self._saving: Future[None] | None = None
         try:
             self._path.mkdir(parents=True, exist_ok=True)
         except OSError as error:
@@ -60,9 +63,31 @@ class RunFolder:
             with self._scalars.open("a") as file:
                 file.writelines(lines)
 
+    def save(self, state: dict[str, Any], is_best: bool = False) -> None:
+        """Write in the background, once the state before it is written."""
+        self.finish_saving()
+        # last.pt comes last, so that a run that is killed in between repeats the epoch.
+        paths = [self.best, self.last] if is_best else [self.last]
+        writer = ThreadPoolExecutor(max_workers=1)
+        self._saving = writer.submit(_write_all, state, paths)
+        writer.shutdown(wait=False)
+
+    def finish_saving(self) -> None:
+        """Raises what the writing has raised."""
+        saving, self._saving = self._saving, None
+        if saving is not None:
+            saving.result()
+
     def close(self) -> None:
-        if self._board is not None:
-            self._board.close()
+        board, self._board = self._board, None
+        if board is not None:
+            board.close()
+        self.finish_saving()
+
+
+def _write_all(state: dict[str, Any], paths: list[Path]) -> None:
+    for path in paths:
+        checkpoint.write(state, path)
 
 
 def as_plain_data(value: Any) -> Any:

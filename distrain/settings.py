@@ -2,7 +2,7 @@
 
 import difflib
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from numbers import Integral, Real
 from typing import Any
@@ -49,7 +49,8 @@ class Settings:
     metrics_creator: Creator | None = None
     training_operator_cls: type | None = None
     initialization_hook: Callable[[], Any] | None = None
-    num_workers: int = 1
+    num_workers: int | tuple[int, int] = 1
+    spare_workers: int = 0
     num_cpus_per_worker: float = 1
     use_gpu: bool | str = "auto"
     num_gpus_per_worker: float | None = None
@@ -96,6 +97,22 @@ class Settings:
         self._check_conflicts()
 
     @property
+    def min_workers(self) -> int:
+        return int(
+            self.num_workers[0] if isinstance(self.num_workers, Sequence) else self.num_workers
+        )
+
+    @property
+    def max_workers(self) -> int:
+        return int(
+            self.num_workers[1] if isinstance(self.num_workers, Sequence) else self.num_workers
+        )
+
+    @property
+    def num_reserved(self) -> int:
+        return self.min_workers + self.spare_workers
+
+    @property
     def precision_name(self) -> str:
         return self.precision or ("fp16" if self.use_fp16 else "fp32")
 
@@ -125,7 +142,7 @@ class Settings:
             size = copied[BATCH_SIZE]
             if isinstance(size, float) and size.is_integer():  # as Tune's quniform gives it
                 size = int(size)
-            check_count("config[BATCH_SIZE], the global batch size,", size, self.num_workers)
+            check_count("config[BATCH_SIZE], the global batch size,", size, self.max_workers)
             copied[BATCH_SIZE] = int(size)
         return copied
 
@@ -141,7 +158,12 @@ class Settings:
                 )
 
     def _check_numbers(self) -> None:
-        check_count("num_workers", self.num_workers, 1)
+        if isinstance(self.num_workers, list | tuple) and len(self.num_workers) == 2:
+            check_count("The min in num_workers", self.num_workers[0], 1)
+            check_count("The max in num_workers", self.num_workers[1], self.num_workers[0])
+        else:
+            check_count("num_workers", self.num_workers, 1)
+        check_count("spare_workers", self.spare_workers, 0)
         _check_amount("num_cpus_per_worker", self.num_cpus_per_worker)
         if self.seed is not None:
             check_count("seed", self.seed, 0)
@@ -167,6 +189,12 @@ class Settings:
             raise ArgumentError(
                 'backend="nccl" needs a whole GPU for each worker. Leave the backend at "auto".'
             )
+        if self.spare_workers and self.max_workers == 1:
+            raise ArgumentError(
+                "spare_workers needs a second worker, from which a spare takes over."
+            )
+        if not self.wrap_ddp and self.min_workers < self.max_workers:
+            raise ArgumentError("num_workers=(min, max) needs distrain's sync, not wrap_ddp=False.")
         if self.sync_batchnorm and not self.gpus_per_worker(True):
             raise ArgumentError(NO_SYNC_BATCHNORM)
         if self.ddp_args is not None and not self.wrap_ddp:

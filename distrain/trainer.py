@@ -1,10 +1,11 @@
 """TorchTrainer: checks its arguments, then hands the work to its group of workers."""
 
 import contextlib
+import itertools
 import os
 import warnings
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, Self, TypeVar
 
 from distrain import checkpoint
@@ -16,17 +17,18 @@ from distrain.fitting import Fit, checked_callbacks, goal_of, run_id_of
 from distrain.meters import to_plain
 from distrain.operator import TrainingOperator
 from distrain.progress import ProgressBar, Watcher, is_interactive
-from distrain.replica import accumulation
 from distrain.replica.creators import check_signature
 from distrain.replica.models import rebuilt
 from distrain.replica.randomness import draw_seed
 from distrain.replica.replica import Replica
-from distrain.replica.state import check_format
-from distrain.results import Result, join_workers
+from distrain.replica.state import check_format, snapshot
+from distrain.results import Result, join_calls, join_workers
 from distrain.run_folder import RunFolder
 from distrain.settings import Creator, Settings, check_count
 from distrain.workers import create_group
+from distrain.workers.failures import LostState
 from distrain.workers.group import Group
+from distrain.workers.retries import Retries, whole_state
 
 T = TypeVar("T")
 
@@ -60,7 +62,8 @@ class TorchTrainer:
         config: Mapping[str, Any] | None = None,
         training_operator_cls: type[TrainingOperator] | None = None,
         initialization_hook: Callable[[], Any] | None = None,
-        num_workers: int = 1,
+        num_workers: int | tuple[int, int] = 1,
+        spare_workers: int = 0,
         num_cpus_per_worker: float = 1,
         use_gpu: bool | Literal["auto"] = "auto",
         num_gpus_per_worker: float | None = None,
@@ -86,12 +89,14 @@ class TorchTrainer:
         self._settings = checked_settings(keywords | unknown)
         self._config = self._settings.checked_config(config)
         self._run_id: str | None = None
-        seed = self._new_seed()
+        seed = self._seed = self._new_seed()
+        self._last_saved: str | None = None
         self._group: Group | None = create_group(self._settings)
         self._finalizer = weakref.finalize(self, _end_group, self._group, os.getpid())
         try:
             facts = self._workers.call_all(Replica.start, self._config, seed, set())[0]
             self._has_validation = facts.has_validation
+            self._workers.keep_warm(self._config, seed)
             if facts.is_frequency_guessed:
                 warnings.warn(
                     "scheduler_step_freq is not set, so the scheduler steps after every batch. "
@@ -127,7 +132,8 @@ class TorchTrainer:
 
     @property
     def num_workers(self) -> int:
-        return self._settings.num_workers
+        """How many workers there are now."""
+        return self._settings.max_workers if self._group is None else self._group.num_workers
 
     def train(
         self,
@@ -140,10 +146,10 @@ class TorchTrainer:
         """Go on to the end of the epoch, or for ``num_steps`` batches if that comes first."""
         check_count("max_retries", max_retries, 0)
         arguments = _loop_arguments(num_steps, profile, info)
-        with ProgressBar(bool(self._settings.use_tqdm)) as bar:
-            watcher = bar.show if bar.is_shown else None
-            results = self._workers.call_all(Replica.train, *arguments, watcher=watcher)
-        return _reported(results, reduce_results)
+        with ProgressBar(bool(self._settings.use_tqdm)) as bar, self._explaining_total_loss():
+            retries = Retries(self._workers, max_retries)
+            stretches = retries.train(*arguments, bar.show if bar.is_shown else None)
+        return _reported(stretches, reduce_results)
 
     def validate(
         self,
@@ -153,10 +159,10 @@ class TorchTrainer:
         info: Mapping[str, Any] | None = None,
     ) -> Any:
         """Score the validation data from its start. Training's position is not disturbed."""
-        results = self._workers.call_all(
-            Replica.validate, *_loop_arguments(num_steps, profile, info)
-        )
-        return _reported(results, reduce_results)
+        arguments = _loop_arguments(num_steps, profile, info)
+        with self._explaining_total_loss():
+            results = Retries(self._workers).repeat(Replica.validate, *arguments)
+        return _reported([results], reduce_results)
 
     def fit(
         self,
@@ -186,7 +192,7 @@ class TorchTrainer:
 
     def update_scheduler(self, metric: Any = None) -> None:
         """Step the manual schedulers. Plateau schedulers get ``metric``."""
-        self._workers.call_all(Replica.update_scheduler, to_plain(metric))
+        Retries(self._workers).once(Replica.update_scheduler, to_plain(metric))
 
     def apply_all_workers(self, fn: Callable[[], T]) -> list[T]:
         """Call ``fn()`` on every worker, and return the results in rank order."""
@@ -208,12 +214,7 @@ class TorchTrainer:
 
     def state_dict(self) -> dict[str, Any]:
         """A snapshot on the CPU, from which ``load_state_dict`` resumes exactly."""
-        state = self._workers.call_leader(Replica.state_dict)
-        if state["accumulation"] is not None and self.num_workers > 1:
-            # If a worker's gradients are lost, loading repeats the batches since the last update.
-            with contextlib.suppress(RunError):
-                by_rank = self._workers.call_all(Replica.accumulation)
-                state["accumulation"]["workers"] = accumulation.joined(by_rank)
+        state: dict[str, Any] = snapshot(whole_state(self._workers))
         return state
 
     def load_state_dict(self, state: Mapping[str, Any], blocking: bool = True) -> None:
@@ -222,12 +223,17 @@ class TorchTrainer:
 
     def save(self, path: PathLike) -> Any:
         """Write the state to one file, at a local path or an fsspec URL. Return ``path``."""
-        checkpoint.write(self.state_dict(), path)
+        state = whole_state(self._workers)
+        checkpoint.write(state, path)
+        self._last_saved = f"step {state['position']['global_step']}, which is saved in {path}"
         return path
 
-    def load(self, path: PathLike) -> None:
-        """Resume from a file that ``save`` wrote."""
-        self._load(Replica.load, checkpoint.read(path), path)
+    def load(self, path: PathLike, *, weights_only: bool = True) -> None:
+        """Resume from a file that ``save`` or RaySGD wrote.
+
+        ``weights_only=False`` unpickles any object, and so runs whatever code the file holds.
+        """
+        self._load(Replica.load, checkpoint.read(path, weights_only), path)
 
     def reconfigure(self, changes: Mapping[str, Any]) -> None:
         """Change the config of the live run: ``trainer.reconfigure({"lr": 0.01})``.
@@ -239,8 +245,9 @@ class TorchTrainer:
             raise ArgumentError(f"changes must be a dict, not {type(changes).__name__}.")
         config = self._settings.checked_config(merge(self._config, changes))
         changed = changed_keys(self._config, config)
-        self._workers.call_all(Replica.reconfigure, config, changed)
+        Retries(self._workers).repeat(Replica.reconfigure, config, changed)
         self._config = config
+        self._workers.keep_warm(config, self._seed)
         if unread := self._unread(changed):
             warnings.warn(
                 f"Nothing has read {name_keys(unread)} so far, so the change may have no effect.",
@@ -272,18 +279,30 @@ class TorchTrainer:
         workers = self._workers
         try:
             check_format(state)
-            result = workers.call_all(command, dict(state))[0]
+            result = Retries(workers).repeat(command, dict(state))[0]
         except CheckpointError as error:
             raise CheckpointError(f"Cannot load {source}. {error}") from error.__cause__
         self._run_id = run_id_of(state)
         return result
 
+    @contextlib.contextmanager
+    def _explaining_total_loss(self) -> Iterator[None]:
+        try:
+            yield
+        except LostState:
+            since = self._last_saved or "it was built or loaded"
+            raise LostState(
+                f"All workers have died or stalled. What this trainer has learned since {since} is "
+                "lost. Load a checkpoint to go on; fit(run_dir=...) does that by itself."
+            ) from None
+
     # The rest is for fit and the Tune adapter.
 
     def _train(self, num_steps: int | None, watcher: Watcher | None) -> Result:
-        return join_workers(
-            self._workers.call_all(Replica.train, num_steps, False, {}, watcher=watcher)
+        result: Result = _reported(
+            Retries(self._workers).train(num_steps, False, {}, watcher), True
         )
+        return result
 
     def _warn_of_unstepped_scheduler(self, where: str) -> None:
         if self._workers.call_leader(Replica.status).has_unstepped_scheduler:
@@ -294,13 +313,15 @@ class TorchTrainer:
             )
 
     def _prepare_to_start_over(self) -> None:
-        self._workers.call_all(Replica.remember_initial_weights)
+        Retries(self._workers).repeat(Replica.remember_initial_weights)
 
     def _start_over(self, config: Config) -> None:
         """Become a new trainer with another config, on the same workers."""
         config = self._settings.checked_config(config)
         changed = changed_keys(self._config, config)
-        facts = self._workers.call_all(Replica.start, config, self._new_seed(), changed)[0]
+        self._seed = self._new_seed()
+        facts = Retries(self._workers).repeat(Replica.start, config, self._seed, changed)[0]
+        self._workers.keep_warm(config, self._seed)
         self._config, self._has_validation = config, facts.has_validation
         self._prepare_to_start_over()
 
@@ -309,7 +330,7 @@ class TorchTrainer:
         return self._load(Replica.load_under_config, checkpoint.read(path), path)
 
     def _unread(self, keys: set[Key]) -> set[Key]:
-        return keys and set.intersection(*self._workers.call_all(Replica.unread, keys))
+        return keys and set.intersection(*Retries(self._workers).repeat(Replica.unread, keys))
 
 
 def checked_settings(keywords: Mapping[str, Any]) -> Settings:
@@ -322,7 +343,9 @@ def checked_settings(keywords: Mapping[str, Any]) -> Settings:
     return settings
 
 
-def _loop_arguments(num_steps: Any, profile: bool, info: Any) -> tuple[Any, ...]:
+def _loop_arguments(
+    num_steps: Any, profile: bool, info: Any
+) -> tuple[int | None, bool, dict[str, Any]]:
     if num_steps is not None:
         check_count("num_steps", num_steps, 1)
     if not isinstance(info, Mapping | None):
@@ -330,8 +353,11 @@ def _loop_arguments(num_steps: Any, profile: bool, info: Any) -> tuple[Any, ...]
     return num_steps and int(num_steps), profile, dict(info or {})
 
 
-def _reported(results: list[Result], reduce_results: bool) -> Result | list[Result]:
-    return join_workers(results) if reduce_results else [join_workers([r]) for r in results]
+def _reported(stretches: list[list[Result]], reduce_results: bool) -> Any:
+    if reduce_results:
+        return join_calls([join_workers(results) for results in stretches])
+    by_rank = itertools.zip_longest(*stretches)
+    return [join_calls([join_workers([r]) for r in results if r]) for results in by_rank]
 
 
 def _check_function(function: Any, arguments: list[str]) -> None:

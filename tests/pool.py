@@ -1,6 +1,5 @@
 """Real Ray actors that serve one test after another, as a new one takes seconds to import torch."""
 
-from distrain import DistrainError
 from distrain.workers.actors import ActorGroup
 from distrain.workers.member import Member
 
@@ -12,27 +11,23 @@ class LentGroup(ActorGroup):
         self._idle = idle
 
     def reuse(self, settings):
-        self._settings, self._is_broken, self._crew.timeout_s = (
-            settings,
-            False,
-            settings.stall_timeout_s,
-        )
+        self._settings = self._roster.settings = settings
+        self._is_broken, self._roster.recipe = False, None
         try:
-            self._boot()
+            for seat in self._roster.seats:
+                self._roster.boot(seat)
+            self._join(self._require(len(self._roster.seats)))
         except BaseException:
-            self.shutdown()
+            super().shutdown(force=True)
             raise
         return self
 
     def shutdown(self, force=False):
-        try:
-            if self._idle is not None and len(self._places) == len(self._ranks):
-                answers = self._crew.ask(self._ranks, Member.close, limit_s=5)
-                if len(answers.results) == len(self._ranks):
-                    self._idle.append(self)
-                    return
-        except DistrainError:
-            pass
+        if self._idle is not None and not self._lost and not self._is_state_lost:
+            answers = self._crew.ask(self._crew.ranks, Member.close, limit_s=5)
+            if len(answers.results) == self.num_workers:
+                self._idle.append(self)
+                return
         super().shutdown(force=True)
 
 
@@ -41,6 +36,8 @@ class WorkerPool:
         self._idle = {}
 
     def lend(self, settings):
+        if settings.spare_workers or settings.min_workers < settings.max_workers:
+            return ActorGroup(settings, None)
         idle = self._idle.setdefault(settings.num_workers, [])
         return idle.pop().reuse(settings) if idle else LentGroup(settings, idle)
 

@@ -111,3 +111,12 @@ def test_a_write_that_runs_out_of_room_leaves_the_earlier_file_and_no_debris(tmp
         signal.signal(signal.SIGXFSZ, handler)
     assert os.listdir(tmp_path) == ["run.pt"]
     assert checkpoint.read(path)["weights"].tolist() == [1, 1, 1]
+
+
+def test_other_objects_are_unpickled_only_on_request(make_trainer, tmp_path):
+    trainer = make_trainer(training_operator_cls=Keeps)
+    torch.save(trainer.state_dict() | {"operator": Fraction(1, 3)}, tmp_path / "run.pt")
+    with pytest.raises(CheckpointError, match="weights_only=False"):
+        trainer.load(tmp_path / "run.pt")
+    trainer.load(tmp_path / "run.pt", weights_only=False)
+    assert trainer.state_dict()["operator"] == Fraction(1, 3)

@@ -292,6 +292,8 @@ BAD_KEYWORDS = [
     ({"use_fp16": True, "precision": "bf16"}, "contradicts"),
     ({"scheduler_step_freq": "step"}, "scheduler_step_freq"),
     ({"seed": -1}, "seed"),
+    ({"num_workers": (3, 2)}, "The max in num_workers"),
+    ({"spare_workers": 1}, "needs a second worker"),
     ({"training_operator_cls": ReplacesOptimizer}, "replaced self.optimizer"),
     ({"accumulate_batches": 0}, "accumulate_batches"),
     ({"clip_grad_norm": -1}, "clip_grad_norm"),

@@ -9,7 +9,7 @@ from distrain.meters import standing_in, to_plain
 from distrain.progress import Progress, Watcher
 from distrain.replica.data.batches import move
 from distrain.replica.data.feed import Position, Share
-from distrain.replica.data.loaders import Source
+from distrain.replica.data.source import Source
 from distrain.replica.randomness import derive, seed_globals
 from distrain.replica.stepper import Stepper
 
@@ -56,6 +56,7 @@ class Batches(ABC):
         site = self._stepper.site
         shares = islice(shares, self._limit)
         while True:
+            site.peers.check_not_aborted()
             with site.timers.record("data"):
                 share = next(shares, None)
                 if share is not None and site.device.type != "cpu":
@@ -75,10 +76,11 @@ class TrainingBatches(Batches):
         shares: Iterator[Share],
         limit: int | None,
         watcher: Watcher | None,
+        is_divisible: bool,
     ) -> None:
         super().__init__(stepper, source, stepper.position, limit)
         self._shares = shares
-        self._watcher = watcher
+        self._watcher, self._is_divisible = watcher, is_divisible
         self._num_taken = 0  # in this pass
 
     @property
@@ -89,13 +91,12 @@ class TrainingBatches(Batches):
     def finish(self) -> Iterator[Share] | None:
         """End the call. Return the epoch's remaining shares, or None if it has ended."""
         stepper = self._stepper
+        stepper.commit()
+        is_cut_short = self._num_taken == self._limit and not stepper.is_at_epoch_end
+        if stepper.position.epoch == self._start.epoch and not is_cut_short:
+            stepper.end_epoch()
         stepper.finish()
-        if stepper.position.epoch > self._start.epoch:
-            return None
-        if self._num_taken == self._limit and not stepper.is_at_epoch_end:
-            return self._shares
-        stepper.end_epoch()
-        return None
+        return self._shares if stepper.position.epoch == self._start.epoch else None
 
     def _batches(self, is_replay: bool) -> Generator[Any]:
         stepper = self._stepper
@@ -108,8 +109,12 @@ class TrainingBatches(Batches):
             self.num_samples += share.num_samples
             yield share.batch
             stepper.commit()
-            if self._watcher is not None:
-                self._watcher(self._progress())
+            ledger = stepper.site.ledger
+            if self._watcher is not None and self._watcher(self._progress()):
+                ledger.wants_stop = True
+            if ledger.must_stop or (ledger.wants_stop and stepper.site.peers.size == 1):
+                self._limit = self._num_taken
+                break
         if self._num_taken == 0 and self._start.sample == 0:
             raise self._source.empty_error()
         if self._num_taken != self._limit:
@@ -134,7 +139,9 @@ class TrainingBatches(Batches):
     def _progress(self) -> Progress:
         loss = to_plain(self._stepper.last_loss)
         shown = loss if isinstance(loss, float) else None
-        return Progress(self._start.epoch + 1, self._num_taken, self._length, shown)
+        return Progress(
+            self._start.epoch + 1, self._num_taken, self._length, shown, self._is_divisible
+        )
 
 
 class ValidationBatches(Batches):

@@ -18,6 +18,8 @@ from distrain.errors import RunError
 T = TypeVar("T")
 
 _LEFT = "distrain/left"
+# All who join are up and idle, so this bounds only the wait for one that has just died.
+_JOIN_TIMEOUT = timedelta(seconds=15)
 
 
 class PeerError(RunError):
@@ -43,6 +45,7 @@ class Peers:
         self._server: dist.TCPStore | None = None
         self._store: dist.TCPStore | None = None
         self._cpu_group: Any = None  # beside an NCCL group, which takes no CPU tensors
+        self._is_aborted = False
         self._gloo_listeners: set[tuple[str, int]] = set()
 
     def open_store(self, host: str) -> int:
@@ -58,25 +61,44 @@ class Peers:
 
     def join(self, rendezvous: Rendezvous) -> None:
         timeout = timedelta(seconds=rendezvous.timeout_s)
-        self._store = dist.TCPStore(rendezvous.host, rendezvous.port, timeout=timeout)
+        self._is_aborted = False
+        is_gloo = rendezvous.backend == "gloo"
+        store = self._store = dist.TCPStore(rendezvous.host, rendezvous.port, timeout=_JOIN_TIMEOUT)
         listeners_before = _listeners()
         # On an error NCCL is to give up the group, and not, as by default, the whole process.
         os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2")
-        dist.init_process_group(
-            rendezvous.backend,
-            store=self._store,
-            rank=self.rank,
-            world_size=self.size,
-            timeout=timeout,
-        )
-        if rendezvous.backend != "gloo":
-            self._cpu_group = dist.new_group(backend="gloo", timeout=timeout)
+        with blame_peers():
+            dist.init_process_group(
+                rendezvous.backend,
+                store=store,
+                rank=self.rank,
+                world_size=self.size,
+                timeout=_JOIN_TIMEOUT if is_gloo else timeout,
+            )
+            gloo: Any = (
+                dist.group.WORLD
+                if is_gloo
+                else dist.new_group(backend="gloo", timeout=_JOIN_TIMEOUT)
+            )
+        gloo.set_timeout(timeout)
+        store.set_timeout(timeout)
+        if not is_gloo:
+            self._cpu_group = gloo
             arguments = (rendezvous, dist.group.WORLD)
             threading.Thread(target=_abort_when_one_leaves, args=arguments, daemon=True).start()
         self._gloo_listeners = set().union(*self.gather(_listeners() - listeners_before))
 
-    def abort_nccl(self) -> None:
+    def abort_waits(self) -> None:
         """For another thread to call when a worker is gone, and cannot say so itself."""
+        self._is_aborted = True
+        self._server = None  # which ends the wait of those who are joining
+        self._abort_nccl()
+
+    def check_not_aborted(self) -> None:
+        if self._is_aborted:
+            raise PeerError("The call has been given up.")
+
+    def _abort_nccl(self) -> None:
         if self._cpu_group is not None and dist.group.WORLD is not None:
             dist.group.WORLD.abort()
 
@@ -99,7 +121,7 @@ class Peers:
         except dist.DistError:  # rank 0 is gone, and its store with it
             is_first = False
         _cut_connections(self._gloo_listeners)
-        self.abort_nccl()
+        self._abort_nccl()
         self._cpu_group = None
         if dist.is_initialized():
             dist.destroy_process_group()
@@ -148,7 +170,8 @@ def blame_peers() -> Iterator[None]:
 def is_link_failure(error: BaseException) -> bool:
     # gloo raises a bare RuntimeError that names its source file.
     return isinstance(error, PeerError | dist.DistError) or (
-        isinstance(error, RuntimeError) and "gloo/transport" in str(error)
+        isinstance(error, RuntimeError)
+        and ("gloo/transport" in str(error) or "Gloo connect" in str(error))
     )
 
 

@@ -1,5 +1,6 @@
 """The commands that one worker carries out. Unless noted, all workers run each together."""
 
+import contextlib
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,8 +16,16 @@ from distrain.progress import Watcher
 from distrain.replica.accumulation import made_whole
 from distrain.replica.carry_over import carry_over
 from distrain.replica.data.feed import Position
-from distrain.replica.data.loaders import as_seen_by_data, create_loaders
+from distrain.replica.data.loaders import (
+    Loaders,
+    as_seen_by_data,
+    create_loaders,
+    create_own_loaders,
+)
+from distrain.replica.handover import Handover, Mark, Standing
 from distrain.replica.journal import Entry, Journal
+from distrain.replica.ledger import Ledger
+from distrain.replica.legacy import completed, is_from_raysgd
 from distrain.replica.models import bare_copies
 from distrain.replica.peers import Peers
 from distrain.replica.run import Run
@@ -43,10 +52,12 @@ class Status(NamedTuple):
 
 class Replica:
     def __init__(self, settings: Settings, device: torch.device, peers: Peers) -> None:
-        self.site = Site(settings, device, peers, Timers(device), Journal())
+        self.site = Site(settings, device, peers, Timers(device), Journal(), Ledger())
         self.watcher: Watcher | None = None
         self._run: Run | None = None
         self._origin: dict[str, Any] = {}
+        self._fallback: State | None = None
+        self._warm: tuple[Config, Loaders] | None = None
         self._initial_weights: list[tuple[weakref.ref[torch.Tensor], torch.Tensor]] = []
 
     @property
@@ -72,7 +83,13 @@ class Replica:
 
     def train(self, num_steps: int | None, profile: bool, info: dict[str, Any]) -> Result:
         self.site.timers.reset(profile)
-        return self._profiled(self.run.train(num_steps, info, self.watcher), profile)
+        stepper = self.run.stepper
+        # A step with several updates cannot be rolled back if a worker is lost between them.
+        may_tear = stepper.has_own_loop and len(stepper.parts.optimizers) > 1
+        self._fallback = self.state_dict() if may_tear and self.site.peers.size > 1 else None
+        result = self.run.train(num_steps, info, self.watcher)
+        self._fallback = None
+        return self._profiled(result, profile)
 
     def validate(self, num_steps: int | None, profile: bool, info: dict[str, Any]) -> Result:
         self.site.timers.reset(profile)
@@ -87,13 +104,16 @@ class Replica:
     def apply_to_operator(self, fn: Callable[[Any], Any]) -> Any:
         return fn(self.run.operator)
 
-    def state_dict(self) -> State:
-        """Needs no other worker."""
+    def state_view(self) -> State:
+        """Needs no other worker. Valid until training goes on."""
         return capture(self.run, self._origin)
 
-    def accumulation(self) -> dict[str, Any] | None:
-        own: dict[str, Any] | None = snapshot(accumulation_of(self.run))
-        return own
+    def state_dict(self) -> State:
+        state: State = snapshot(self.state_view())
+        return state
+
+    def own_parts(self) -> tuple[Any, Any]:
+        return snapshot(accumulation_of(self.run)), snapshot(self.run.operator.state_dict())
 
     def status(self) -> Status:
         """Needs no other worker."""
@@ -118,7 +138,7 @@ class Replica:
 
     def load(self, state: State) -> None:
         """Load on all workers or on none. The settings are the state's, the config stays."""
-        state = made_whole(state)
+        state = completed(state, self.state_view()) if is_from_raysgd(state) else made_whole(state)
         if self.run.loaders.are_valid_for(set(), state["seed"]):
             self._load_in_place(state)
         else:  # data_creator has drawn random numbers, and must draw the saved run's
@@ -144,14 +164,37 @@ class Replica:
             return set()
         return keys - overlapping(keys, self.run.keys_read)
 
-    def progress_mark(self) -> tuple[int, int, int]:
-        """Orders the replicas after a failure: the greatest has come furthest."""
-        stepper = self.run.stepper
-        return stepper.position.global_step, stepper.position.epoch, stepper.updater.num_updates
+    def standing(self) -> Standing:
+        """Needs no other worker."""
+        return Standing(
+            self._mark(), self.site.ledger.records(self.site.peers.rank), self.run.facts()
+        )
 
-    def rescue(self) -> tuple[Config, State]:
-        """All that new workers need in order to take over. Needs no other worker."""
-        return self.run.config, self.state_dict()
+    def hand_over(self) -> Handover:
+        """All that a new group needs. Needs no other worker."""
+        run = self.run
+        if run.is_torn and self._fallback is not None:
+            return Handover(run.config, self._fallback, run.loaders.agreement, mark=None)
+        return Handover(run.config, self.state_view(), run.loaders.agreement, self._mark())
+
+    def warm_up(self, config: Config, seed: int) -> None:
+        """Do ahead of time what takes a new worker longest. Needs no other worker."""
+        torch.optim.SGD([torch.zeros(1)]).zero_grad()  # the first optimizer imports for seconds
+        # A creator that needs the process group fails here, and is run in good time instead.
+        with contextlib.suppress(Exception):
+            if self.site.settings.add_dist_sampler:
+                self._warm = (config, create_own_loaders(self.site, config, seed))
+
+    def take_over(self, handover: Handover) -> None:
+        """Go on from another worker's state, in a group with new workers or another size."""
+        config, state = handover.config, made_whole(handover.state)
+        if self._run is not None:
+            if handover.mark is None and self._fallback is not None:
+                state = state | {"operator": self._fallback["operator"]}
+            state = self._with_own_operator(state, handover.mark)
+        with self._replacing(config, state["seed"], set(), self._loaders_for(handover)) as run:
+            restore(run, state)
+        self._origin, self._warm = state["origin"], None
 
     def close(self) -> None:
         self.site.peers.leave()
@@ -166,9 +209,9 @@ class Replica:
             self._run.disconnect()
         return is_first
 
-    def reconnect(self, state: State | None) -> None:
+    def reconnect(self, state: State | None, mark: Mark) -> None:
         """Resume in a new group, from the state of the furthest worker if one got ahead."""
-        state = state and made_whole(state)
+        state = state and self._with_own_operator(made_whole(state), mark)
         if not self.site.settings.wrap_ddp:
             # The operator's own DDP wrapper belongs to the old group, so setup must run again.
             state = state or self.state_dict()
@@ -179,6 +222,25 @@ class Replica:
             restore(self.run, state)
         self.run.stepper.reconnect(self.run.extras)
 
+    def _mark(self) -> Mark:
+        stepper = self.run.stepper
+        return stepper.position.global_step, stepper.position.epoch, stepper.updater.num_updates
+
+    def _with_own_operator(self, state: State, mark: Mark | None) -> State:
+        """A worker that is level with the leader keeps what its own operator has learned."""
+        if mark != self._mark():
+            return state
+        return state | {"operator": snapshot(self.run.operator.state_dict()), "operators": None}
+
+    def _loaders_for(self, handover: Handover) -> Loaders:
+        config, seed = handover.config, handover.state["seed"]
+        if handover.agreement.is_presplit:  # they belong to a rank, which may have changed
+            return create_loaders(self.site, config, seed)
+        known = self._warm if self._run is None else (self.run.config, self.run.loaders)
+        if known is not None and known[1].are_valid_for(changed_keys(known[0], config), seed):
+            return known[1].under(handover.agreement)
+        return create_own_loaders(self.site, config, seed).under(handover.agreement)
+
     def _profiled(self, result: Result, profile: bool) -> Result:
         if profile:
             result["profile"] = self.site.timers.summary() | {
@@ -187,7 +249,9 @@ class Replica:
         return result
 
     def _load_in_place(self, state: State) -> None:
-        before = self.state_dict()
+        # Loading replaces an optimizer's tensors, so those need no copy to be put back.
+        view = self.state_view()
+        before = snapshot(view | {"optimizers": None}) | {"optimizers": view["optimizers"]}
         try:
             restore(self.run, state)
             self.site.peers.barrier()  # fails if any worker has failed
@@ -212,13 +276,14 @@ class Replica:
             )
 
     @contextmanager
-    def _replacing(self, config: Config, seed: int, changed: set[Key]) -> Iterator[Run]:
+    def _replacing(
+        self, config: Config, seed: int, changed: set[Key], loaders: Loaders | None = None
+    ) -> Iterator[Run]:
         """Build a new run, which replaces the old once all workers have come through the block."""
         old = self._run
-        if old is not None and old.loaders.are_valid_for(changed, seed):
+        if loaders is None and old is not None and old.loaders.are_valid_for(changed, seed):
             loaders = old.loaders
-        else:
-            loaders = create_loaders(self.site, config, seed)
+        loaders = loaders or create_loaders(self.site, config, seed)
         run = Run(self.site, config, seed, loaders)
         try:
             yield run

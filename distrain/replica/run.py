@@ -8,14 +8,15 @@ from torch import nn
 from distrain.config import Config, Key, merge
 from distrain.constants import BATCH_COUNT, NUM_SAMPLES, SCHEDULER_STEP
 from distrain.errors import ArgumentError
-from distrain.meters import Summary, standing_in, to_plain
+from distrain.meters import Summary, listener, standing_in, to_plain
 from distrain.operator import TrainingOperator
 from distrain.progress import Watcher
 from distrain.replica import models, scores
 from distrain.replica.creators import Creators, Parts
 from distrain.replica.data import order
 from distrain.replica.data.feed import Position, Share
-from distrain.replica.data.loaders import Loaders, Source
+from distrain.replica.data.loaders import Loaders
+from distrain.replica.data.source import Source
 from distrain.replica.extras import Extras
 from distrain.replica.iterators import Batches, TrainingBatches, ValidationBatches
 from distrain.replica.losses import NO_LOSS
@@ -41,6 +42,9 @@ class Run:
         self.operator = self._create_operator(creators.config)
         modules = nn.ModuleList(self.stepper.parts.models).modules()
         self._always_in_eval = [module for module in modules if not module.training]
+        self.stepper.has_own_loop = self._overrides("train_epoch") or self._overrides("train_batch")
+        self.is_torn = False  # whether the last call failed between an update and its batch's end
+        self._call_start = (0, 0)
         self._check_default_loop()
         self.extras = Extras(self.stepper.parts)
         self.stepper.connect(self.extras)
@@ -57,8 +61,13 @@ class Run:
 
     def train(self, num_steps: int | None, info: dict[str, Any], watcher: Watcher | None) -> Result:
         stepper = self.stepper
-        start, skipped_before = stepper.position, stepper.num_skipped_steps
-        batches = TrainingBatches(stepper, self.training, self._take_shares(), num_steps, watcher)
+        self._call_start = (stepper.position.epoch, stepper.num_skipped_steps)
+        self.is_torn = False
+        self.site.ledger.open(is_shared=stepper.updater.sync.is_active)
+        batches = TrainingBatches(
+            stepper, self.training, self._take_shares(), num_steps, watcher, self.is_divisible
+        )
+        listening = listener.set(stepper.post)
         self._enter_mode(training=True)
         info = {SCHEDULER_STEP: stepper.schedule.frequency, **info}
         try:
@@ -66,16 +75,23 @@ class Run:
                 returned = self.operator.train_epoch(batches, info)
             self._open_shares = batches.finish()
         except BaseException:
+            self.is_torn = stepper.has_batch and stepper.updater.num_updates > 0
             stepper.abandon()
             if stepper.is_at_epoch_end and not self._overrides("train_epoch"):
                 stepper.end_epoch(step_schedulers=info[SCHEDULER_STEP] == "epoch")
             raise
         finally:
+            listener.reset(listening)
             batches.close()
-        facts: Result = {"epoch": start.epoch + 1, "lr": stepper.last_lr}
+        return self.facts() | _result("train_epoch", returned, batches)
+
+    def facts(self) -> Result:
+        """The part of the latest training result that is the same on all workers."""
+        epoch, num_skipped_before = self._call_start
+        facts: Result = {"epoch": epoch + 1, "lr": self.stepper.last_lr}
         if self.site.settings.precision_name == "fp16":
-            facts["skipped_steps"] = stepper.num_skipped_steps - skipped_before
-        return facts | _result("train_epoch", returned, batches)
+            facts["skipped_steps"] = self.stepper.num_skipped_steps - num_skipped_before
+        return facts
 
     def validate(self, num_steps: int | None, info: dict[str, Any]) -> Result:
         if self.validation is None:
@@ -151,7 +167,7 @@ class Run:
         return getattr(type(self.operator), method) is not getattr(TrainingOperator, method)
 
     def _check_default_loop(self) -> None:
-        if self._overrides("train_epoch") or self._overrides("train_batch"):
+        if self.stepper.has_own_loop:
             return
         if self.operator.optimizer not in self.stepper.parts.optimizers:
             raise ArgumentError(

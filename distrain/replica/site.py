@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from distrain.replica.journal import Journal
+from distrain.replica.ledger import Ledger
 from distrain.replica.peers import Peers
 from distrain.replica.timers import Timers
 from distrain.settings import Settings
@@ -17,3 +18,4 @@ class Site:
     peers: Peers
     timers: Timers
     journal: Journal
+    ledger: Ledger

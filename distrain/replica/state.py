@@ -1,7 +1,7 @@
 """Take a run's state as plain data on the CPU, and put one back. See docs/state.md."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from typing import Any
@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from distrain.config import to_storable
+from distrain.config import same, to_storable
 from distrain.errors import CheckpointError
-from distrain.replica.accumulation import Accumulation
+from distrain.replica.accumulation import Accumulation, joined
 from distrain.replica.data.feed import Position
+from distrain.replica.legacy import is_from_raysgd
 from distrain.replica.run import Run
 from distrain.replica.watch import unwatched
 
@@ -37,6 +38,8 @@ _KINDS: dict[str, Any] = {
 
 
 def check_format(state: Any) -> None:
+    if is_from_raysgd(state):
+        return
     if not isinstance(state, Mapping) or not isinstance(state.get("format_version"), int):
         raise CheckpointError("It is not a state of a TorchTrainer: it has no format_version.")
     if state["format_version"] > FORMAT_VERSION:
@@ -61,6 +64,7 @@ def origin_of(run: Run) -> dict[str, Any]:
 
 
 def capture(run: Run, origin: dict[str, Any]) -> State:
+    """The state as a view: its tensors on the CPU are the live ones. ``snapshot`` copies it."""
     stepper, parts = run.stepper, run.stepper.parts
     position = asdict(stepper.position) | {
         "global_batch_size": run.training.feed.global_batch_size,
@@ -74,6 +78,7 @@ def capture(run: Run, origin: dict[str, Any]) -> State:
         "schedulers": [scheduler_state(scheduler) for scheduler in parts.schedulers],
         "extras": run.extras.state_dict(),
         "operator": run.operator.state_dict(),
+        "operators": None,
         "amp": stepper.updater.precision.state_dict(),
         "seed": stepper.seed,
         "position": position,
@@ -82,7 +87,7 @@ def capture(run: Run, origin: dict[str, Any]) -> State:
         "origin": origin,
         "keys_read": sorted((to_storable(key) for key in run.keys_read), key=repr),
     }
-    captured: State = snapshot(state)
+    captured: State = snapshot(state, copy_cpu_tensors=False)
     return captured
 
 
@@ -96,9 +101,9 @@ def restore(run: Run, state: State) -> None:
                 f"{len(getattr(parts, name))}."
             )
     for name in ("optimizers", "schedulers"):  # torch takes any kind's state, and errs later
-        found, own = state["origin"].get(name), _class_names(getattr(parts, name))
-        if found != own:
-            raise CheckpointError(f"Its {name} are {found}, and this trainer's are {own}.")
+        found, kinds = state["origin"].get(name), _class_names(getattr(parts, name))
+        if found != kinds:
+            raise CheckpointError(f"Its {name} are {found}, and this trainer's are {kinds}.")
     for model, saved in zip(parts.models, state["models"], strict=True):
         with _fitting("model"):
             model.load_state_dict(saved)
@@ -117,8 +122,10 @@ def restore(run: Run, state: State) -> None:
         stepper.updater.accumulation = Accumulation.from_state(state["accumulation"], *_holder(run))
     stepper.schedule.history = snapshot(state["scheduler_history"])
     run.keys_read_earlier |= set(map(tuple, state["keys_read"]))
-    if state["operator"] is not None:
-        run.operator.load_state_dict(snapshot(state["operator"]))
+    operators, peers = state.get("operators") or (), run.site.peers
+    own = operators[peers.rank] if len(operators) == peers.size else None
+    if (own := state["operator"] if own is None else own) is not None:
+        run.operator.load_state_dict(snapshot(own))
 
 
 def accumulation_of(run: Run) -> dict[str, Any] | None:
@@ -133,25 +140,42 @@ def scheduler_state(scheduler: Any) -> dict[str, Any]:
     }
 
 
-def snapshot(value: Any, seen: dict[Any, torch.Tensor] | None = None) -> Any:
+def with_own_parts(state: State, by_rank: Sequence[tuple[Any, Any]]) -> State:
+    """Add each worker's accumulation, and its operator's state where that is not the leader's."""
+    accumulations, operators = zip(*by_rank, strict=True)
+    own = [None if same(operator, state["operator"]) else operator for operator in operators]
+    state = state | {"operators": own if any(entry is not None for entry in own) else None}
+    if state["accumulation"] is not None:
+        state["accumulation"] = state["accumulation"] | {"workers": joined(accumulations)}
+    return state
+
+
+def snapshot(value: Any, copy_cpu_tensors: bool = True) -> Any:
     """A deep copy with its tensors on the CPU. Tied weights stay tied."""
-    seen = {} if seen is None else seen
-    value = unwatched(value)
-    if isinstance(value, torch.Tensor) and not nn.parameter.is_lazy(value):
-        if value.layout != torch.strided:
-            return value.detach().to("cpu", copy=True)
-        key = (value.device, value.data_ptr(), value.dtype, value.shape, value.stride())
-        if key not in seen:
-            seen[key] = value.detach().to("cpu", copy=True)
-        return seen[key]
-    if isinstance(value, dict):
-        copied = copy.copy(value)
-        for name, item in value.items():
-            copied[name] = snapshot(item, seen)
-        return copied
-    if type(value) in (list, tuple):
-        return type(value)(snapshot(item, seen) for item in value)
-    return copy.deepcopy(value)
+    seen: dict[Any, torch.Tensor] = {}
+
+    def copied(value: Any) -> Any:
+        value = unwatched(value)
+        if isinstance(value, torch.Tensor) and not nn.parameter.is_lazy(value):
+            if value.layout != torch.strided:
+                return value.detach().to("cpu", copy=True)
+            key = (value.device, value.data_ptr(), value.dtype, value.shape, value.stride())
+            if key not in seen:
+                seen[key] = value.detach().to("cpu", copy=copy_cpu_tensors)
+            return seen[key]
+        if isinstance(value, dict):
+            result = copy.copy(value)
+            for name, item in value.items():
+                result[name] = copied(item)
+            return result
+        if type(value) in (list, tuple):
+            return type(value)(map(copied, value))
+        return copy.deepcopy(value)
+
+    try:
+        return copied(value)
+    finally:
+        seen.clear()  # the function refers to itself, and would keep the tensors alive
 
 
 def _class_names(items: list[Any]) -> list[str]:

@@ -35,6 +35,7 @@ class Stepper:
         self.schedule = Schedule(parts.schedulers, site.settings.scheduler_step_freq)
         self.num_samples = 0  # this worker's share of the batch at hand
         self.is_at_epoch_end = False
+        self.has_own_loop = False
         self.num_skipped_steps = 0
         self.last_loss: Any = None
         self.last_lr = self._current_lr()
@@ -77,9 +78,19 @@ class Stepper:
             self.position, self._buffers_before, accumulation.copy()
         )
         self.num_samples, self.last_lr = share.num_samples, self._current_lr()
+        self.site.ledger.post(step, share.num_samples, {})
         self.updater.begin(step, share.num_samples, share.is_last)
         standing_in.set(share.num_samples == 0)
         self._share = share
+
+    def post(self, metrics: dict[str, float], num_samples: int) -> None:
+        if self._share is not None and self.num_samples:
+            self.site.ledger.post(self.position.global_step, num_samples, metrics)
+
+    def share_buffers_early(self) -> None:
+        """Before the update, so that no finished step is without rank 0's buffers."""
+        if self._share is not None and self.updater.sync.is_active and self._buffers_before:
+            self._share_buffers(self._share.first_rank)
 
     @contextmanager
     def scheduling(self, per_batch: bool) -> Iterator[None]:
@@ -97,15 +108,16 @@ class Stepper:
         if (share := self._share) is None:
             return
         self._advance(share)
-        if self.updater.sync.is_active:
+        if not self.updater.sync.is_active:
+            if share.num_samples == 0:
+                self._buffers.unpack(self._buffers_before)
+        elif self.has_own_loop and (self._buffers_before or not self.updater.deferred):
+            # It may have run the model again after its update, and has only now told its metrics.
             self._share_buffers(share.first_rank)
-        elif share.num_samples == 0:
-            self._buffers.unpack(self._buffers_before)
         self.updater.sync.begin(self.position.global_step, 1)
 
     def finish(self) -> None:
         """End a call, at the same step on all workers."""
-        self.commit()
         self.updater.precision.end_batch()  # for a step that came after the last batch
         self.updater.sync.finish()
         self._level = None

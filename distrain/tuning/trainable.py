@@ -21,7 +21,7 @@ from distrain.trainer import TorchTrainer, checked_settings
 from distrain.workers import placement
 from distrain.workers.group import TrialSlot, trial_slot
 from distrain.workers.member import Surroundings
-from distrain.workers.shipping import pack, unpack
+from distrain.workers.shipping import Packed, pack, unpack
 
 TuneStep = Callable[[TorchTrainer, dict[str, Any]], Result]
 
@@ -53,11 +53,11 @@ class TorchTrainable(tune.Trainable):
         bundle = placement.bundle_for(cls._demand, is_running and placement.cluster_has_gpus())
         if is_running:  # or Tune would wait for ever
             placement.check_capacity(cls._demand, bundle, cls._demand.timeout_s is not None)
-        return tune.PlacementGroupFactory([bundle] * cls._demand.num_workers, strategy="PACK")
+        return tune.PlacementGroupFactory([bundle] * cls._demand.num_reserved, strategy="PACK")
 
     def setup(self, config: Config, **stored: bytes) -> None:
         self._surroundings.enter()
-        self._recipe: _Recipe = unpack(next(iter(stored.values()), self._packed_recipe))
+        self._recipe: _Recipe = unpack(Packed(next(iter(stored.values()), self._packed_recipe)))
         self._unconfirmed: set[Key] = set()
         keywords = {"use_tqdm": False, **self._recipe.keywords, "config": self._merged(config)}
         token = trial_slot.set(self._slot())
@@ -106,7 +106,7 @@ class TorchTrainable(tune.Trainable):
         group = ray.util.get_current_placement_group() if self.trial_resources else None
         if group is None:  # built by hand, outside Tune
             return None
-        bundles, num_workers = group.bundle_specs, self._demand.num_workers
+        bundles, num_workers = group.bundle_specs, self._demand.num_reserved
         needed = placement.bundle_for(self._demand, gpus_exist="GPU" in bundles[0])
         if len(bundles) < num_workers or any(
             not placement.num_that_fit(needed, [bundle]) and bundle != needed
@@ -153,6 +153,8 @@ def make_trainable(
     steps_per_iteration: int | None,
 ) -> Any:
     settings = checked_settings(keywords)
+    if settings.min_workers < settings.max_workers:
+        raise ArgumentError("A trial's resources are fixed, so num_workers must be one number.")
     if not isinstance(keywords.get("config"), Mapping | None):
         raise ArgumentError(f"config must be a dict, not {type(keywords['config']).__name__}.")
     if override_tune_step is not None:
@@ -165,7 +167,7 @@ def make_trainable(
     if steps_per_iteration is not None:
         check_count("steps_per_iteration", steps_per_iteration, 1)
     recipe = _Recipe(trainer_cls, keywords, override_tune_step, steps_per_iteration)
-    packed = pack(recipe, keywords | {"override_tune_step": override_tune_step})
+    packed = pack(recipe, keywords | {"override_tune_step": override_tune_step}).data
     is_small = len(packed) <= _MAX_EMBEDDED_BYTES
     attributes = {
         "_packed_recipe": packed if is_small else b"",

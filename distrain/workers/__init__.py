@@ -7,7 +7,7 @@ from distrain.workers.local import LocalGroup
 
 def create_group(settings: Settings) -> Group:
     slot = trial_slot.get()
-    if settings.num_workers == 1:
+    if settings.max_workers == 1:
         return LocalGroup(settings, slot)
     from distrain.workers.actors import ActorGroup  # one worker must not pay for importing Ray
 

@@ -1,178 +1,278 @@
 """Several workers in Ray actors, and their repair after a call has failed."""
 
-import contextlib
 import inspect
-from collections.abc import Callable, Iterable
-from typing import Any
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, cast
 
-import psutil
 import ray
 
-from distrain.errors import RunError
+from distrain.config import Config
+from distrain.errors import ArgumentError, DistrainError, ResourceError, RunError, WorkerError
 from distrain.progress import Watcher
+from distrain.replica.handover import Handover, Standing
 from distrain.replica.peers import Rendezvous
 from distrain.replica.replica import Replica
+from distrain.replica.state import with_own_parts
 from distrain.settings import Settings
 from distrain.workers import placement
 from distrain.workers.crew import Crew
-from distrain.workers.failures import blame
-from distrain.workers.group import Group, T, TrialSlot
-from distrain.workers.member import Member, Whereabouts
+from distrain.workers.failures import Kind, LostState, LostWorker, blame, furthest
+from distrain.workers.group import Group, Recovery, T, TrialSlot
+from distrain.workers.member import Member
+from distrain.workers.roster import Roster, Seat, seated
 from distrain.workers.runtime import Lease
 from distrain.workers.shipping import pack
 
 # How much longer than the first a worker may take to come out of a call that has failed.
-_STRAGGLER_WAIT_S = 10.0
+_STRAGGLER_WAIT_S = 25.0
+_START_WAIT_S = 120.0
+_OPTIONAL_WAIT_S = 10.0  # for an elastic group's further workers, which can also join later
+_CLOSE_WAIT_S = 2.0
+_MAX_LOSSES_IN_A_RECOVERY = 10
+_BRING_THEIR_OWN_STATE = (Replica.start, Replica.load, Replica.load_under_config)
 
 
 class ActorGroup(Group):
     def __init__(self, settings: Settings, slot: TrialSlot | None) -> None:
         self._settings, self._slot = settings, slot
-        self._ranks = range(settings.num_workers)
-        self._places: list[Whereabouts] = []
-        self._crew: Crew | None = None
+        self._crew = Crew([], settings.stall_timeout_s)
         self._reserved: Any = None
         self._is_broken = False
-        self._rescued: tuple[Any, Any] | None = None
+        self._is_state_lost = False
+        self._lost: set[Seat] = set()
+        # Kept until a new group holds it, so that even its last worker may die meanwhile.
+        self._handover: Handover | None = None
+        self._recovery = Recovery()
         if not ray.is_initialized():
             pack(settings, vars(settings))  # fail before the seconds that Ray takes to start
         self._lease = Lease()
         try:
-            self._reserve()
-            self._start_crew()
+            self._start()
         except BaseException:
             self.shutdown(force=True)
             raise
 
+    @property
+    def num_workers(self) -> int:
+        return len(self._crew.seats)
+
+    @property
+    def max_workers(self) -> int:
+        return self._settings.max_workers
+
+    @property
+    def awaits_workers(self) -> bool:
+        return self._handover is not None
+
     def call_all(
         self, command: Callable[..., T], *args: Any, watcher: Watcher | None = None
     ) -> list[T]:
-        self._check_ray()
-        if self._is_broken:
-            self._repair()
-        return self._ask(self._ranks, Member.obey, command, *args, watcher=watcher)
+        if command not in _BRING_THEIR_OWN_STATE:
+            self.recover()
+            return self._obey(self._crew.ranks, command, *args, watcher=watcher)
+        try:
+            self.recover()
+        except LostState:
+            self._regroup(Replica.start, *self._roster.recipe or (), set())
+        results: list[T] = self._obey(self._crew.ranks, command, *args)
+        self._is_state_lost = False
+        return results
 
     def call_leader(self, command: Callable[..., T], *args: Any) -> T:
-        self._check_ray()
-        if self._rescued is not None:
-            self._repair()
-        leader = _furthest(self._marks()) if self._is_broken else 0
+        if self._handover is not None and command is Replica.state_view:
+            return cast(T, self._handover.state)  # which needs no new worker to be saved
+        if self._handover is not None or self._is_state_lost or not self._lease.is_live:
+            self.recover()
+        while True:  # each round takes one worker out
+            leader = furthest(self._standings()) if self._is_broken else 0
+            try:
+                result: T = self._obey([leader], command, *args)[0]
+            except LostWorker:
+                continue
+            return result
+
+    def recover(self) -> Recovery:
+        if not self._lease.is_live:
+            raise RunError("Ray has been shut down, and this trainer's workers with it.")
+        if self._is_state_lost:
+            raise LostState()
+        for losses_left in reversed(range(_MAX_LOSSES_IN_A_RECOVERY)):
+            try:
+                if self._is_broken:
+                    self._repair()
+                break
+            except LostWorker:
+                if not losses_left:
+                    raise
+        recovery, self._recovery = self._recovery, Recovery()
+        return recovery
+
+    def keep_warm(self, config: Config, seed: int) -> None:
+        is_first = self._roster.recipe is None
+        self._roster.recipe = (config, seed)
+        if is_first:
+            for seat in set(self._roster.seats) - set(self._crew.seats):
+                self._roster.warm_up(seat)
+            self._roster.await_ready(
+                max(self.num_workers, self._settings.num_reserved), _START_WAIT_S
+            )
+
+    def can_grow(self) -> bool:
         try:
-            result: T = self._ask([leader], Member.obey, command, *args)[0]
-        except RunError:
-            if leader in (marks := self._marks()):
-                raise
-            result = self._ask([_furthest(marks)], Member.obey, command, *args)[0]
-        return result
+            return self.num_workers < min(self._settings.max_workers, len(self._roster.ready()))
+        except DistrainError as error:  # the run does not need this worker
+            warnings.warn(f"A further worker could not be started. {error}", stacklevel=1)
+            return False
+
+    def grow(self) -> None:
+        if self.num_workers < self._settings.max_workers and self.can_grow():
+            handover = self.call_leader(Replica.hand_over)
+            state = with_own_parts(handover.state, self.call_all(Replica.own_parts))
+            self._handover, self._is_broken = replace(handover, state=state), True
+            self.recover()
 
     def shutdown(self, force: bool = False) -> None:
         try:
-            if self._crew is not None:
-                self._crew.end(not force and not self._is_broken, self._lease.is_live)
+            seats = self._roster.seats if hasattr(self, "_roster") else []
+            for seat in seats:
+                if seat.inline is not None:
+                    seat.inline.attempt(Member.close)
+            if seats and self._lease.is_live:
+                if not force and not self._is_broken:
+                    self._crew.ask(self._crew.ranks, Member.close, limit_s=_CLOSE_WAIT_S)
+                self._roster.dismiss_all()
             if self._reserved is not None and self._lease.is_live:
                 ray.util.remove_placement_group(self._reserved)
         finally:
             self._lease.release()
 
-    def _reserve(self) -> None:
-        settings, is_own = self._settings, self._lease.is_own
-        if self._slot is not None:
-            self._bundle = placement.bundle_for(settings, self._slot.gpus_per_worker > 0)
-            return
-        self._bundle = placement.bundle_for(settings, placement.cluster_has_gpus(), is_own)
-        may_grow = settings.timeout_s is not None and not is_own
-        placement.check_capacity(settings, self._bundle, may_grow)
-        self._reserved = placement.reserve(settings, self._bundle)
+    def _start(self) -> None:
+        settings, slot, is_own = self._settings, self._slot, self._lease.is_own
+        if slot is not None:
+            self._bundle = placement.bundle_for(settings, slot.gpus_per_worker > 0)
+        else:
+            self._bundle = placement.bundle_for(settings, placement.cluster_has_gpus(), is_own)
+            may_grow = settings.timeout_s is not None and not is_own
+            placement.check_capacity(settings, self._bundle, may_grow)
+            self._reserved = placement.reserve(settings, self._bundle)
+        group = slot.placement_group if slot else self._reserved
+        self._roster = Roster(settings, self._bundle, group, hosts_rank_0=slot is not None)
+        self._roster.fill()
+        if slot is not None:
+            self._roster.boot(self._roster.seats[0])
+        self._require(settings.min_workers)
+        num_wanted = min(settings.max_workers, placement.capacity(self._bundle))
+        self._join(self._roster.await_ready(num_wanted, _OPTIONAL_WAIT_S))
 
-    def _start_crew(self) -> None:
-        settings = self._settings
-        group = self._slot.placement_group if self._slot else self._reserved
-        self._crew = Crew(
-            group, self._bundle, settings.num_workers, bool(self._slot), settings.stall_timeout_s
-        )
-        self._boot()
-        here = ray.get_runtime_context().get_node_id()
-        for place in self._places[bool(self._slot) :]:
-            if place.node_id == here:
-                with contextlib.suppress(psutil.Error):
-                    self._crew.local_processes.append(psutil.Process(place.pid))
+    def _require(self, at_least: int) -> list[Seat]:
+        wait_s = max(self._settings.timeout_s or 0, _START_WAIT_S)
+        ready = self._roster.await_ready(at_least, wait_s)
+        if len(ready) < at_least:
+            raise ResourceError(
+                f"After {wait_s:g} s only {len(ready)} of {at_least} workers have started. The "
+                "cluster may have lost a node, or initialization_hook may hang. To wait longer, "
+                "raise timeout_s; to go on with fewer, pass num_workers=(min, max)."
+            )
+        return ready
 
-    def _boot(self) -> None:
-        num_gpus = self._bundle.get("GPU", 0)
-        self._places = self._ask(self._ranks, Member.boot, self._settings, num_gpus)
-        self._join()
-
-    def _join(self) -> None:
-        share_a_host = len({place.node_id for place in self._places}) == 1
-        host = "127.0.0.1" if share_a_host else self._places[0].address
+    def _join(self, seats: list[Seat]) -> None:
+        self._crew = Crew(seats[: self._settings.max_workers], self._settings.stall_timeout_s)
+        places = [seat.place for seat in self._crew.seats if seat.place]
+        share_a_host = len({place.node_id for place in places}) == 1
+        host = "127.0.0.1" if share_a_host else places[0].address
         (port,) = self._ask([0], Member.open_store, host)
         backend = self._settings.backend_for(self._bundle.get("GPU", 0))
         rendezvous = Rendezvous(host, port, backend, self._settings.stall_timeout_s)
-        self._ask(self._ranks, Member.join, rendezvous, self._places)
+        self._ask(self._crew.ranks, Member.join, rendezvous, places)
 
-    def _ask(
-        self, ranks: Iterable[int], method: Any, *args: Any, watcher: Watcher | None = None
-    ) -> list[Any]:
-        assert self._crew is not None
-        names = _named(args[0], args[1:]) if method is Member.obey else vars(self._settings)
+    def _obey(self, ranks: Sequence[int], command: Any, *args: Any, **options: Any) -> list[Any]:
+        names = dict(zip(list(inspect.signature(command).parameters)[1:], args, strict=False))
+        return self._ask(ranks, Member.obey, command, *args, names=names, **options)
+
+    def _ask(self, ranks: Sequence[int], method: Any, *args: Any, **options: Any) -> list[Any]:
+        if len(ranks) < self.num_workers:  # so no other answer will start the clock
+            options["limit_s"] = max(self._crew.timeout_s, _STRAGGLER_WAIT_S)
         try:
-            answers = self._crew.ask(ranks, method, *args, names=names, watcher=watcher)
-        except KeyboardInterrupt:
-            self._is_broken = True
+            results, failures, silent = self._crew.ask(ranks, method, *args, **options)
+        except ArgumentError:  # nothing was sent
             raise
-        if answers.failures or answers.silent:
+        except BaseException:
             self._is_broken = True
-            raise blame(answers.failures, answers.silent, self._settings.stall_timeout_s)
-        return list(answers.results.values())
+            self._crew.abort_waits()
+            raise
+        if not failures and not silent:
+            return list(results.values())
+        self._is_broken = True
+        if silent:
+            self._crew.abort_waits()
+        lost = [failure.rank for failure in failures if failure.kind is Kind.DIED]
+        if all(failure.kind is Kind.LOST_CONTACT for failure in failures):
+            lost = silent
+        seats = {rank: self._crew.seats[rank] for rank in lost}
+        self._lost |= {seat for seat in seats.values() if seat.inline is None}
+        stacks = {rank: self._crew.stack_of(rank) if rank in lost else "" for rank in silent}
+        error = blame(failures, stacks, self._settings.stall_timeout_s)
+        if any(seat.inline for seat in seats.values()):  # nothing can take the trial's own place
+            raise WorkerError(str(error), 0)
+        raise error
 
-    def _marks(self) -> dict[int, Any]:
-        """How far each worker has come, for those that still answer."""
-        assert self._crew is not None
-        waits: dict[str, Any] = {"patience_s": _STRAGGLER_WAIT_S, "limit_s": self._crew.timeout_s}
-        return self._crew.ask(self._ranks, Member.obey, Replica.progress_mark, **waits).results
+    def _ask_survivors(self, method: Any, *args: Any) -> dict[int, Any]:
+        """The answers of those who still give one. The others count as lost."""
+        crew = self._crew
+        ranks = [rank for rank in crew.ranks if crew.seats[rank] not in self._lost]
+        limit_s = max(crew.timeout_s, _STRAGGLER_WAIT_S)
+        results = crew.ask(
+            ranks, method, *args, patience_s=_STRAGGLER_WAIT_S, limit_s=limit_s
+        ).results
+        self._lost |= {crew.seats[rank] for rank in ranks if rank not in results}
+        return results
+
+    def _standings(self) -> dict[int, Standing]:
+        standings = self._ask_survivors(Member.obey, Replica.standing)
+        self._is_state_lost = not standings
+        return standings
 
     def _repair(self) -> None:
         """Form a new group in which every worker is where the furthest one is."""
-        marks = {} if self._rescued else self._marks()
-        if len(marks) == len(self._ranks):
-            state = None
-            if len(set(marks.values())) > 1:
-                (state,) = self._ask([_furthest(marks)], Member.obey, Replica.state_dict)
-            self._ask(self._ranks, Member.leave)
-            self._join()
-            self._ask(self._ranks, Member.obey, Replica.reconnect, state)
-        else:
-            self._restart(marks)
+        if self._handover is None:
+            standings = self._standings()
+            leader = furthest(standings)
+            self._recovery = Recovery(list(standings.values()), standings[leader].facts)
+            if not self._lost:
+                self._rejoin(leader, standings)
+                return
+            (self._handover,) = self._obey([leader], Replica.hand_over)
+            self._recovery.went_back = self._handover.mark is None
+        self._regroup(Replica.take_over, self._handover)
+        self._handover = None
+
+    def _rejoin(self, leader: int, standings: dict[int, Standing]) -> None:
+        """The same workers in a new process group. They keep what they have built."""
+        mark, state = standings[leader].mark, None
+        if any(standing.mark != mark for standing in standings.values()):
+            (state,) = self._obey([leader], Replica.state_view)
+        self._ask(self._crew.ranks, Member.leave)
+        self._join(self._crew.seats)
+        self._obey(self._crew.ranks, Replica.reconnect, state, mark)
         self._is_broken = False
 
-    def _restart(self, marks: dict[int, Any]) -> None:
-        assert self._crew is not None
-        # Kept until the new workers hold it, in case they cannot be started.
-        self._rescued = (
-            self._rescued or self._ask([_furthest(marks)], Member.obey, Replica.rescue)[0]
+    def _regroup(self, command: Callable[..., Any], *args: Any) -> None:
+        """Seat reserves in the places of the lost, and have all of them carry out ``command``."""
+        least, most = self._settings.min_workers, self._settings.max_workers
+        self._ask_survivors(Member.leave)
+        for seat in self._lost:
+            self._roster.dismiss(seat, is_lost=True)
+        members = [None if seat in self._lost else seat for seat in self._crew.seats]
+        self._crew, self._lost = (
+            Crew([seat for seat in members if seat], self._crew.timeout_s),
+            set(),
         )
-        config, state = self._rescued
-        self._crew.end(gently=False, is_ray_live=True)
-        self._start_crew()
-        self._ask(self._ranks, Member.obey, Replica.start, config, state["seed"], set())
-        self._ask(self._ranks, Member.obey, Replica.load, state)
-        self._rescued = None
-
-    def _check_ray(self) -> None:
-        if not self._lease.is_live:
-            raise RunError("Ray has been shut down, and this trainer's workers with it.")
-
-
-def _furthest(marks: dict[int, Any]) -> int:
-    if not marks:
-        raise RunError(
-            "All workers have died or stalled, and their state is lost. "
-            "Build a new trainer and load the last checkpoint."
-        )
-    return max(marks, key=lambda rank: (marks[rank], -rank))
-
-
-def _named(command: Callable[..., Any], args: tuple[Any, ...]) -> dict[str, Any]:
-    """A command's arguments, by the names of its parameters."""
-    names = list(inspect.signature(command).parameters)[1:]
-    return dict(zip(names, args, strict=False))
+        if len(self._roster.ready()) < least:
+            self._roster.fill()
+        reserves = [seat for seat in self._require(least) if seat not in members]
+        self._join(seated(members, reserves, most))
+        self._obey(self._crew.ranks, command, *args)
+        self._is_broken = False
+        self._roster.fill()  # only now, as a starting process slows the others down

@@ -1,12 +1,25 @@
 """Describe what went wrong on a worker, and tell the cause from its consequences."""
 
 import traceback
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
-from distrain.errors import DistrainError, WorkerError
+from distrain.errors import DistrainError, RunError, WorkerError
+from distrain.replica.handover import Standing
 from distrain.replica.peers import is_link_failure
+
+
+class LostWorker(WorkerError):
+    """A worker has died or stalled. Unlike an exception in the user's code, this is retried."""
+
+
+class LostState(RunError):
+    def __init__(self, details: str = "") -> None:
+        super().__init__(
+            details
+            or "All workers have died or stalled, and their state is lost. Load a checkpoint."
+        )
 
 
 class Kind(IntEnum):
@@ -26,31 +39,47 @@ class Failure:
     cause: BaseException | None = None
 
     @classmethod
-    def from_exception(cls, rank: int, size: int, cause: Exception, is_first: bool) -> "Failure":
-        if size > 1 and is_link_failure(cause):
-            error = WorkerError(f"Worker {rank} cannot go on. {cause}", rank)
+    def from_exception(
+        cls, rank: int, is_remote: bool, cause: Exception, is_first: bool
+    ) -> "Failure":
+        if is_remote and is_link_failure(cause):
+            error: WorkerError = LostWorker(f"Worker {rank} cannot go on. {cause}", rank)
             return cls(rank, Kind.LOST_CONTACT, is_first, error)
         if isinstance(cause, DistrainError):
             return cls(rank, Kind.RAISED, is_first, cause)
         headline = " ".join("".join(traceback.format_exception_only(cause)).splitlines())
-        details = "".join(traceback.format_exception(cause)) if size > 1 else ""
+        details = "".join(traceback.format_exception(cause)) if is_remote else ""
         error = WorkerError(f"Worker {rank} raised {headline}\n\n{details}".rstrip(), rank)
         return cls(rank, Kind.RAISED, is_first, error, cause)
 
     @classmethod
     def from_death(cls, rank: int, reason: str) -> "Failure":
-        return cls(rank, Kind.DIED, False, WorkerError(f"Worker {rank} died. {reason}", rank))
+        # Ray's last line says why, and then goes on about possible causes.
+        reason = reason.strip().splitlines()[-1].partition(" Some common causes")[0]
+        return cls(rank, Kind.DIED, False, LostWorker(f"Worker {rank} died. {reason}", rank))
 
 
-def blame(failures: Sequence[Failure], silent: Sequence[int], timeout_s: float) -> DistrainError:
-    """The one error to raise, given who has failed and who has not answered."""
+def furthest(standings: Mapping[int, Standing]) -> int:
+    """The survivor that leads."""
+    if not standings:
+        raise LostState()
+    return max(standings, key=lambda rank: (standings[rank].mark, -rank))
+
+
+def blame(
+    failures: Sequence[Failure], silent: Mapping[int, str], timeout_s: float
+) -> DistrainError:
+    """The one error to raise, given who has failed, and the stacks of who has not answered."""
     worst = min(failures, key=lambda f: (f.kind, not f.is_first, f.rank), default=None)
     if silent and (worst is None or worst.kind is Kind.LOST_CONTACT):
         names = " and ".join(map(str, silent))
-        return WorkerError(
+        stacks = "".join(
+            f"\nWorker {rank} is at:\n{stack}" for rank, stack in silent.items() if stack
+        )
+        return LostWorker(
             f"Worker {names} has stalled: the others have waited {timeout_s:g} s for it. "
-            "If it needs longer, raise timeout_s.",
-            silent[0],
+            f"If it needs longer, raise timeout_s.{stacks}",
+            min(silent),
         )
     assert worst is not None
     if worst.cause is not None:

@@ -3,10 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from distrain.config import Config
 from distrain.progress import Watcher
+from distrain.replica.handover import Standing
+from distrain.results import Result
 
 T = TypeVar("T")
 
@@ -23,8 +26,46 @@ class TrialSlot:
 trial_slot: ContextVar[TrialSlot | None] = ContextVar("trial_slot", default=None)
 
 
+@dataclass
+class Recovery:
+    """What the survivors knew of the call that failed."""
+
+    standings: list[Standing] = field(default_factory=list)
+    facts: Result = field(default_factory=dict)
+    went_back: bool = False
+
+
 class Group(ABC):
-    """Carries out commands, which are methods of ``Replica``, and turns failures into errors."""
+    """Carries out commands, which are methods of ``Replica``, and turns failures into errors.
+
+    The defaults are those of a single worker, which is never lost.
+    """
+
+    @property
+    def num_workers(self) -> int:
+        return 1
+
+    @property
+    def max_workers(self) -> int:
+        return 1
+
+    @property
+    def awaits_workers(self) -> bool:
+        """Whether a recovery is stuck for want of a replacement."""
+        return False
+
+    def recover(self) -> Recovery:
+        """Make the group whole again, if a call has failed."""
+        return Recovery()
+
+    def keep_warm(self, config: Config, seed: int) -> None:  # noqa: B027
+        """Tell the reserves what to prepare for."""
+
+    def can_grow(self) -> bool:
+        return False
+
+    def grow(self) -> None:  # noqa: B027
+        """Take in the reserves that are ready, up to ``max_workers``."""
 
     @abstractmethod
     def call_all(

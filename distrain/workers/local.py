@@ -50,4 +50,4 @@ def _as_worker(device: torch.device) -> Iterator[None]:
     except DistrainError:
         raise
     except Exception as error:
-        raise Failure.from_exception(0, 1, error, is_first=True).error from error
+        raise Failure.from_exception(0, False, error, is_first=True).error from error

@@ -2,14 +2,17 @@
 
 import os
 import sys
+import threading
+import traceback
+import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import psutil
 import ray
-from ray import cloudpickle
 
+from distrain.config import Config
 from distrain.errors import ArgumentError
 from distrain.progress import Progress
 from distrain.replica.peers import Peers, Rendezvous
@@ -17,7 +20,9 @@ from distrain.replica.replica import Replica
 from distrain.settings import Settings
 from distrain.workers.failures import Failure
 from distrain.workers.process import prepare_process
-from distrain.workers.shipping import can_pack, unpack
+from distrain.workers.shipping import Packed, can_pack, dumps, unpack
+
+_GLOO_INTERFACE = "GLOO_SOCKET_IFNAME"
 
 
 @dataclass(frozen=True)
@@ -41,13 +46,15 @@ class Whereabouts(NamedTuple):
     node_id: str
     address: str
     pid: int
+    name: str  # unique, which a pid in a container is not
 
 
 class Member:
     """Its methods take and return plain objects. ``Actor`` adds the pickling."""
 
-    def __init__(self, rank: int, size: int) -> None:
-        self._peers = Peers(rank, size)
+    def __init__(self) -> None:
+        self._peers = Peers()
+        self._place: Whereabouts | None = None
         self._replica: Replica | None = None
 
     def attempt(self, method: Callable[..., Any], *args: Any) -> Any:
@@ -55,38 +62,48 @@ class Member:
         try:
             return method(self, *args)
         except Exception as error:
-            return Failure.from_exception(self._peers.rank, self._peers.size, error, self.leave())
+            return Failure.from_exception(self._peers.rank, True, error, self.leave())
 
     @property
     def replica(self) -> Replica:
         assert self._replica is not None, "boot comes first"
         return self._replica
 
-    def boot(self, settings: Settings, num_gpus: float) -> Whereabouts:
+    def boot(self, settings: Settings, num_gpus: float, seat: int) -> Whereabouts:
+        self._peers.rank = seat  # what errors call this worker until it has a rank
         device = prepare_process(settings, num_gpus, is_actor=True)
+        self._has_own_interface = _GLOO_INTERFACE in os.environ
         self._replica = Replica(settings, device, self._peers)
         node_id = ray.get_runtime_context().get_node_id()
-        return Whereabouts(node_id, ray.util.get_node_ip_address(), os.getpid())
+        self._place = Whereabouts(
+            node_id, ray.util.get_node_ip_address(), os.getpid(), uuid.uuid4().hex
+        )
+        return self._place
+
+    def warm_up(self, config: Config, seed: int) -> None:
+        self.replica.warm_up(config, seed)
 
     def open_store(self, host: str) -> int:
         return self._peers.open_store(host)
 
     def join(self, rendezvous: Rendezvous, places: list[Whereabouts]) -> None:
-        rank, nodes = self._peers.rank, [place.node_id for place in places]
+        assert self._place is not None, "boot comes first"
+        rank, nodes = places.index(self._place), [place.node_id for place in places]
+        self._peers.rank, self._peers.size = rank, len(places)
         self._peers.local_rank = nodes[:rank].count(nodes[rank])
         self._peers.share_a_host = len(set(nodes)) == 1
         # gloo's own choice follows the host name, which the others often cannot reach.
         address = rendezvous.host if self._peers.share_a_host else places[rank].address
         for interface, entries in psutil.net_if_addrs().items():
-            if any(entry.address == address for entry in entries):
-                os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+            if not self._has_own_interface and any(entry.address == address for entry in entries):
+                os.environ[_GLOO_INTERFACE] = interface
         self._peers.join(rendezvous)
 
     def obey(self, command: Callable[..., Any], *args: Any) -> Any:
         return command(self.replica, *args)
 
-    def abort_nccl(self) -> None:
-        self._peers.abort_nccl()
+    def abort_waits(self) -> None:
+        self._peers.abort_waits()
 
     def leave(self) -> bool:
         return self._peers.leave() if self._replica is None else self._replica.disconnect()
@@ -97,47 +114,77 @@ class Member:
 
 
 class Actor:
-    def __init__(self, rank: int, size: int, surroundings: Surroundings) -> None:
-        surroundings.enter()
-        self._member = Member(rank, size)
-        self._progress: Progress | None = None
+    """The methods of the group "status" run in a second thread, while a call is under way."""
 
-    def call(self, request: bytes, is_watched: bool) -> bytes:
-        """Pickled by hand, so that whatever cannot be is a failure like any other."""
-        result = self._member.attempt(self._serve, request, is_watched)
-        if not isinstance(result, Failure):
-            served: bytes = result
-            return served
-        packed: bytes = cloudpickle.dumps(replace(result, cause=_portable(result.cause)))
-        return packed
+    def __init__(self, surroundings: Surroundings) -> None:
+        surroundings.enter()
+        self._member = Member()
+        self._progress: Progress | None = None
+        self._is_stop_requested = False
+        self._thread = 0
+
+    def boot(self, settings: Packed, num_gpus: float, seat: int) -> Packed:
+        return self._answer(lambda member: dumps(member.boot(unpack(settings), num_gpus, seat)))
+
+    def call(self, request: Packed, is_watched: bool) -> Packed:
+        return self._answer(self._serve, request, is_watched)
 
     @ray.method(concurrency_group="status")
     def progress(self) -> Progress | None:
         return self._progress
 
     @ray.method(concurrency_group="status")
-    def abort_nccl(self) -> None:
-        self._member.abort_nccl()
+    def request_stop(self) -> None:
+        self._is_stop_requested = True
 
-    def _serve(self, member: Member, request: bytes, is_watched: bool) -> bytes:
+    @ray.method(concurrency_group="status")
+    def abort_waits(self) -> None:
+        self._member.abort_waits()
+
+    @ray.method(concurrency_group="status")
+    def stack(self) -> str:
+        # Documented for this very purpose, in spite of its underscore.
+        return "".join(traceback.format_stack(sys._current_frames().get(self._thread), limit=12))
+
+    def _answer(self, method: Callable[..., Packed], *args: Any) -> Packed:
+        """Pickled by hand, so that whatever cannot be is a failure like any other."""
+        self._thread = threading.get_ident()
+        result: Packed | Failure = self._member.attempt(method, *args)
+        if isinstance(result, Failure):
+            return dumps(replace(result, cause=_portable(result.cause)))
+        return result
+
+    def _serve(self, member: Member, request: Packed, is_watched: bool) -> Packed:
         method, args = unpack(request)
-        self._progress = None
+        self._progress, self._is_stop_requested = None, False
         if method is Member.obey:
             member.replica.watcher = self._note if is_watched else None
         result = method(member, *args)
         try:
-            packed: bytes = cloudpickle.dumps(result)
+            return dumps(result, lend_tensors=carries_state(method, args))
         except Exception as error:
             raise ArgumentError(f"A worker's result cannot be pickled: {error}") from error
-        return packed
 
-    def _note(self, progress: Progress) -> None:
+    def _note(self, progress: Progress) -> bool:
         self._progress = progress
+        return self._is_stop_requested
+
+
+def carries_state(method: Callable[..., Any], args: tuple[Any, ...]) -> bool:
+    """Whether a call's tensors are only ever read, and so need no copy of their own."""
+    return method is Member.obey and args[0] in (
+        Replica.state_view,
+        Replica.hand_over,
+        Replica.load,
+        Replica.load_under_config,
+        Replica.reconnect,
+        Replica.take_over,
+    )
 
 
 def _portable(error: BaseException | None) -> BaseException | None:
     """Many exceptions can be pickled but not unpickled, for the arguments that they take."""
     try:
-        return error if can_pack(error) and unpack(cloudpickle.dumps(error)) else None
+        return error if can_pack(error) and unpack(dumps(error)) else None
     except Exception:
         return None

@@ -41,8 +41,12 @@ def num_that_fit(bundle: Bundle, nodes: Sequence[Mapping[str, float]]) -> int:
     )
 
 
+def capacity(bundle: Bundle) -> int:
+    return num_that_fit(bundle, _nodes())
+
+
 def check_capacity(settings: Settings, bundle: Bundle, may_grow: bool) -> None:
-    if may_grow or num_that_fit(bundle, _nodes()) >= settings.num_workers:
+    if may_grow or capacity(bundle) >= settings.num_reserved:
         return
     advice = "Ask for less" + (", or pass use_gpu=False" if "GPU" in bundle else "")
     raise ResourceError(
@@ -53,7 +57,7 @@ def check_capacity(settings: Settings, bundle: Bundle, may_grow: bool) -> None:
 
 def reserve(settings: Settings, bundle: Bundle) -> PlacementGroup:
     wait_s = settings.timeout_s or _DEFAULT_WAIT_S
-    group = ray.util.placement_group([bundle] * settings.num_workers, strategy="PACK")
+    group = ray.util.placement_group([bundle] * settings.num_reserved, strategy="PACK")
     try:
         if group.wait(min(wait_s, _SILENT_WAIT_S)):
             return group
@@ -77,7 +81,7 @@ def _nodes() -> list[dict[str, Any]]:
 
 def _asked(settings: Settings, bundle: Bundle) -> str:
     each = _amounts({**bundle, "CPU": settings.num_cpus_per_worker})
-    return f"The trainer asks for {settings.num_workers} worker(s) with {each} each"
+    return f"The trainer asks for {settings.num_reserved} worker(s) with {each} each"
 
 
 def _amounts(resources: Mapping[str, float]) -> str:

@@ -132,35 +132,22 @@ def test_the_users_own_ddp_wrapper_works_again_after_an_exception(make_trainer):
     assert_same(trainer.get_model().state_dict(), plain.model.state_dict(), atol=1e-5)
 
 
-@pytest.mark.parametrize(
-    ("fault", "message", "sync"),
-    [
-        (lambda: os.kill(os.getpid(), signal.SIGKILL), "Worker 1 died", "shared_memory"),
-        (lambda: time.sleep(600), "Worker 1 has stalled", "ddp"),
-    ],
-    ids=["death", "stall"],
-)
-def test_a_lost_worker_is_named_and_the_next_call_replaces_it(make_trainer, fault, message, sync):
-    trainer = make_trainer(training_operator_cls=Faulty, num_workers=2, timeout_s=8, **SYNCS[sync])
-    with pytest.raises(WorkerError, match=message) as caught:
-        trainer.train(info={"fault": fault, "when": "before"})
-    assert caught.value.rank == 1
-    assert trainer.train()["batch_count"] == 9 - 3
-    plain = PlainLoop()
-    plain.train()
-    assert_trained_like(trainer, plain.model)
-
-
-def test_the_weights_outlive_rank_0_but_not_all_workers(make_trainer):
+def test_the_weights_outlive_rank_0_but_not_all_workers(make_trainer, tmp_path):
     trainer, plain = make_trainer(num_workers=2), PlainLoop()
     trainer.train()
     plain.train()
     first, second = trainer.apply_all_workers(os.getpid)
     os.kill(first, signal.SIGKILL)
     assert_same(trainer.state_dict()["models"][0], plain.model.state_dict(), atol=1e-5)
+    trainer.save(tmp_path / "run.pt")
     os.kill(second, signal.SIGKILL)
-    with pytest.raises(RunError, match="All workers have died"):
+    with pytest.raises(RunError, match=r"All workers have died.*since step 9.*run\.pt is lost"):
         trainer.train()
+    with pytest.raises(RunError, match="All workers have died"):
+        trainer.state_dict()
+    trainer.load(tmp_path / "run.pt")
+    trainer.train(), plain.train()
+    assert_trained_like(trainer, plain.model)
 
 
 def test_an_exception_that_cannot_be_unpickled_is_still_reported(make_trainer):
@@ -205,7 +192,7 @@ def failure(rank, kind, is_first=False):
     ],
 )
 def test_the_cause_is_blamed_and_not_who_waited(failures, silent, culprit):
-    assert blame(failures, silent, timeout_s=1).rank == culprit
+    assert blame(failures, dict.fromkeys(silent, ""), timeout_s=1).rank == culprit
 
 
 def test_a_survivor_that_is_still_busy_is_waited_for(make_trainer, monkeypatch):

@@ -64,7 +64,8 @@ assert not ray.is_initialized() and "RAY_USAGE_STATS_ENABLED" not in os.environ
 _, left = psutil.wait_procs(family[1:], timeout=10)
 print([p.cmdline() for p in left], set(os.listdir("/dev/shm")) - shared_before)
 """
-    assert run_python("-c", script).splitlines()[-1] == "[] set()"
+    output = run_python("-c", script)
+    assert output.splitlines()[-1] == "[] set()" and "died" not in output
 
 
 def test_it_joins_the_ray_at_ray_address_and_its_workers_end_at_exit(cluster):

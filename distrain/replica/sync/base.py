@@ -14,7 +14,8 @@ from distrain.errors import RunError
 from distrain.replica.peers import blame_peers
 from distrain.replica.site import Site
 
-_HEADER = struct.Struct("<cqd")  # what the worker is doing, its step, its count
+_HEADER = struct.Struct("<cqd?I")  # what a worker does, its step, count, wish to stop, note size
+_NOTE_BYTES = 512  # gloo needs messages of one length; a longer note takes a second round
 _DOINGS = {
     b"g": "runs backward in",
     b"d": "runs self.backward in",
@@ -44,7 +45,7 @@ class GradientSync:
         """Sync gradients that were made while paused."""
 
     def share(self, tensors: Sequence[Tensor], source: int) -> None:
-        """Overwrite flat tensors with those of the worker ``source``."""
+        """Overwrite flat tensors with those of the worker ``source``, and exchange the ledger."""
 
     def finish(self) -> None:
         """Check that all workers end their call at the same step."""
@@ -89,8 +90,7 @@ class HookedSync(GradientSync):
             self._reduce_touched()
 
     def share(self, tensors: Sequence[Tensor], source: int) -> None:
-        if tensors:
-            self._meet(b"b")
+        self._meet(b"b")
         for tensor in tensors:
             self._broadcast(tensor, source)
 
@@ -171,10 +171,13 @@ class HookedSync(GradientSync):
 
     def _meet(self, doing: bytes, kinds: bytes = b"") -> tuple[list[float], list[bytes]]:
         """Check that all workers do the same, and return their weights and ``kinds``."""
-        header = _HEADER.pack(doing, self._step, self._count)
-        messages = self._exchange(header + kinds.ljust(len(self._parameters), b"\0"))
-        headers = [_HEADER.unpack_from(message) for message in messages]
-        for rank, (other_doing, other_step, _) in enumerate(headers):
+        ledger, num_parameters = self._site.ledger, len(self._parameters)
+        note = ledger.outgoing()
+        header = _HEADER.pack(doing, self._step, self._count, ledger.wants_stop, len(note))
+        body = kinds.ljust(num_parameters, b"\0") + note[:_NOTE_BYTES].ljust(_NOTE_BYTES, b"\0")
+        messages = self._exchange(header + body)
+        doings, steps, counts, wishes, sizes = zip(*map(_HEADER.unpack_from, messages), strict=True)
+        for rank, (other_doing, other_step) in enumerate(zip(doings, steps, strict=True)):
             if (other_doing, other_step) != (doing, self._step):
                 raise RunError(
                     f"The workers are out of step: worker {self._site.peers.rank} "
@@ -182,8 +185,12 @@ class HookedSync(GradientSync):
                     f"{_DOINGS[other_doing]} step {other_step}. Every worker must take the same "
                     "batches, and run backward equally often in each."
                 )
-        weights = weigh([count for _, _, count in headers], self._is_sum)
-        return weights, [message[_HEADER.size :] for message in messages]
+        if max(sizes) > _NOTE_BYTES:
+            notes = self._site.peers.gather(note)
+        else:
+            notes = [m[-_NOTE_BYTES:][:size] for m, size in zip(messages, sizes, strict=True)]
+        ledger.receive(notes, any(wishes))
+        return weigh(counts, self._is_sum), [m[_HEADER.size : -_NOTE_BYTES] for m in messages]
 
 
 def weigh(counts: Sequence[float], is_sum: bool) -> list[float]:

@@ -72,12 +72,15 @@ class Links:
         """Pass rank 0's open file to the others."""
         if descriptor is None:
             self._wait(0, self._sockets[0])
-            received = socket.recv_fds(self._sockets[0], 1, 1)[1]
+            received = []
+            with contextlib.suppress(ConnectionError):
+                received = socket.recv_fds(self._sockets[0], 1, 1)[1]
             if not received:
                 raise PeerError("Worker 0 has left.")
             return received[0]
         for link in self._sockets.values():
-            socket.send_fds(link, [b"."], [descriptor])
+            with contextlib.suppress(ConnectionError):  # the next exchange will tell
+                socket.send_fds(link, [b"."], [descriptor])
         return descriptor
 
     def close(self) -> None:

@@ -1,0 +1,46 @@
+"""Turn Ctrl-C and SIGTERM into a request that is honoured at a step boundary."""
+
+import os
+import signal
+import threading
+from typing import Any, NoReturn, Self
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+class Interrupts:
+    """Holds back the first signal while the block runs. A second takes effect at once."""
+
+    def __init__(self) -> None:
+        self.received: int | None = None
+        self._handlers: dict[int, Any] = {}
+        self._pid = os.getpid()
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            # None is a handler that Python has not set, and so could not put back.
+            taken = [s for s in _SIGNALS if signal.getsignal(s) not in (signal.SIG_IGN, None)]
+            self._handlers = {number: signal.signal(number, self._hold) for number in taken}
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        for number, handler in self._handlers.items():
+            signal.signal(number, handler)
+        if self.received is not None and error_type is None:
+            _end(self.received)
+
+    def _hold(self, number: int, _: object) -> None:
+        if os.getpid() != self._pid:  # a loader process, which must live to the step's end
+            return
+        if self.received is not None:
+            _end(number)
+        self.received = number
+        os.write(2, _NOTICE)  # print is not safe in a handler
+
+
+_NOTICE = b"\nStopping after this step. Interrupt again to stop at once.\n"
+
+
+def _end(number: int) -> NoReturn:
+    # An exception, so that `with` blocks and exit handlers end the workers.
+    raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
