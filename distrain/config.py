@@ -11,7 +11,7 @@ Config = dict[str, Any]
 Key = tuple[Any, ...]  # a path into a nested config
 
 _UNSAVED = "<not saved> "
-_MISSING = object()
+MISSING = object()
 
 
 def copy_config(value: Any) -> Any:
@@ -34,15 +34,40 @@ def merge(base: Config, changes: Mapping[str, Any]) -> Config:
     return merged
 
 
+def value_at(config: Any, key: Key, default: Any = None) -> Any:
+    for name in key:
+        if not isinstance(config, dict) or name not in config:
+            return default
+        config = config[name]
+    return config
+
+
+def with_values(config: Config, values: Mapping[Key, Any]) -> Config:
+    """A copy with these values at these paths. Unlike a merge, it replaces a dict."""
+    config = copy_config(config)
+    for (*parents, name), value in values.items():
+        section = config
+        for parent in parents:
+            if section.get(parent) is None:
+                section[parent] = {}
+            section = section[parent]
+        section[name] = copy_config(value)
+        if value is MISSING:
+            del section[name]
+    return config
+
+
+def nested(values: Mapping[Key, Any]) -> Config:
+    return with_values({}, values)
+
+
 def changed_keys(old: Any, new: Any, path: Key = ()) -> set[Key]:
     """The paths at which two configs differ."""
     if isinstance(old, dict) and isinstance(new, dict):
         return {
             changed
             for key in old.keys() | new.keys()
-            for changed in changed_keys(
-                old.get(key, _MISSING), new.get(key, _MISSING), (*path, key)
-            )
+            for changed in changed_keys(old.get(key, MISSING), new.get(key, MISSING), (*path, key))
         }
     return set() if same(old, new) else {path}
 
@@ -71,8 +96,12 @@ def overlapping(keys: Iterable[Key], others: Iterable[Key]) -> set[Key]:
     return {key for key in keys if any(key[: len(other)] == other[: len(key)] for other in others)}
 
 
+def dotted(key: Key) -> str:
+    return ".".join(map(str, key))
+
+
 def name_keys(keys: Iterable[Key]) -> str:
-    return ", ".join(sorted("`" + ".".join(map(str, key)) + "`" for key in keys))
+    return ", ".join(sorted(f"`{dotted(key)}`" for key in keys))
 
 
 def to_storable(value: Any) -> Any:

@@ -1,5 +1,9 @@
 """The errors that distrain raises."""
 
+import difflib
+import importlib.util
+from collections.abc import Iterable
+
 
 class DistrainError(Exception):
     """The base of every error that distrain raises."""
@@ -27,3 +31,17 @@ class WorkerError(RunError):
     def __init__(self, message: str, rank: int | None = None) -> None:
         super().__init__(message)
         self.rank = rank
+
+
+def did_you_mean(
+    name: str, known: Iterable[str], question: str = "Did you mean", cutoff: float = 0.6
+) -> str:
+    """A sentence to append that names the nearest of ``known``, or nothing."""
+    by_lower = {candidate.lower(): candidate for candidate in known}
+    close = difflib.get_close_matches(name.lower()[:200], by_lower, n=1, cutoff=cutoff)
+    return f" {question} `{by_lower[close[0]]}`?" if close else ""
+
+
+def require(module: str, feature: str, extra: str) -> None:
+    if importlib.util.find_spec(module) is None:
+        raise ArgumentError(f"{feature} needs {module}. Run: pip install 'distrain[{extra}]'")

@@ -235,7 +235,7 @@ class Fit:
             )
 
     def _status(self) -> Status:
-        return self._trainer._workers.call_leader(Replica.status)
+        return self._trainer._status()
 
 
 def run_id_of(state: Any) -> str | None:

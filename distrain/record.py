@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from distrain.errors import ArgumentError
+from distrain.errors import ArgumentError, did_you_mean
 from distrain.results import Result
 
 
@@ -22,8 +22,7 @@ class Record:
     def is_broken_by(self, result: Result) -> bool:
         """Take in the next epoch. NaN breaks no record."""
         if not isinstance(result.get(self._metric), int | float):
-            known = ", ".join(name for name, v in result.items() if isinstance(v, int | float))
-            raise ArgumentError(f"The results have no metric `{self._metric}`. They have {known}.")
+            raise unknown_metric(self._metric, result)
         value = self._sign * result[self._metric]
         if value < self._best - self._margin:
             self._best, self.num_epochs_since = value, 0
@@ -35,3 +34,11 @@ class Record:
 def check_mode(mode: str) -> None:
     if mode not in ("min", "max"):
         raise ArgumentError(f'mode must be "min" or "max", not {mode!r}.')
+
+
+def unknown_metric(metric: str, result: Result) -> ArgumentError:
+    known = [name for name, value in result.items() if isinstance(value, int | float)]
+    hint = did_you_mean(metric, known)
+    return ArgumentError(
+        f"The results have no metric `{metric}`. They have {', '.join(known)}.{hint}"
+    )

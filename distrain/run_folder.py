@@ -38,7 +38,7 @@ class RunFolder:
         """Drop what was logged after the checkpoint, since those steps are about to run again."""
         from tensorboardX import SummaryWriter  # takes a while to import
 
-        _replace(self._metrics, map(_line, history))
+        _replace(self._metrics, map(json_line, history))
         if self._scalars.exists():
             with self._scalars.open() as lines:
                 _replace(self._scalars, (line for line in lines if _is_up_to(line, step)))
@@ -46,7 +46,7 @@ class RunFolder:
 
     def log_epoch(self, result: Result) -> None:
         with self._metrics.open("a") as file:
-            file.write(_line(result))
+            file.write(json_line(result))
         for name, value in result.items():
             if isinstance(value, int | float) and name != "global_step":
                 self._board.add_scalar(name, value, result["global_step"])
@@ -58,7 +58,7 @@ class RunFolder:
                 self._board.add_images(name, value, step)
             else:
                 self._board.add_scalar(name, value, step)
-                lines.append(_line({"name": name, "global_step": step, "value": value}))
+                lines.append(json_line({"name": name, "global_step": step, "value": value}))
         if lines:
             with self._scalars.open("a") as file:
                 file.writelines(lines)
@@ -101,7 +101,7 @@ def as_plain_data(value: Any) -> Any:
     return value if isinstance(value, int | float | str | None) else repr(value)
 
 
-def _line(record: Result) -> str:
+def json_line(record: Result) -> str:
     return json.dumps(_finite(record), allow_nan=False) + "\n"
 
 

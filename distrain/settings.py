@@ -1,6 +1,5 @@
 """The trainer's keywords, checked once and then passed around as one object."""
 
-import difflib
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
@@ -11,7 +10,7 @@ import torch
 
 from distrain.config import Config, copy_config
 from distrain.constants import BATCH_SIZE
-from distrain.errors import ArgumentError
+from distrain.errors import ArgumentError, did_you_mean
 
 Creator = Callable[..., Any]
 
@@ -80,9 +79,8 @@ class Settings:
                 'Pass precision="fp16" or precision="bf16" instead.'
             )
         for name in given.keys() - known:
-            close = difflib.get_close_matches(name, [*known, "config"], n=1)
-            hint = f"Did you mean `{close[0]}`?" if close else "Values for creators go in `config`."
-            raise ArgumentError(f"TorchTrainer has no keyword `{name}`. {hint}")
+            hint = did_you_mean(name, [*known, "config"]) or " Values for creators go in `config`."
+            raise ArgumentError(f"TorchTrainer has no keyword `{name}`.{hint}")
         arguments: dict[str, Any] = dict.fromkeys(_REQUIRED) | given
         return cls(**arguments)
 

@@ -20,7 +20,7 @@ from distrain.progress import ProgressBar, Watcher, is_interactive
 from distrain.replica.creators import check_signature
 from distrain.replica.models import rebuilt
 from distrain.replica.randomness import draw_seed
-from distrain.replica.replica import Replica
+from distrain.replica.replica import Replica, Status
 from distrain.replica.state import check_format, snapshot
 from distrain.results import Result, join_calls, join_workers
 from distrain.run_folder import RunFolder
@@ -275,11 +275,11 @@ class TorchTrainer:
     def _new_seed(self) -> int:
         return draw_seed() if self._settings.seed is None else int(self._settings.seed)
 
-    def _load(self, command: Callable[..., T], state: Any, source: PathLike) -> T:
+    def _load(self, command: Callable[..., T], state: Any, source: PathLike, *args: Any) -> T:
         workers = self._workers
         try:
             check_format(state)
-            result = Retries(workers).repeat(command, dict(state))[0]
+            result = Retries(workers).repeat(command, dict(state), *args)[0]
         except CheckpointError as error:
             raise CheckpointError(f"Cannot load {source}. {error}") from error.__cause__
         self._run_id = run_id_of(state)
@@ -304,8 +304,11 @@ class TorchTrainer:
         )
         return result
 
+    def _status(self) -> Status:
+        return self._workers.call_leader(Replica.status)
+
     def _warn_of_unstepped_scheduler(self, where: str) -> None:
-        if self._workers.call_leader(Replica.status).has_unstepped_scheduler:
+        if self._status().has_unstepped_scheduler:
             warnings.warn(
                 f"A manual or plateau scheduler has not been stepped. Call "
                 f"trainer.update_scheduler in {where}.",
@@ -325,9 +328,18 @@ class TorchTrainer:
         self._config, self._has_validation = config, facts.has_validation
         self._prepare_to_start_over()
 
-    def _load_under_config(self, path: PathLike) -> set[Key]:
-        """Load what was learned, keep the live config's settings, and return those that differ."""
-        return self._load(Replica.load_under_config, checkpoint.read(path), path)
+    def _load_under_config(self, state: Any, source: PathLike, config: Config | None) -> set[Key]:
+        """Load what was learned, under the live config or a new trial's. Return what differs."""
+        stale = None
+        if config is None:
+            config = self._config
+        else:
+            config = self._settings.checked_config(config)
+            stale = changed_keys(self._config, config)
+        mutated = self._load(Replica.load_under_config, state, source, config, stale)
+        self._config, self._seed = config, state["seed"]
+        self._workers.keep_warm(config, self._seed)
+        return mutated
 
     def _unread(self, keys: set[Key]) -> set[Key]:
         return keys and set.intersection(*Retries(self._workers).repeat(Replica.unread, keys))

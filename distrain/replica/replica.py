@@ -10,7 +10,18 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from distrain.config import Config, Key, changed_keys, merge, name_keys, overlapping, to_storable
+from distrain.config import (
+    MISSING,
+    Config,
+    Key,
+    changed_keys,
+    merge,
+    name_keys,
+    nested,
+    overlapping,
+    to_storable,
+    value_at,
+)
 from distrain.errors import ArgumentError
 from distrain.progress import Watcher
 from distrain.replica.accumulation import made_whole
@@ -32,6 +43,7 @@ from distrain.replica.run import Run
 from distrain.replica.site import Site
 from distrain.replica.state import State, accumulation_of, capture, origin_of, restore, snapshot
 from distrain.replica.timers import Timers
+from distrain.replica.watch import unwatched
 from distrain.results import Result
 from distrain.settings import Settings
 
@@ -48,6 +60,13 @@ class Status(NamedTuple):
     batches_per_epoch: int | None
     has_unstepped_scheduler: bool
     is_divisible: bool
+
+    @property
+    def progress(self) -> float:
+        """The epochs done. A loader without a length is taken to be as long as it has been."""
+        epoch, batch = self.position.epoch, self.position.batch
+        length = self.batches_per_epoch or (epoch and (self.position.global_step - batch) / epoch)
+        return epoch + (batch / max(length, batch + 1) if length else 0.0)
 
 
 class Replica:
@@ -146,17 +165,39 @@ class Replica:
                 restore(run, state)
         self._origin = state["origin"]
 
-    def load_under_config(self, state: State) -> set[Key]:
-        """Load, but take the settings from the live config. Return the keys that differ."""
-        changed = changed_keys(state["origin"]["config"], to_storable(self.run.config))
-        if changed:
-            self._carry_over(made_whole(state), self.run.config, set())
-        else:
+    def load_under_config(self, state: State, config: Config, stale: set[Key] | None) -> set[Key]:
+        """Load, but take the settings from ``config``. Return the keys in which the state differs.
+
+        ``stale`` is None if the live run was built for this trial, else the keys it differs in.
+        """
+        mutated = changed_keys(state["origin"]["config"], to_storable(config))
+        if stale is None and not mutated:
             self.load(state)
-        return changed
+            return mutated
+        state = made_whole(state)
+        with self._replacing(config, state["seed"], stale or set()) as run:
+            if mutated:
+                state = carry_over(state, run, merge(config, run.loaders.written), set())
+            restore(run, state)
+        self._origin = state["origin"]
+        return mutated
+
+    def written_config(self) -> Config:
+        """What the creators and the operator have put into their config. Needs no other worker."""
+        held = unwatched(getattr(self.run.operator, "config", {}))
+        values = {key: value_at(held, key, MISSING) for key in changed_keys(self.run.config, held)}
+        written: Config = to_storable(
+            nested({k: v for k, v in values.items() if k and v is not MISSING})
+        )
+        return written
 
     def reconfigure(self, config: Config, changed: set[Key]) -> None:
-        self._carry_over(self.state_dict(), config, changed)
+        state, known = self.state_dict(), merge(self.run.config, self.run.loaders.written)
+        with self._replacing(config, state["seed"], changed) as run:
+            state = carry_over(state, run, known, changed)
+            restore(run, state)
+            self._refuse_unused(run, changed)
+        self._origin = state["origin"]
 
     def unread(self, keys: set[Key]) -> set[Key]:
         """Those of ``keys`` that no creator or operator has read so far."""
@@ -258,14 +299,6 @@ class Replica:
         except BaseException:
             restore(self.run, before)
             raise
-
-    def _carry_over(self, state: State, config: Config, changed: set[Key]) -> None:
-        known = merge(self.run.config, self.run.loaders.written)
-        with self._replacing(config, state["seed"], changed) as run:
-            state = carry_over(state, run, known, changed)
-            restore(run, state)
-            self._refuse_unused(run, changed)
-        self._origin = state["origin"]
 
     def _refuse_unused(self, run: Run, changed: set[Key]) -> None:
         keys_read = set().union(*self.site.peers.gather(run.keys_read))

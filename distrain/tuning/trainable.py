@@ -4,28 +4,32 @@ import os
 import uuid
 import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any, ClassVar
 
 import ray
 from ray import tune
 
-from distrain.config import Config, Key, merge, name_keys
+from distrain import checkpoint
+from distrain.config import Config, Key, merge, name_keys, to_storable
 from distrain.constants import BATCH_COUNT
 from distrain.errors import ArgumentError, ResourceError
 from distrain.meters import to_plain
 from distrain.replica.creators import check_signature
+from distrain.replica.replica import Replica
 from distrain.results import Result, join_calls, join_validation
 from distrain.settings import Settings, check_count
 from distrain.trainer import TorchTrainer, checked_settings
+from distrain.tuning.schedule import CHECKPOINT_FILE, Stage
 from distrain.workers import placement
 from distrain.workers.group import TrialSlot, trial_slot
-from distrain.workers.member import Surroundings
+from distrain.workers.retries import whole_state
 from distrain.workers.shipping import Packed, pack, unpack
+from distrain.workers.surroundings import Surroundings
 
 TuneStep = Callable[[TorchTrainer, dict[str, Any]], Result]
 
-CHECKPOINT_FILE = "checkpoint.pt"
+WRITTEN_CONFIG = "written_config"
 _MAX_EMBEDDED_BYTES = 5 * 2**20  # Tune copies a trainable's class for every trial
 
 
@@ -35,12 +39,16 @@ class _Recipe:
     keywords: dict[str, Any]
     override_tune_step: TuneStep | None
     steps_per_iteration: int | None
+    after_epoch: Callable[[TorchTrainer, Result], Any] | None
 
 
 class TorchTrainable(tune.Trainable):
     """One iteration trains for an epoch or ``steps_per_iteration`` batches, then validates."""
 
-    trainer: TorchTrainer
+    _trainer: TorchTrainer
+    _stages: list[Stage]
+    _unconfirmed: set[Key]  # mutated, and not yet known to be read
+    _next_config: Config | None = None  # from a reset that has not been carried out yet
 
     # The recipe stays pickled until the script's import paths are in place.
     _packed_recipe: ClassVar[bytes] = b""
@@ -55,10 +63,21 @@ class TorchTrainable(tune.Trainable):
             placement.check_capacity(cls._demand, bundle, cls._demand.timeout_s is not None)
         return tune.PlacementGroupFactory([bundle] * cls._demand.num_reserved, strategy="PACK")
 
+    @property
+    def trainer(self) -> TorchTrainer:
+        if self._next_config is not None:
+            self._trainer._start_over(self._next_config)
+            self._next_config = None
+        return self._trainer
+
+    @trainer.setter
+    def trainer(self, trainer: TorchTrainer) -> None:
+        self._trainer, self._next_config = trainer, None
+
     def setup(self, config: Config, **stored: bytes) -> None:
         self._surroundings.enter()
         self._recipe: _Recipe = unpack(Packed(next(iter(stored.values()), self._packed_recipe)))
-        self._unconfirmed: set[Key] = set()
+        self._begin(config)
         keywords = {"use_tqdm": False, **self._recipe.keywords, "config": self._merged(config)}
         token = trial_slot.set(self._slot())
         try:
@@ -77,27 +96,46 @@ class TorchTrainable(tune.Trainable):
                     f"override_tune_step must return a dict, not {type(result).__name__}."
                 )
         self._confirm_mutations()
-        plain: Result = to_plain(dict(result))
+        status = self.trainer._status()
+        added: Result = {"progress": status.progress}
+        if written := self.trainer._workers.call_leader(Replica.written_config):
+            added[WRITTEN_CONFIG] = written
+        plain: Result = to_plain(added | dict(result))
         return plain
 
     def save_checkpoint(self, checkpoint_dir: str) -> None:
-        self.trainer.save(os.path.join(checkpoint_dir, CHECKPOINT_FILE))
+        state = whole_state(self.trainer._workers) | {"stages": list(map(asdict, self._stages))}
+        checkpoint.write(state, os.path.join(checkpoint_dir, CHECKPOINT_FILE))
 
-    def load_checkpoint(self, checkpoint: Any) -> None:
+    def load_checkpoint(self, folder: Any) -> None:
+        path = os.path.join(folder, CHECKPOINT_FILE)
+        state = checkpoint.read(path)
         # Tune does not say whether this is an exploit. The configs do.
-        path = os.path.join(checkpoint, CHECKPOINT_FILE)
-        self._unconfirmed = self.trainer._load_under_config(path)
+        self._unconfirmed = self._trainer._load_under_config(state, path, self._next_config)
+        self._next_config = None
+        status, own = self._trainer._status(), self._stages[-1].config
+        stages = [Stage(**stage) for stage in state.get("stages", ())] or self._stages[:1]
+        if self._unconfirmed:
+            step = status.position.global_step
+            stages = [stage for stage in stages if stage.global_step < step]
+            stages.append(Stage(step, status.progress, own))
+        self._stages = stages
 
     def reset_config(self, new_config: Config) -> bool:
-        # The new trial may be unrelated to the last. If it is not, a restore follows.
+        # If the new trial is related to some other, a restore follows. Starting over is put off
+        # until the trainer is needed, as it would draw another seed and may load the data again.
         self._surroundings.enter()
-        self.trainer._start_over(self._merged(new_config))
-        self._unconfirmed = set()
+        self._next_config = self._merged(new_config)
+        self._begin(new_config)
         return True
 
     def cleanup(self) -> None:
-        if hasattr(self, "trainer"):
-            self.trainer.shutdown()
+        if hasattr(self, "_trainer"):
+            self._trainer.shutdown()
+
+    def _begin(self, config: Config) -> None:
+        self._unconfirmed = set()
+        self._stages = [Stage(0, 0.0, to_storable(config))]
 
     def _merged(self, config: Config) -> Config:
         return merge(dict(self._recipe.keywords.get("config") or {}), config)
@@ -126,8 +164,13 @@ class TorchTrainable(tune.Trainable):
         result = join_calls(results)
         if self.trainer._has_validation:
             result = join_validation(result, self.trainer.validate())
+        if self._recipe.after_epoch is not None:
+            own = self._recipe.after_epoch(self.trainer, result)
+            result |= own if isinstance(own, dict) else {}
         if self.iteration == 1:  # by now a subclass has had its chance
-            self.trainer._warn_of_unstepped_scheduler("override_tune_step")
+            self.trainer._warn_of_unstepped_scheduler(
+                "override_tune_step, or a sweep's after_epoch"
+            )
         return result
 
     def _confirm_mutations(self) -> None:
@@ -141,7 +184,7 @@ class TorchTrainable(tune.Trainable):
             "TrainingOperator.setup."
         )
         has_own_step = any("step" in vars(kind) for kind in _subclasses_of(type(self)))
-        if self._recipe.override_tune_step is None and not has_own_step:
+        if not (self._recipe.override_tune_step or self._recipe.after_epoch or has_own_step):
             raise ArgumentError(message)
         warnings.warn(message, stacklevel=1)  # the user's own step may read it unseen
 
@@ -151,6 +194,8 @@ def make_trainable(
     keywords: dict[str, Any],
     override_tune_step: TuneStep | None,
     steps_per_iteration: int | None,
+    base: type[TorchTrainable] = TorchTrainable,
+    after_epoch: Callable[[TorchTrainer, Result], Any] | None = None,
 ) -> Any:
     settings = checked_settings(keywords)
     if settings.min_workers < settings.max_workers:
@@ -166,7 +211,7 @@ def make_trainable(
         check_signature("override_tune_step", override_tune_step, ["trainer", "info"])
     if steps_per_iteration is not None:
         check_count("steps_per_iteration", steps_per_iteration, 1)
-    recipe = _Recipe(trainer_cls, keywords, override_tune_step, steps_per_iteration)
+    recipe = _Recipe(trainer_cls, keywords, override_tune_step, steps_per_iteration, after_epoch)
     packed = pack(recipe, keywords | {"override_tune_step": override_tune_step}).data
     is_small = len(packed) <= _MAX_EMBEDDED_BYTES
     attributes = {
@@ -174,7 +219,7 @@ def make_trainable(
         "_surroundings": Surroundings.here(),
         "_demand": _without_user_code(settings),
     }
-    trainable = type("TorchTrainable", (TorchTrainable,), attributes)
+    trainable = type("TorchTrainable", (base,), attributes)
     # Tune files these values under the class's name and the keyword, so that must be unique.
     return trainable if is_small else tune.with_parameters(trainable, **{uuid.uuid4().hex: packed})
 

@@ -6,7 +6,7 @@ import threading
 import traceback
 import uuid
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import psutil
@@ -21,25 +21,9 @@ from distrain.settings import Settings
 from distrain.workers.failures import Failure
 from distrain.workers.process import prepare_process
 from distrain.workers.shipping import Packed, can_pack, dumps, unpack
+from distrain.workers.surroundings import Surroundings
 
 _GLOO_INTERFACE = "GLOO_SOCKET_IFNAME"
-
-
-@dataclass(frozen=True)
-class Surroundings:
-    """What lets a relative path or a local module mean the same on a worker as in the script."""
-
-    directory: str
-    import_paths: tuple[str, ...]
-
-    @classmethod
-    def here(cls) -> "Surroundings":
-        return cls(os.getcwd(), tuple(map(os.path.abspath, sys.path)))
-
-    def enter(self) -> None:
-        if os.path.isdir(self.directory):
-            os.chdir(self.directory)
-        sys.path += [path for path in self.import_paths if path not in sys.path]
 
 
 class Whereabouts(NamedTuple):

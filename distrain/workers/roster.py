@@ -19,9 +19,10 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from distrain.config import Config
 from distrain.settings import Settings
 from distrain.workers.failures import Failure, Kind
-from distrain.workers.member import Actor, Member, Surroundings, Whereabouts
+from distrain.workers.member import Actor, Member, Whereabouts
 from distrain.workers.placement import Bundle
 from distrain.workers.shipping import pack, unpack
+from distrain.workers.surroundings import Surroundings
 
 _EXIT_WAIT_S = 2.0
 _MAX_FAILED_STARTS = 5

@@ -1,12 +1,14 @@
 """Join a Ray cluster, or start a private one that ends with its last trainer."""
 
 import logging
+import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import ray
 from ray._private import ray_constants
+from ray._private.utils import get_num_cpus
 
 from distrain.errors import ResourceError
 
@@ -18,12 +20,12 @@ _users_of_own_ray: dict[tuple[str, str], int] = {}
 class Lease:
     """One trainer's hold on a Ray session."""
 
-    def __init__(self) -> None:
+    def __init__(self, address: str | None = None, min_cpus: float = 0) -> None:
         if not ray.is_initialized():
-            if os.environ.get("RAY_ADDRESS"):
-                _join(os.environ["RAY_ADDRESS"])
+            if address := address or os.environ.get("RAY_ADDRESS"):
+                _join(address)
             else:
-                _start()
+                _start(min_cpus)
                 _users_of_own_ray[_session()] = 0
         self._session = _session()
         self.is_own = self._session in _users_of_own_ray
@@ -53,12 +55,13 @@ def _join(address: str) -> None:
     try:
         ray.init(address)
     except (ConnectionError, ValueError) as error:
-        raise ResourceError(f"Cannot join the Ray at RAY_ADDRESS={address}: {error}") from error
+        raise ResourceError(f"Cannot join the Ray at {address}: {error}") from error
 
 
-def _start() -> None:
+def _start(min_cpus: float) -> None:
+    num_cpus = math.ceil(min_cpus) if min_cpus > get_num_cpus() else None
     with _loopback_only():
-        ray.init("local", include_dashboard=False, logging_level=logging.WARNING)
+        ray.init("local", num_cpus=num_cpus, include_dashboard=False, logging_level=logging.WARNING)
 
 
 @contextmanager

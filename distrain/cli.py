@@ -1,0 +1,142 @@
+"""The ``distrain`` command."""
+
+import argparse
+import json
+import sys
+import traceback
+from collections.abc import Sequence
+from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from distrain.errors import ArgumentError, DistrainError
+
+BAD_INPUT, FAILED, INTERRUPTED = 2, 1, 130
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(arguments)
+    try:
+        status: int = args.run(args)
+    except DistrainError as error:
+        return _complain(error)
+    except KeyboardInterrupt:
+        print("distrain: interrupted. Add --resume to go on.", file=sys.stderr)
+        return INTERRUPTED
+    return status
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("distrain", description="From a sweep file to the best model.")
+    parser.add_argument("--version", action="version", version=f"distrain {version('distrain')}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, run: Any, text: str) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=text, description=text, allow_abbrev=False)
+        added.set_defaults(run=run)
+        return added
+
+    train = command("train", _train, "train the file's config, with no search")
+    tune = command("tune", _tune, "run one or several sweeps")
+    report = command("report", _report, "write best/, trials.csv and report.html, with no training")
+    evaluate = command("eval", _evaluate, "score the best weights on the validation data")
+    train.add_argument("file", metavar="FILE")
+    train.add_argument("--schedule", metavar="JSON", help="replay a sweep's best/schedule.json")
+    tune.add_argument("files", metavar="FILE", nargs="+")
+    pairs: dict[str, Any] = {"type": _pair, "action": "append", "default": []}
+    tune.add_argument("--space", metavar="KEY=SAMPLER", help="as in lr='uniform(0,1)'", **pairs)
+    tune.add_argument("--scheduler", help="none, pbt, pb2, asha, hyperband or median")
+    tune.add_argument("--samples", type=int, metavar="N", help="draws for each point of the grid")
+    tune.add_argument("--max-concurrent", type=int, metavar="N", help="trials at a time")
+    for each in (train, tune, evaluate):
+        each.add_argument("--set", metavar="KEY=VALUE", help="change a key of the config", **pairs)
+    for each in (train, tune):
+        each.add_argument("--out", metavar="DIR", help="default: runs/ and the file's name")
+        each.add_argument("--seed", type=int, metavar="N")
+        each.add_argument("--address", help="of a Ray cluster; default: start a private one")
+        each.add_argument("--resume", action="store_true", help="go on with the run in DIR")
+        each.add_argument("--overwrite", action="store_true", help="replace the run in DIR")
+    for each in (report, evaluate):
+        each.add_argument("folder", metavar="DIR")
+    return parser
+
+
+# Each command imports for itself, so that --help does not wait for Ray.
+
+
+def _train(args: argparse.Namespace) -> int:
+    from distrain.tuning.schedule import Schedule
+    from distrain.tuning.sweeps.commands import Job
+
+    spec = _spec(args.file, args)
+    schedule = Schedule.load(args.schedule) if args.schedule else None
+    if schedule is not None:
+        spec = replace(spec, seed=schedule.seed, config=schedule.first_config(spec.config))
+    Job(spec, "train", args.out, args.resume, args.overwrite).train(schedule, args.address)
+    return 0
+
+
+def _tune(args: argparse.Namespace) -> int:
+    from distrain.tuning.sweeps.commands import Job
+
+    jobs: dict[Path, Job] = {}
+    for file in args.files:
+        spec = _spec(file, args)
+        out = Path(args.out, spec.name) if args.out and len(args.files) > 1 else args.out
+        job = Job(spec, "tune", out, args.resume, args.overwrite)
+        if jobs.setdefault(job.folder.path, job) is not job:
+            raise ArgumentError(f"Two files would both write to {job.folder.path}. Rename one.")
+    status = 0
+    for job in jobs.values():
+        try:
+            job.tune(args.max_concurrent, args.address)
+        except DistrainError as error:  # the other sweeps still run
+            status = max(status, _complain(error))
+    return status
+
+
+def _report(args: argparse.Namespace) -> int:
+    from distrain.tuning.sweeps.commands import report
+
+    report(args.folder)
+    return 0
+
+
+def _evaluate(args: argparse.Namespace) -> int:
+    from distrain.run_folder import as_plain_data, json_line
+    from distrain.tuning.sweeps.commands import evaluate
+
+    result = evaluate(args.folder, dict(_parsed(args.set)))
+    print(json.dumps(json.loads(json_line(as_plain_data(result))), indent=2))
+    return 0
+
+
+def _spec(file: str, args: argparse.Namespace) -> Any:
+    from distrain.tuning.sweeps import spec
+
+    flags = {name: getattr(args, name, None) for name in ("scheduler", "samples", "seed")}
+    changes = {name: value for name, value in flags.items() if value is not None}
+    space = dict(_parsed(getattr(args, "space", [])))
+    return spec.load(file, changes | {"space": space}, _parsed(args.set))
+
+
+def _pair(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not equals or not key.strip():
+        raise argparse.ArgumentTypeError(f"expected key=value, not {text!r}")
+    return key.strip(), value.strip()
+
+
+def _parsed(pairs: list[tuple[str, str]]) -> list[tuple[str, Any]]:
+    from distrain.tuning.sweeps.documents import parse_value
+
+    return [(key, parse_value(value)) for key, value in pairs]
+
+
+def _complain(error: DistrainError) -> int:
+    cause = error.__cause__
+    if cause is not None and "raised" in str(error):  # the user's own code: show them where
+        traceback.print_exception(cause)
+    print(f"distrain: {error}", file=sys.stderr)
+    return BAD_INPUT if isinstance(error, ValueError) else FAILED

@@ -1,0 +1,65 @@
+"""Delete the checkpoints that no trial needs, and find the newest again after a crash."""
+
+import contextlib
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import pyarrow.fs
+from ray import tune
+from ray.tune.experiment import Trial
+
+from distrain.results import Result
+from distrain.tuning import controller
+
+_COUNTERS = ("training_iteration", "time_total_s", "timesteps_total", "progress")
+_LABEL = "distrain_counters"
+
+
+def delete_unneeded(trials: Sequence[Trial], score: Callable[[Result], float]) -> None:
+    """Keep each trial's latest checkpoint, and the best of all."""
+    held = [(trial, saved) for trial in trials for saved in controller.all_saved(trial)]
+    # A copy holds the result of its donor, who keeps the original.
+    scores = {
+        saved: score(saved.metrics)
+        for trial, saved in held
+        if saved.metrics.get("trial_id", trial.trial_id) == trial.trial_id
+    }
+    ranked = [saved for saved, value in scores.items() if math.isfinite(value)]
+    best = max(ranked, key=scores.__getitem__, default=None)
+    for trial, saved in held:
+        latest = controller.latest_saved(trial)
+        if latest is None or saved is best or saved.checkpoint.path == latest.checkpoint.path:
+            continue
+        counters = {name: latest.metrics[name] for name in _COUNTERS if name in latest.metrics}
+        latest.checkpoint.update_metadata({_LABEL: counters})
+        controller.forget(trial, saved)
+        with contextlib.suppress(FileNotFoundError):
+            saved.checkpoint.filesystem.delete_dir(saved.checkpoint.path)
+
+
+def catch_up(trial: Trial) -> None:
+    """Tune restores from a record that is seconds old, and may name deleted checkpoints."""
+    gone = [saved for saved in controller.all_saved(trial) if not _exists(saved.checkpoint)]
+    for saved in gone:
+        controller.forget(trial, saved)
+    latest = controller.latest_saved(trial)
+    if latest is None or _exists(latest.checkpoint):
+        return
+    filesystem = latest.checkpoint.filesystem
+    found = []
+    for entry in filesystem.get_file_info(
+        pyarrow.fs.FileSelector(controller.folder_of(trial), True)
+    ):
+        checkpoint = tune.Checkpoint(entry.path, filesystem)
+        with contextlib.suppress(OSError, ValueError, KeyError):  # no checkpoint, or half of one
+            found.append((checkpoint.get_metadata()[_LABEL], checkpoint))
+    if found:
+        counters, checkpoint = max(found, key=lambda item: item[0]["training_iteration"])
+        # The trial numbers its next checkpoints from the old record, and would write over this.
+        controller.adopt(trial, controller.copy_for(trial, checkpoint), counters)
+
+
+def _exists(checkpoint: Any) -> bool:
+    kind = checkpoint.filesystem.get_file_info(checkpoint.path).type
+    return bool(kind != pyarrow.fs.FileType.NotFound)

@@ -1,0 +1,105 @@
+"""Perturb a value within the domain that it was drawn from."""
+
+import math
+from collections.abc import Mapping, Sequence
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+from ray.tune.search import sample
+
+from distrain.config import Key, same
+
+
+def leaves(space: Mapping[str, Any], path: Key = ()) -> dict[Key, Any]:
+    """A nested space by paths. A grid is one leaf."""
+    found: dict[Key, Any] = {}
+    for name, value in space.items():
+        if isinstance(value, Mapping) and not is_grid(value):
+            found |= leaves(value, (*path, name))
+        else:
+            found[(*path, name)] = value
+    return found
+
+
+def is_grid(value: Any) -> bool:
+    return isinstance(value, Mapping) and value.keys() == {"grid_search"}
+
+
+def is_mutable(domain: Any) -> bool:
+    """Grids, constants and ``sample_from`` have no range to move in."""
+    if isinstance(domain, sample.Categorical):
+        return not any(isinstance(option, sample.Domain) for option in domain.categories)
+    return isinstance(domain, sample.Float | sample.Integer)
+
+
+def bounds_of(domain: sample.Float | sample.Integer) -> tuple[float, float]:
+    """The least and the greatest value."""
+    is_open = isinstance(domain, sample.Integer) and _quantum(domain) == 1
+    return domain.lower, domain.upper - is_open
+
+
+def resampled(domain: Any, generator: np.random.Generator) -> Any:
+    if isinstance(domain, list | tuple | sample.Categorical):
+        options = _options(domain)
+        return options[generator.integers(len(options))]
+    value = domain.sample(random_state=generator) if isinstance(domain, sample.Domain) else domain()
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def perturbed(value: Any, domain: Any, factor: float, generator: np.random.Generator) -> Any:
+    """About ``value * factor``, or for a choice the neighbour in that direction."""
+    if isinstance(domain, list | tuple | sample.Categorical):
+        return _neighbour(value, _options(domain), factor > 1, generator)
+    if not isinstance(value, Real) or isinstance(value, bool):
+        return resampled(domain, generator)
+    number = float(value)
+    if not isinstance(domain, sample.Domain):  # a function, which tells no range
+        if isinstance(value, Integral):
+            return round(_stepped(number, factor, 1))
+        return number * factor
+    assert isinstance(domain, sample.Float | sample.Integer)
+    low, high = bounds_of(domain)
+    if quantum := _quantum(domain):
+        return fitted(_stepped(number, factor, quantum), domain)
+    # No factor moves a zero.
+    moved = number * factor or (factor - 1) * (high - low if high - low < math.inf else 1) / 2
+    inside = min(max(moved, low), high)
+    # Only half-way to a bound, where a momentum or a dropout of 1 would end all learning.
+    return fitted(moved if low < moved < high else (number + inside) / 2, domain)
+
+
+def fitted(number: float, domain: sample.Float | sample.Integer) -> Any:
+    """The nearest value that the domain holds."""
+    low, high = bounds_of(domain)
+    number = min(max(number, low), high)
+    if quantum := _quantum(domain):
+        number = round(number / quantum) * quantum
+        number += quantum * ((number < low - quantum / 1e6) - (number > high + quantum / 1e6))
+        number = min(max(number, low), high)  # for rounding
+    return round(number) if isinstance(domain, sample.Integer) else float(number)
+
+
+def _options(domain: Any) -> list[Any]:
+    return list(getattr(domain, "categories", domain))
+
+
+def _quantum(domain: sample.Domain) -> float:
+    sampler = domain.get_sampler()
+    if isinstance(sampler, sample.Quantized):
+        return float(sampler.q)
+    return 1 if isinstance(domain, sample.Integer) else 0
+
+
+def _stepped(number: float, factor: float, quantum: float) -> float:
+    change = number * (factor - 1) or factor - 1
+    return number + math.copysign(max(abs(number * (factor - 1)), quantum), change)
+
+
+def _neighbour(
+    value: Any, options: Sequence[Any], is_up: bool, generator: np.random.Generator
+) -> Any:
+    index = next((i for i, option in enumerate(options) if same(option, value)), None)
+    if index is None:
+        return resampled(options, generator)
+    return options[min(max(index + (1 if is_up else -1), 0), len(options) - 1)]

@@ -1,0 +1,35 @@
+"""Population based bandits, on the cheap exploits of distrain's PBT."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from ray.tune.experiment import Trial
+from ray.tune.schedulers import pb2
+from ray.tune.search import sample
+
+from distrain.config import Config, nested, value_at, with_values
+from distrain.errors import ArgumentError, require
+from distrain.tuning import mutation
+from distrain.tuning.population import Population
+
+
+class PB2(Population, pb2.PB2):
+    """Ray's PB2 for the ranges of a space: ``PB2({"lr": tune.uniform(0.001, 0.1)})``."""
+
+    def __init__(self, space: Mapping[str, Any], **options: Any) -> None:
+        require("sklearn", "PB2", extra="pb2")
+        self._domains = {
+            key: domain
+            for key, domain in mutation.leaves(space).items()
+            if isinstance(domain, sample.Float | sample.Integer) and math.isfinite(domain.upper)
+        }
+        if not self._domains:
+            raise ArgumentError("PB2 has nothing to mutate. It needs a range with low and high.")
+        bounds = {key: list(mutation.bounds_of(domain)) for key, domain in self._domains.items()}
+        super().__init__(hyperparam_bounds=nested(bounds), **options)
+
+    def _get_new_config(self, trial: Trial, trial_to_clone: Trial) -> tuple[Config, Config]:
+        chosen, _ = super()._get_new_config(trial, trial_to_clone)
+        values = {k: mutation.fitted(value_at(chosen, k), d) for k, d in self._domains.items()}
+        return with_values(trial_to_clone.config, values), {}

@@ -1,0 +1,75 @@
+"""Population based training that explores within a search space."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ray.tune.experiment import Trial
+
+from distrain.config import (
+    MISSING,
+    Config,
+    changed_keys,
+    copy_config,
+    merge,
+    nested,
+    value_at,
+    with_values,
+)
+from distrain.errors import ArgumentError
+from distrain.tuning import mutation
+from distrain.tuning.population import Population
+from distrain.tuning.trainable import WRITTEN_CONFIG
+
+
+class PBT(Population):
+    """Ray's ``PopulationBasedTraining``, with its keywords. docs/tuning.md says what differs.
+
+    Example::
+
+        space = {"lr": tune.loguniform(1e-4, 1e-1), "momentum": tune.uniform(0.5, 0.99)}
+        tune.run(trainable, config=space, scheduler=PBT(space), reuse_actors=True, ...)
+    """
+
+    def __init__(self, space: Mapping[str, Any] | None = None, **options: Any) -> None:
+        if not isinstance(space, Mapping | None):
+            raise ArgumentError(f"PBT's first argument is the search space, not {space!r}.")
+        found = mutation.leaves(space or {})
+        self._domains = {
+            key: domain for key, domain in found.items() if mutation.is_mutable(domain)
+        }
+        self._domains |= mutation.leaves(options.pop("hyperparam_mutations", None) or {})
+        if not self._domains and not options.get("custom_explore_fn"):
+            raise ArgumentError(
+                "PBT has nothing to mutate. It needs a range or a choice in the space: grids, "
+                "constants and sample_from are only inherited."
+            )
+        super().__init__(hyperparam_mutations=nested(self._domains), **options)
+
+    def _get_new_config(self, trial: Trial, trial_to_clone: Trial) -> tuple[Config, Config]:
+        old = trial_to_clone.config
+        mutated = {
+            key: self._mutated(value_at(old, key, MISSING), domain)
+            for key, domain in self._domains.items()
+        }
+        config = with_values(old, mutated)
+        if self._custom_explore_fn is not None:
+            result = trial_to_clone.last_result
+            seen = merge(merge(old, result.get("config", {})), result.get(WRITTEN_CONFIG, {}))
+            config = _explored(self._custom_explore_fn, config, with_values(seen, mutated))
+        return config, {}
+
+    def _mutated(self, value: Any, domain: Any) -> Any:
+        generator = self._generator
+        if value is MISSING or generator.random() < self._resample_probability:
+            return mutation.resampled(domain, generator)
+        factor = float(generator.choice(self._perturbation_factors))
+        return mutation.perturbed(value, domain, factor, generator)
+
+
+def _explored(explore: Callable[[Config], Any], config: Config, seen: Config) -> Config:
+    """What the trial has put into its config is shown, and passed on only where it is changed."""
+    explored = explore(copy_config(seen))
+    if not isinstance(explored, dict):
+        raise ArgumentError(f"custom_explore_fn must return the config, not {explored!r}.")
+    changed = changed_keys(seen, explored)
+    return with_values(config, {key: value_at(explored, key, MISSING) for key in changed})

@@ -1,0 +1,102 @@
+"""The configs that a model has trained under, which travel with it from trial to trial."""
+
+import json
+import os
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from distrain import checkpoint
+from distrain.checkpoint import PathLike
+from distrain.config import Config, changed_keys, from_storable, merge, name_keys, nested, value_at
+from distrain.errors import ArgumentError, CheckpointError
+from distrain.trainer import TorchTrainer
+
+CHECKPOINT_FILE = "checkpoint.pt"
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Stage:
+    global_step: int  # the batches done when this config took over
+    progress: float  # the same in epochs
+    config: Config  # the trial's own, without the base that it is merged over
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A trial's hyperparameters over time, through all the trials that it has copied.
+
+    Example::
+
+        schedule = Schedule.of(best.checkpoint)
+        config = schedule.first_config(parts["config"])
+        with TorchTrainer(**parts | {"config": config, "seed": schedule.seed}) as trainer:
+            schedule.replay(trainer)
+    """
+
+    seed: int
+    stages: list[Stage]
+    num_steps: int
+
+    @classmethod
+    def of(cls, saved: Any) -> "Schedule":
+        """The schedule behind a trial's checkpoint: Tune's object, its folder or its file."""
+        if hasattr(saved, "as_directory"):
+            with saved.as_directory() as folder:
+                return cls.of(folder)
+        path = os.path.join(saved, CHECKPOINT_FILE) if os.path.isdir(saved) else saved
+        state = checkpoint.read(path)
+        if not isinstance(state, dict) or "stages" not in state:
+            raise CheckpointError(f"{path} holds no schedule: no Tune trial has saved it.")
+        stages = [Stage(**stage) for stage in state["stages"]]
+        return cls(state["seed"], stages, state["position"]["global_step"])
+
+    @classmethod
+    def load(cls, path: PathLike) -> "Schedule":
+        try:
+            stored = json.loads(Path(path).read_bytes())
+            if stored["format_version"] > FORMAT_VERSION:
+                raise ValueError("it is from a later release, so upgrade distrain")
+            stages = [Stage(**stage) for stage in stored["stages"]]
+            if not stages:
+                raise ValueError("it has no stage")
+            return cls(stored["seed"], stages, stored["num_steps"])
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise ArgumentError(f"Cannot read the schedule {path}: {error}") from error
+
+    def save(self, path: PathLike) -> None:
+        stored = {"format_version": FORMAT_VERSION, **asdict(self)}
+        Path(path).write_text(json.dumps(stored, indent=2) + "\n")
+
+    def first_config(self, base: Config | None = None) -> Config:
+        """The config to build the trainer with."""
+        return self.config_at(0, base or {})
+
+    def config_at(self, global_step: int, base: Config) -> Config:
+        stage = [stage for stage in self.stages if stage.global_step <= global_step][-1]
+        try:
+            return merge(base, from_storable(stage.config, base))
+        except LookupError as error:
+            raise ArgumentError(
+                f"The schedule has a value that a file cannot hold: {error}. Put it in the config."
+            ) from None
+
+    def apply(self, trainer: TorchTrainer) -> int:
+        """Give the trainer the config for its position, and return that position in batches."""
+        step = trainer._status().position.global_step
+        config = self.config_at(step, trainer.config)
+        if changed := changed_keys(trainer.config, config):
+            if not step:  # the initial weights may depend on it
+                raise ArgumentError(
+                    f"The trainer differs from the schedule's start in {name_keys(changed)}. "
+                    "Build it with schedule.first_config(config)."
+                )
+            trainer.reconfigure(nested({key: value_at(config, key) for key in changed}))
+        return step
+
+    def replay(self, trainer: TorchTrainer) -> None:
+        """Train to the schedule's end, and change the config at the very same steps."""
+        edges = [stage.global_step for stage in self.stages] + [self.num_steps]
+        while (step := self.apply(trainer)) < self.num_steps:
+            trainer.train(min(edge for edge in edges if edge > step) - step)

@@ -1,0 +1,229 @@
+"""What ``distrain tune``, ``train``, ``report`` and ``eval`` do."""
+
+import contextlib
+import os
+import secrets
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from distrain.checkpoint import PathLike
+from distrain.config import Config, changed_keys, name_keys
+from distrain.errors import ArgumentError, RunError
+from distrain.results import Result
+from distrain.settings import check_count
+from distrain.trainer import checked_settings
+from distrain.tuning.schedule import CHECKPOINT_FILE, Schedule
+from distrain.tuning.sweeps import outputs, page, recorder, schedulers, single, space
+from distrain.tuning.sweeps import spec as specs
+from distrain.tuning.sweeps.entries import located
+from distrain.tuning.sweeps.folder import SweepFolder
+from distrain.tuning.sweeps.history import ENDED
+from distrain.tuning.sweeps.search import Search
+from distrain.tuning.sweeps.spec import Spec
+from distrain.tuning.sweeps.table import Table
+from distrain.workers.runtime import Lease
+
+_FIXED = ("command", "config", "space", "scheduler", "metric", "mode", "samples", "epochs", "seed")
+
+
+@dataclass(frozen=True)
+class SweepResult:
+    """The best epoch of any trial."""
+
+    folder: Path
+    config: Config  # as best/config.json holds it
+    value: float  # of the metric
+    metrics: Result
+    trial: int
+    epoch: int
+    failures: dict[int, str]  # the cause, by trial
+
+    @property
+    def checkpoint(self) -> Path:
+        return self.folder / "best" / CHECKPOINT_FILE
+
+
+def sweep(
+    file: PathLike | None = None,
+    *,
+    out: PathLike | None = None,
+    resume: bool = False,
+    overwrite: bool = False,
+    max_concurrent: int | None = None,
+    address: str | None = None,
+    **entries: Any,
+) -> SweepResult:
+    """Run a sweep file. ``entries`` have its keys, and are laid over it or stand in for it.
+
+    Example::
+
+        best = sweep(creators=parts, space={"lr": tune.loguniform(1e-4, 1e-1)}, samples=8)
+    """
+    job = Job(specs.load(file, entries), "tune", out, resume, overwrite)
+    return job.tune(max_concurrent, address)
+
+
+class Job:
+    """A sweep or a single run, of which all is checked that can be before Ray starts."""
+
+    def __init__(
+        self, spec: Spec, command: str, out: PathLike | None, resume: bool, overwrite: bool
+    ) -> None:
+        self.folder = SweepFolder(Path("runs", spec.name) if out is None else out)
+        self._flags = resume, overwrite
+        self.folder.check_free(resume, overwrite)
+        self._is_resumed = resume and self.folder.holds_run
+        if command == "train":
+            spec = replace(spec, space={}, samples=1, scheduler={"name": "none"})
+        if self._is_resumed:
+            self.folder.read()
+        if spec.seed is None:
+            seed = self.folder.manifest["seed"] if self._is_resumed else secrets.randbelow(2**31)
+            spec = replace(spec, seed=seed)
+        self._spec, self._manifest = spec, _manifest(spec, command, self.folder.path)
+        with located(spec.file), located("scheduler"):
+            schedulers.build(spec)
+        with spec.keywords() as (keywords, _):
+            self._settings = checked_settings(keywords)
+        if command == "tune" and self._settings.min_workers < self._settings.max_workers:
+            raise ArgumentError(f"{spec.file}: trainer: num_workers must be one number in a sweep.")
+        if self._is_resumed:
+            self._check_unchanged()
+
+    def tune(self, max_concurrent: int | None, address: str | None) -> SweepResult:
+        if max_concurrent is not None:
+            check_count("max_concurrent", max_concurrent, 1)
+        spec, settings = self._spec, self._settings
+        with spec.keywords() as (keywords, after_epoch), contextlib.ExitStack() as stack:
+            drawn = space.draw(spec.space, keywords["config"], spec.samples, self._manifest["seed"])
+            if not self._is_over():  # an earlier run is replaced only if this one can start
+                lease = Lease(address, settings.num_reserved * settings.num_cpus_per_worker)
+                stack.callback(lease.release)
+                Search.check_cluster(keywords, self.folder.path)
+            with self._running(drawn) as table:
+                if not self._is_over():
+                    with table:
+                        search = Search(spec, self.folder, drawn, table)
+                        search.run(keywords, after_epoch, max_concurrent)
+        return self._result()
+
+    def train(self, schedule: Schedule | None, address: str | None) -> SweepResult:
+        with self._spec.keywords() as (keywords, after_epoch), contextlib.ExitStack() as stack:
+            if address is not None:
+                stack.callback(Lease(address).release)
+            with self._running([{}]):
+                if not self._is_over():
+                    single.train(keywords, after_epoch, self.folder, schedule)
+        return self._result()
+
+    @contextlib.contextmanager
+    def _running(self, drawn: list[Config]) -> Iterator[Table]:
+        folder = self.folder
+        with folder.locked():
+            folder.check_free(*self._flags)  # again, now that no one else can come between
+            if self._is_resumed:
+                folder.read()
+                folder.tidy()
+            else:
+                folder.begin(self._manifest)
+                self._is_resumed = True
+            if not folder.history.trials:
+                folder.record("trials", values=[recorder.values_of(self._spec, c) for c in drawn])
+            table = Table(folder)
+            try:
+                yield table
+            finally:
+                table.running = set()
+                if any(trial.epochs or trial.cause for trial in folder.history.trials):
+                    _sum_up(folder, table)
+                else:  # so that the mended command needs no --overwrite
+                    folder.clear()
+
+    def _is_over(self) -> bool:
+        trials = self.folder.history.trials if self._is_resumed else []
+        return bool(trials) and all(trial.status in ENDED for trial in trials)
+
+    def _check_unchanged(self) -> None:
+        old, new = ({k: m[k] for k in _FIXED} for m in (self.folder.manifest, self._manifest))
+        if changed := changed_keys(old, new):
+            raise ArgumentError(
+                f"Cannot resume {self.folder.path}: it began with another {name_keys(changed)}. "
+                "Give the same file and flags as then; sweep.json lists the values."
+            )
+
+    def _result(self) -> SweepResult:
+        folder, history = self.folder, self.folder.history
+        failures = {t.index: t.cause for t in history.trials if t.status == "failed"}
+        if any(trial.status == "unfinished" for trial in history.trials):
+            raise KeyboardInterrupt  # which Tune and fit have caught, to end in good order
+        if len(failures) == len(history.trials):
+            raise RunError(f"All trials in {folder.path} have failed. The first: {failures[0]}")
+        if (best := history.best) is None:
+            raise RunError(f"No trial in {folder.path} has a finite {self._spec.metric}.")
+        config = outputs.config_of(folder, best)
+        return SweepResult(
+            folder.path, config, best.value, best.metrics, best.trial, best.number, failures
+        )
+
+
+def report(path: PathLike) -> None:
+    folder = SweepFolder(path)
+    folder.read()
+    _sum_up(folder, Table(folder))
+
+
+def evaluate(path: PathLike, changes: dict[str, Any]) -> Result:
+    folder = SweepFolder(path)
+    folder.read()
+    manifest, best = folder.manifest, folder.history.best
+    if best is None:
+        raise RunError(f"No trial in {folder.path} has a finite {manifest['metric']} so far.")
+    if manifest["creators"] is None:
+        raise ArgumentError(
+            f"The creators of {folder.path} were given from Python. Build a trainer from them, "
+            "and load best/checkpoint.pt."
+        )
+    places = [folder.path / place for place in manifest["directories"]]
+    directory = next((place for place in places if place.is_dir()), None)
+    if directory is None:
+        raise ArgumentError(f"{places[0]}, where the sweep's creators were, does not exist.")
+    spec = specs.load(None, {"creators": manifest["creators"], "trainer": manifest["trainer"]})
+    candidates = [folder.path / place / CHECKPOINT_FILE for place in (best.checkpoint, "best")]
+    saved = next((path for path in candidates if path.exists()), candidates[0])
+    with replace(spec, directory=directory.resolve()).keywords() as (keywords, _):
+        return single.evaluate(keywords, saved, changes)
+
+
+def _sum_up(folder: SweepFolder, table: Table) -> None:
+    outputs.write_all(folder)
+    if folder.manifest["command"] == "tune":
+        table.show_ranking()
+    for trial in folder.history.trials:
+        if trial.status == "failed":
+            table.show_failure(trial)
+    for line in page.warnings_of(folder.history):
+        table.print(f"warning: {line}")
+    table.print(page.summary(folder.manifest, folder.history))
+    table.print(f"Report: {folder.path / 'report.html'}")
+
+
+def _manifest(spec: Spec, command: str, out: Path) -> dict[str, Any]:
+    creators = spec.creators.__name__ if isinstance(spec.creators, ModuleType) else spec.creators
+    is_named = isinstance(creators, str | os.PathLike) and creators != "__main__"
+    plain = {key: value for key, value in spec.trainer.items() if not callable(value)}
+    manifest: dict[str, Any] = recorder.as_json(
+        {
+            "command": command,
+            "name": spec.name,
+            "creators": os.fspath(creators) if is_named else None,
+            # The second holds if the project is moved with its runs.
+            "directories": [str(spec.directory), os.path.relpath(spec.directory, out)],
+            "space": space.describe(spec.space),
+            "trainer": plain,
+            **{key: getattr(spec, key) for key in _FIXED if key not in ("command", "space")},
+        }
+    )
+    return manifest

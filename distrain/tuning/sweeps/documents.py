@@ -1,0 +1,158 @@
+"""Read YAML and JSON as people save them, within limits, and with nothing evaluated."""
+
+import codecs
+import json
+import re
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from distrain.errors import ArgumentError, did_you_mean
+
+MAX_BYTES = 2**20
+MAX_DEPTH = 32
+MAX_VALUES = 100_000  # once aliases are expanded
+
+_TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep"
+_TOO_MANY = f"it holds more than {MAX_VALUES:,} values, counting what aliases stand for"
+_TAG = "tag:yaml.org,2002:"
+_SafeLoader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+
+
+class _Loader(_SafeLoader):
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self._checked: set[yaml.Node] = set()
+
+    def flatten_mapping(self, node: yaml.MappingNode) -> None:
+        """Looks for duplicates before ``<<`` is resolved, whose keys may be overridden."""
+        if node not in self._checked:
+            self._checked.add(node)
+            seen = set()
+            for key_node, _ in node.value:
+                if key_node.tag == _TAG + "bool":  # `on` and `no` are good names
+                    key_node.tag = _TAG + "str"
+                key = key_node.value
+                if isinstance(key, Hashable) and key in seen:
+                    raise ValueError(f"line {key_node.start_mark.line + 1}: `{key}` is given twice")
+                seen.add(key if isinstance(key, Hashable) else id(key))
+        super().flatten_mapping(node)
+
+
+# YAML 1.1 wants a dot and a signed exponent, and so takes 1e-4 for text.
+_Loader.add_implicit_resolver(
+    _TAG + "float",
+    re.compile(r"[-+]?((\d+\.?\d*|\.\d+)[eE][-+]?\d+|\.\d+)$"),
+    list("-+.0123456789"),
+)
+_Loader.add_constructor(_TAG + "timestamp", _SafeLoader.construct_yaml_str)
+
+
+def read(path: Path) -> Any:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except FileNotFoundError:
+        raise missing_file(path) from None
+    except OSError as error:
+        raise ArgumentError(f"Cannot read {path}: {error.strerror}.") from None
+    try:
+        if len(content) > MAX_BYTES:
+            raise ValueError(f"it is larger than {MAX_BYTES // 2**20} MB")
+        is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = content.decode("utf-16" if is_wide else "utf-8-sig")
+        return _from_json(text) if path.suffix.lower() == ".json" else _from_yaml(text)
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise ArgumentError(f"Cannot read {path}: line {line} is not UTF-8 text.") from None
+    except ValueError as error:
+        raise ArgumentError(f"Cannot read {path}: {error}.") from None
+
+
+def parse_value(text: str) -> Any:
+    """A value from the command line. Outside of brackets and quotes, `a: b` and `#1` are text."""
+    if not text.lstrip().startswith(("[", "{", '"', "'")) and not re.fullmatch(r"[-+.\w~]+", text):
+        return text
+    try:
+        value = _from_yaml(text)
+    except ValueError as error:
+        raise ArgumentError(f"Cannot read `{text}`: {error}.") from None
+    return text if text.startswith("-") and not isinstance(value, int | float) else value
+
+
+def missing_file(path: Path) -> ArgumentError:
+    names = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
+    return ArgumentError(f"{path} does not exist.{did_you_mean(path.name, names)}")
+
+
+def _from_yaml(text: str) -> Any:
+    try:
+        _check_events(text)
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = (error.problem_mark.line if error.problem_mark else 0) + 1
+        culprit = "".join(text.splitlines()[line - 1 : line])
+        hint = ""
+        if "*batch_size" in culprit:
+            hint = '. Put "*batch_size" in quotes'
+        elif "\t" in culprit:
+            hint = ". YAML is indented with spaces, not tabs"
+        raise ValueError(f"line {line}: {error.problem}{hint}") from None
+    except (yaml.YAMLError, KeyError, AttributeError) as error:  # the last two: `!!bool x` and such
+        raise ValueError(" ".join(str(error).split())) from None
+
+
+def _check_events(text: str) -> None:
+    """Refuse too much before any of it is built."""
+    anchors: dict[str, tuple[int, int]] = {}  # how many values, and how many levels
+    open_ones: list[list[Any]] = []  # anchor, the count at its start, the deepest level inside
+    count = 0
+    for event in yaml.parse(text, _Loader):
+        depth = len(open_ones)
+        if isinstance(event, yaml.CollectionStartEvent):
+            open_ones.append([event.anchor, count, depth + 1])
+            count, depth = count + 1, depth + 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, start, depth = open_ones.pop()
+            anchors[anchor] = count - start, depth - len(open_ones)
+        elif isinstance(event, yaml.AliasEvent):
+            if any(anchor == event.anchor for anchor, _, _ in open_ones):
+                raise ValueError(f"the alias *{event.anchor} lies inside what it stands for")
+            size, levels = anchors.get(str(event.anchor), (1, 0))
+            count, depth = count + size, depth + levels
+        elif isinstance(event, yaml.ScalarEvent):
+            size = 1 + len(event.value) // 100  # a long text counts as many
+            anchors[str(event.anchor)], count = (size, 0), count + size
+        if open_ones:
+            open_ones[-1][2] = max(open_ones[-1][2], depth)
+        if depth > MAX_DEPTH or count > MAX_VALUES:
+            raise ValueError(_TOO_DEEP if depth > MAX_DEPTH else _TOO_MANY)
+
+
+def _from_json(text: str) -> Any:
+    try:
+        document = json.loads(text, object_pairs_hook=_without_duplicates)
+    except RecursionError:
+        raise ValueError(_TOO_DEEP) from None
+    except json.JSONDecodeError as error:
+        raise ValueError(f"line {error.lineno}: {error.msg}") from None
+    level, count = [document], 0
+    for _ in range(MAX_DEPTH + 1):
+        containers = [value for value in level if isinstance(value, dict | list)]
+        if (count := count + len(level)) > MAX_VALUES:
+            raise ValueError(_TOO_MANY)
+        if not containers:
+            return document
+        level = [v for c in containers for v in (c.values() if isinstance(c, dict) else c)]
+    raise ValueError(_TOO_DEEP)
+
+
+def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    mapping: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in mapping:
+            raise ValueError(f"`{key}` is given twice")
+        mapping[key] = value
+    return mapping

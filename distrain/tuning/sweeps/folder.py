@@ -1,0 +1,169 @@
+"""A sweep's folder: what was asked, a journal of what has happened, and the checkpoints."""
+
+import contextlib
+import fcntl
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from distrain.errors import ArgumentError, CheckpointError
+from distrain.run_folder import json_line
+from distrain.tuning.sweeps.history import History
+
+FORMAT_VERSION = 1
+
+BEST_FILES = ("config.json", "checkpoint.pt", "model.safetensors", "schedule.json")
+_MANIFEST, _JOURNAL = "sweep.json", "journal.jsonl"
+# Patterns, so that whatever else someone has put here stays. The manifest goes last.
+_OWN = (
+    *(f"best/{name}" for name in BEST_FILES),
+    "trials/run-[0-9]*",
+    "tensorboard/trial-[0-9]*/events.out.tfevents.*",
+    "trials.csv",
+    "report.html",
+    _JOURNAL,
+    _MANIFEST,
+)
+
+
+class SweepFolder:
+    manifest: dict[str, Any]
+    history: History
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        if "://" in os.fspath(path):
+            raise ArgumentError(f"A sweep needs a local or mounted folder, not {path}.")
+        self.path = Path(path).expanduser().absolute()
+
+    @property
+    def holds_run(self) -> bool:
+        return (self.path / _MANIFEST).exists()
+
+    def check_free(self, resume: bool, overwrite: bool) -> None:
+        if resume and overwrite:
+            raise ArgumentError("--resume and --overwrite contradict each other.")
+        if self.holds_run:
+            if not (resume or overwrite):
+                raise ArgumentError(
+                    f"{self.path} holds an earlier run. Pass --resume to go on with it, "
+                    "--overwrite to replace it, or --out with another folder."
+                )
+            if not self._is_own_manifest():
+                raise ArgumentError(
+                    f"{self.path / _MANIFEST} is not distrain's. Choose another --out."
+                )
+        elif foreign := self._own_paths():
+            raise ArgumentError(
+                f"{foreign[0]} is in the way, and is not distrain's. Choose another --out."
+            )
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            descriptor = os.open(self.path, os.O_RDONLY)
+        except OSError as error:
+            raise ArgumentError(f"{self.path} cannot be made a folder: {error.strerror}.") from None
+        try:
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise ArgumentError(f"Another sweep is running in {self.path}.") from None
+            except OSError:  # some network file systems have no locks
+                pass
+            yield
+        finally:
+            os.close(descriptor)
+
+    def clear(self) -> None:
+        for path in self._own_paths():
+            shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
+
+    def begin(self, manifest: dict[str, Any]) -> None:
+        """Replaces an earlier run."""
+        self.clear()
+        stored = {"format": "distrain sweep", "format_version": FORMAT_VERSION, **manifest}
+        with self.replacing(_MANIFEST) as partial:
+            partial.write_text(json.dumps(stored, indent=2) + "\n")
+        self.read()
+
+    def read(self) -> None:
+        if not self._is_own_manifest():
+            inner = sorted(str(path.parent) for path in self.path.glob(f"*/{_MANIFEST}"))
+            hint = f" Did you mean {inner[0]}?" if inner else ""
+            raise ArgumentError(f"{self.path} holds no sweep.{hint}")
+        self.manifest = json.loads((self.path / _MANIFEST).read_bytes())
+        if self.manifest["format_version"] > FORMAT_VERSION:
+            raise CheckpointError(f"{self.path} is from a later release. Upgrade distrain.")
+        self.history = History(self.manifest["mode"], self.manifest["epochs"])
+        for number, line in enumerate(self._whole_lines().splitlines(), 1):
+            try:
+                self.history.add(json.loads(line))
+            except (ValueError, LookupError, TypeError) as error:
+                raise CheckpointError(
+                    f"Line {number} of {self.path / _JOURNAL} is damaged."
+                ) from error
+
+    def tidy(self) -> None:
+        """Remove what a kill has left: half a line, and checkpoints that no line tells of."""
+        if (self.path / _JOURNAL).exists():
+            os.truncate(self.path / _JOURNAL, len(self._whole_lines()))
+        needed = self.history.needed_checkpoints()
+        for pattern in ("checkpoint_[0-9]*", "copied_*"):
+            for path in self.path.glob(f"trials/run-[0-9]*/*/{pattern}"):
+                if self.relative(path) not in needed:
+                    shutil.rmtree(path, ignore_errors=True)
+
+    def record(self, event: str, **facts: Any) -> None:
+        """A checkpoint is deleted only once the line that names its successor is on the disk."""
+        line = json_line({"event": event, **facts})
+        with (self.path / _JOURNAL).open("a") as file:
+            file.write(line)
+            file.flush()
+            os.fsync(file.fileno())
+        needed = self.history.needed_checkpoints()
+        self.history.add(json.loads(line))
+        for path in needed - self.history.needed_checkpoints():
+            if (self.path / path).resolve().is_relative_to((self.path / "trials").resolve()):
+                shutil.rmtree(self.path / path, ignore_errors=True)
+
+    def new_run(self) -> Path:
+        """Each start has a folder of its own, so that none writes over another's checkpoints."""
+        numbers = [path.name[4:] for path in self.path.glob("trials/run-[0-9]*")]
+        last = max((int(number) for number in numbers if number.isdigit()), default=0)
+        return self.path / "trials" / f"run-{last + 1}"
+
+    def relative(self, path: str | Path) -> str:
+        return Path(path).resolve().relative_to(self.path.resolve()).as_posix()
+
+    @contextlib.contextmanager
+    def replacing(self, name: str) -> Iterator[Path]:
+        """A path to write to, which takes the place of ``name`` once it is whole."""
+        path = self.path / name
+        path.parent.mkdir(exist_ok=True)
+        partial = path.with_name(f".{path.name}.partial")
+        partial.unlink(missing_ok=True)
+        try:
+            yield partial
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+    def _is_own_manifest(self) -> bool:
+        try:
+            return bool(
+                json.loads((self.path / _MANIFEST).read_bytes())["format"] == "distrain sweep"
+            )
+        except (OSError, ValueError, LookupError, TypeError):
+            return False
+
+    def _own_paths(self) -> list[Path]:
+        return [path for pattern in _OWN for path in sorted(self.path.glob(pattern))]
+
+    def _whole_lines(self) -> bytes:
+        path = self.path / _JOURNAL
+        content = path.read_bytes() if path.exists() else b""
+        return content[: content.rfind(b"\n") + 1]

@@ -1,0 +1,86 @@
+"""What a sweep leaves for people: the best epoch's files, the trials as CSV, and the report."""
+
+import csv
+import json
+import shutil
+from typing import Any
+
+import safetensors.torch
+import torch
+
+from distrain import checkpoint
+from distrain.config import Config, with_values
+from distrain.tuning.schedule import CHECKPOINT_FILE, Schedule
+from distrain.tuning.sweeps import page
+from distrain.tuning.sweeps.folder import SweepFolder
+from distrain.tuning.sweeps.history import Epoch
+
+
+def write_all(folder: SweepFolder) -> None:
+    if folder.history.best is not None:
+        _write_best(folder, folder.history.best)
+    _write_csv(folder)
+    with folder.replacing("report.html") as path:
+        path.write_text(page.render(folder.manifest, folder.history), encoding="utf-8")
+
+
+def config_of(folder: SweepFolder, epoch: Epoch) -> Config:
+    """The whole config, nested as it was given."""
+    space = folder.manifest["space"]
+    values = {tuple(map(str, facts["key"])): epoch.values[facts["name"]] for facts in space}
+    return with_values(folder.manifest["config"], values)
+
+
+def _write_best(folder: SweepFolder, best: Epoch) -> None:
+    with folder.replacing("best/config.json") as path:
+        text = json.dumps(config_of(folder, best), indent=2, ensure_ascii=False)
+        path.write_text(text + "\n", encoding="utf-8")
+    source = folder.path / best.checkpoint / CHECKPOINT_FILE
+    if not source.exists() and (folder.path / "best" / CHECKPOINT_FILE).exists():
+        return  # trials/ was deleted to save room
+    state = checkpoint.read(source)
+    with folder.replacing(f"best/{CHECKPOINT_FILE}") as path:
+        shutil.copyfile(source, path)
+    with folder.replacing("best/model.safetensors") as path:
+        safetensors.torch.save_file(_weights(state["models"]), path, {"format": "pt"})
+        shutil.copymode(source, path)  # safetensors lets no one else read
+    if "stages" in state:
+        with folder.replacing("best/schedule.json") as path:
+            Schedule.of(source).save(path)
+
+
+def _weights(models: list[dict[str, Any]]) -> dict[str, torch.Tensor]:
+    """Each is a copy, as safetensors refuses tied weights. Several models are told by number."""
+    return {
+        name if len(models) == 1 else f"{index}.{name}": value.to_dense().contiguous().clone()
+        for index, weights in enumerate(models)
+        for name, value in weights.items()
+        if isinstance(value, torch.Tensor)
+    }
+
+
+def _write_csv(folder: SweepFolder) -> None:
+    """A row for each trial, best first, with the values and metrics of its best epoch."""
+    rows = []
+    for trial in folder.history.ranking():
+        best = trial.best
+        row = {"trial": trial.index, "status": trial.status, "epochs": trial.num_epochs}
+        row |= {"best_epoch": best and best.number, folder.manifest["metric"]: best and best.value}
+        row |= {f"config.{name}": value for name, value in (best or trial).values.items()}
+        row |= {name: v for name, v in (best.metrics if best else {}).items() if name not in row}
+        rows.append(row | {"error": trial.cause})
+    names = list({name: None for row in rows for name in row})
+    with (
+        folder.replacing("trials.csv") as path,
+        path.open("w", newline="", encoding="utf-8") as file,
+    ):
+        writer = csv.writer(file)
+        writer.writerow(map(_cell, names))
+        writer.writerows([_cell(row.get(name)) for name in names] for row in rows)
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, list | dict):
+        return json.dumps(value, ensure_ascii=False)
+    is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{value}" if is_formula else value  # or a spreadsheet would run it
