@@ -34,7 +34,7 @@ class WorkerError(RunError):
 
 
 def did_you_mean(
-    name: str, known: Iterable[str], question: str = "Did you mean", cutoff: float = 0.6
+    name: str, known: Iterable[str], question: str = "Did you mean", cutoff: float = 0.55
 ) -> str:
     """A sentence to append that names the nearest of ``known``, or nothing."""
     by_lower = {candidate.lower(): candidate for candidate in known}

@@ -1,9 +1,12 @@
 """Run Python in a process of its own, as a user would."""
 
+import contextlib
 import os
 import subprocess
 import sys
 from pathlib import Path
+
+import psutil
 
 ROOT = Path(__file__).parent.parent
 
@@ -20,3 +23,14 @@ def run_python(*arguments, cwd=ROOT, **variables):
     )
     assert done.returncode == 0, f"{done.stdout}\n{done.stderr}"
     return done.stdout
+
+
+def kill_tree(process):
+    """SIGKILL a process that a test has started, and all that it has started."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        root = psutil.Process(process.pid)
+        root.suspend()
+        for each in [root, *root.children(recursive=True)]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                each.kill()
+    process.wait()

@@ -138,7 +138,7 @@ def copy_for(trial: Trial, checkpoint: tune.Checkpoint) -> tune.Checkpoint:
     filesystem: Any = checkpoint.filesystem
     target = f"{folder_of(trial)}/copied_{uuid.uuid4().hex[:8]}"
     if isinstance(filesystem, pyarrow.fs.LocalFileSystem):
-        shutil.copytree(checkpoint.path, target, copy_function=link_or_copy)
+        shutil.copytree(checkpoint.path, target, copy_function=_link_or_copy)
     else:
         for entry in filesystem.get_file_info(
             pyarrow.fs.FileSelector(checkpoint.path, False, True)
@@ -161,7 +161,12 @@ def folder_of(trial: Trial) -> str:
     return str(trial.storage.trial_fs_path)
 
 
-def link_or_copy(source: Any, target: Any) -> None:
+def filesystem_of(trial: Trial) -> Any:
+    assert trial.storage is not None
+    return trial.storage.storage_filesystem
+
+
+def _link_or_copy(source: Any, target: Any) -> None:
     if os.path.basename(source).startswith("."):  # Tune's metadata, which is rewritten in place
         shutil.copyfile(source, target)
         return

@@ -40,24 +40,27 @@ def delete_unneeded(trials: Sequence[Trial], score: Callable[[Result], float]) -
 
 def catch_up(trial: Trial) -> None:
     """Tune restores from a record that is seconds old, and may name deleted checkpoints."""
-    gone = [saved for saved in controller.all_saved(trial) if not _exists(saved.checkpoint)]
-    for saved in gone:
-        controller.forget(trial, saved)
+    filesystem = controller.filesystem_of(trial)
+    entries = filesystem.get_file_info(pyarrow.fs.FileSelector(controller.folder_of(trial), True))
+    names = ("checkpoint_", "copied_")
+    stored = [tune.Checkpoint(e.path, filesystem) for e in entries if e.base_name.startswith(names)]
+    for saved in controller.all_saved(trial):
+        if not _exists(saved.checkpoint):
+            controller.forget(trial, saved)
+    recorded = {saved.checkpoint.path for saved in controller.all_saved(trial)}
     latest = controller.latest_saved(trial)
-    if latest is None or _exists(latest.checkpoint):
-        return
-    filesystem = latest.checkpoint.filesystem
-    found = []
-    for entry in filesystem.get_file_info(
-        pyarrow.fs.FileSelector(controller.folder_of(trial), True)
-    ):
-        checkpoint = tune.Checkpoint(entry.path, filesystem)
-        with contextlib.suppress(OSError, ValueError, KeyError):  # no checkpoint, or half of one
-            found.append((checkpoint.get_metadata()[_LABEL], checkpoint))
-    if found:
-        counters, checkpoint = max(found, key=lambda item: item[0]["training_iteration"])
-        # The trial numbers its next checkpoints from the old record, and would write over this.
+    labelled = []
+    for checkpoint in stored:
+        with contextlib.suppress(OSError, ValueError, KeyError):  # half a checkpoint
+            labelled.append((checkpoint.get_metadata()[_LABEL], checkpoint))
+    if labelled and (latest is None or latest.checkpoint.path not in recorded):
+        counters, checkpoint = max(labelled, key=lambda item: item[0]["training_iteration"])
         controller.adopt(trial, controller.copy_for(trial, checkpoint), counters)
+    # The trial numbers its next checkpoints from the old record. It would write into these
+    # files, and so into every copy that is a link to them.
+    for checkpoint in stored:
+        if checkpoint.path not in recorded:
+            filesystem.delete_dir(checkpoint.path)
 
 
 def _exists(checkpoint: Any) -> bool:

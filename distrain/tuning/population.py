@@ -53,9 +53,12 @@ class Population(PopulationBasedTraining):
     def __init__(
         self, *, seed: int | None = None, max_concurrent: int | None = None, **options: Any
     ) -> None:
-        defaults = {"time_attr": "training_iteration", "perturbation_interval": 1, "synch": True}
-        options = defaults | options
-        super().__init__(**options)
+        defaults: Result = {
+            "time_attr": "training_iteration",
+            "perturbation_interval": 1,
+            "synch": True,
+        }
+        super().__init__(**defaults | options)
         self._generator = np.random.default_rng(seed)
         self._max_concurrent = max_concurrent or math.inf
         self._members: dict[Trial, _Member] = {}

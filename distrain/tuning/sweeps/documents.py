@@ -95,6 +95,8 @@ def _from_yaml(text: str) -> Any:
         line = (error.problem_mark.line if error.problem_mark else 0) + 1
         culprit = "".join(text.splitlines()[line - 1 : line])
         hint = ""
+        if "nesting" in str(error.problem):  # some versions of libyaml notice first
+            raise ValueError(_TOO_DEEP) from None
         if "*batch_size" in culprit:
             hint = '. Put "*batch_size" in quotes'
         elif "\t" in culprit:

@@ -12,6 +12,7 @@ from distrain import tuning
 from distrain.config import nested
 from distrain.errors import ArgumentError
 from distrain.tuning import mutation
+from distrain.tuning.hyperband import LimitedHyperBand
 from distrain.tuning.sweeps.entries import as_mapping, check_keys, located, one_of, path_in
 
 if TYPE_CHECKING:
@@ -72,7 +73,7 @@ def build(spec: "Spec", max_concurrent: int | None = None) -> schedulers.TrialSc
         return schedulers.ASHAScheduler(**options)
     if name == "hyperband":
         options.setdefault("max_t", spec.epochs)
-        return schedulers.HyperBandScheduler(**options)
+        return LimitedHyperBand(max_concurrent or spec.num_trials, **options)
     if name == "median":
         options.setdefault("grace_period", max(1, spec.epochs // 5))
         return schedulers.MedianStoppingRule(**options)

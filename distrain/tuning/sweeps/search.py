@@ -19,6 +19,7 @@ from distrain.errors import ArgumentError
 from distrain.results import Result
 from distrain.trainer import TorchTrainer, checked_settings
 from distrain.tuning import controller
+from distrain.tuning.hyperband import LimitedHyperBand
 from distrain.tuning.population import Population
 from distrain.tuning.storage import check_shared
 from distrain.tuning.sweeps import recorder, schedulers
@@ -81,6 +82,7 @@ class Search(tune.Callback):
             scheduler._on_exploit = _Local(self._on_exploit)
         elif isinstance(scheduler, ASHAScheduler | MedianStoppingRule):
             self._remind(scheduler)
+        has_limit = isinstance(scheduler, Population | LimitedHyperBand)
         facts = {"_goal": (spec.metric, spec.mode, is_population), "_searched": set(spec.space)}
         base = type("TorchTrainable", (_SweepTrainable,), facts)
         with _quiet_tune():
@@ -89,7 +91,7 @@ class Search(tune.Callback):
                 name=run.name,
                 storage_path=str(run.parent),
                 num_samples=len(self._waiting),
-                search_alg=_Trials(_Local(self._prepare), 0 if is_population else max_concurrent),
+                search_alg=_Trials(_Local(self._prepare), None if has_limit else max_concurrent),
                 scheduler=scheduler,
                 stop=_Stop(spec.epochs, _Local(lambda: self._fatal is not None)),
                 checkpoint_config=tune.CheckpointConfig(checkpoint_frequency=1),
@@ -232,4 +234,4 @@ def _cause(error: BaseException | None, details: str) -> str:
     else:
         named = re.findall(r"^(?:\w+\.)*(\w+(?:Error|Exception)\b.*)", details, re.MULTILINE)
         text = named[-1] if named else details or "unknown"
-    return text.strip().partition("\n")[0][:500]
+    return text.strip().partition("\n")[0].removeprefix("WorkerError: ")[:500]

@@ -73,9 +73,9 @@ def draw(space: Space, config: Config, samples: int, seed: int) -> list[Config]:
     whole = with_values(config, space) if is_dependent else nested(space)
     generator = np.random.default_rng(seed)
     return [
-        nested({key: _plain(value_at(variant["config"], key)) for key in space})
+        nested({key: _plain(value_at(variant, key)) for key in space})
         for _ in range(samples)
-        for _, variant in generate_variants({"config": whole}, random_state=generator)
+        for _, variant in generate_variants(whole, random_state=generator)
     ]
 
 

@@ -24,9 +24,9 @@ class Table:
         self._history, self._manifest = folder.history, folder.manifest
         self._console = Console(highlight=False, markup=False, emoji=False)
         self._is_live = self._console.is_interactive or self._console.is_jupyter
-        self._live = Live(console=self._console, transient=True, get_renderable=self._drawn)
         self._first: tuple[float, int] | None = None
         self._pace_s: float | None = None
+        self._live = Live(console=self._console, transient=True, get_renderable=self._drawn)
 
     def __enter__(self) -> Self:
         if self._is_live:
