@@ -1,8 +1,8 @@
 """The errors that distrain raises."""
 
-import difflib
 import importlib.util
 from collections.abc import Iterable
+from difflib import get_close_matches
 
 
 class DistrainError(Exception):
@@ -34,11 +34,13 @@ class WorkerError(RunError):
 
 
 def did_you_mean(
-    name: str, known: Iterable[str], question: str = "Did you mean", cutoff: float = 0.55
+    name: str, known: Iterable[str], question: str = "Did you mean", cutoff: float = 0.6
 ) -> str:
     """A sentence to append that names the nearest of ``known``, or nothing."""
     by_lower = {candidate.lower(): candidate for candidate in known}
-    close = difflib.get_close_matches(name.lower()[:200], by_lower, n=1, cutoff=cutoff)
+    longer = [candidate for candidate in by_lower if candidate.startswith(f"{name.lower()}_")]
+    is_cut_short = len(longer) == 1 and cutoff <= 0.6
+    close = longer if is_cut_short else get_close_matches(name.lower()[:200], by_lower, 1, cutoff)
     return f" {question} `{by_lower[close[0]]}`?" if close else ""
 
 

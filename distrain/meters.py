@@ -3,17 +3,19 @@
 from array import array
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from distrain.constants import BATCH_COUNT, NUM_SAMPLES
 
+_MAX_DEFERRED = 512
+
 # Set while a worker runs a batch that is not its own, so that users' meters skip it too.
 standing_in: ContextVar[bool] = ContextVar("standing_in", default=False)
 # Told of every update, so that a batch's metrics can outlive the worker that made them.
-listener: ContextVar[Callable[[dict[str, float], int], None] | None] = ContextVar(
+listener: ContextVar[Callable[[dict[str, Any], int], None] | None] = ContextVar(
     "listener", default=None
 )
 
@@ -30,6 +32,20 @@ class Ratio(float):
         return ratio
 
 
+class Deferred(NamedTuple):
+    """A ``Ratio`` that is still on its device, since reading it would make the CPU wait."""
+
+    value: torch.Tensor
+    denominator: float | torch.Tensor | None
+
+    def read(self) -> Ratio:
+        return Ratio.of(self.value.item(), to_plain(self.denominator))
+
+
+def settled(value: Any) -> Any:
+    return value.read() if isinstance(value, Deferred) else value
+
+
 class Series:
     """One worker's part of one metric, with a row for each batch."""
 
@@ -38,7 +54,7 @@ class Series:
         self._is_sum = False
         self.total = 0.0
         self.num_samples = 0.0
-        self.last = float("nan")
+        self.last, self._last_batch = float("nan"), 0
 
     def add(self, batch: int, value: float, num_samples: float) -> None:
         count = value.count if isinstance(value, Ratio) else num_samples
@@ -48,7 +64,8 @@ class Series:
         self._rows.extend((batch, value * count if count else 0.0, count, num_samples))
         self.total += value * num_samples
         self.num_samples += num_samples
-        self.last = float(value)
+        if batch >= self._last_batch:  # deferred values arrive late
+            self.last, self._last_batch = float(value), batch
 
     @staticmethod
     def join(parts: Sequence["Series"]) -> tuple[float, float]:
@@ -90,6 +107,7 @@ class AverageMeterCollection:
         self._num_samples = 0
         self._series: dict[str, Series] = {}
         self._others: dict[str, Any] = {}
+        self._deferred: list[tuple[Series, int, Deferred, int]] = []
 
     def update(self, metrics: Mapping[str, Any], n: int = 1) -> None:
         """Add the metrics of one batch of ``n`` samples."""
@@ -100,28 +118,49 @@ class AverageMeterCollection:
         self._num_samples += n
         numbers = {}
         for name, value in metrics.items():
-            value = value if isinstance(value, Ratio) else to_plain(value)
-            if str(name).endswith("loss") and f"{name}_count" in metrics:
-                value = Ratio.of(value, to_plain(metrics[f"{name}_count"]))
             if str(name).endswith("loss_count") and name.removesuffix("_count") in metrics:
                 continue
-            if not isinstance(value, int | float):
+            count = metrics.get(f"{name}_count") if str(name).endswith("loss") else None
+            value = _as_metric(value, n, count)
+            if not isinstance(value, int | float | Deferred):
                 self._others[name] = value
             elif name != NUM_SAMPLES:
-                if name not in self._series:
-                    self._series[name] = Series()
-                self._series[name].add(self._batch_count, value, n)
+                self._add(name, value, n)
                 numbers[name] = value
         if (tell := listener.get()) is not None:
             tell(numbers, n)
 
     def summary(self) -> dict[str, Any]:
         """The counts, and each metric ``m`` with ``last_m`` beside it."""
+        self._read_deferred()
         result = {BATCH_COUNT: self._batch_count, NUM_SAMPLES: self._num_samples, **self._others}
         for name, series in self._series.items():
             result[name] = Summary.of(series, is_last=False)
             result[f"last_{name}"] = Summary.of(series, is_last=True)
         return result
+
+    def _add(self, name: str, value: float | Deferred, n: int) -> None:
+        if name not in self._series:
+            self._series[name] = Series()
+        if len(self._deferred) >= _MAX_DEFERRED:
+            self._read_deferred()
+        if isinstance(value, Deferred):
+            self._deferred.append((self._series[name], self._batch_count, value, n))
+        else:
+            self._series[name].add(self._batch_count, value, n)
+
+    def _read_deferred(self) -> None:
+        for series, batch, value, n in self._deferred:
+            series.add(batch, value.read(), n)
+        self._deferred = []
+
+
+def _as_metric(value: Any, n: int, count: Any) -> Any:
+    if isinstance(value, torch.Tensor) and value.is_cuda and value.numel() == 1:
+        return Deferred(value.detach().clone(), n if count is None else to_plain(count))
+    if count is not None:
+        return Ratio.of(to_plain(settled(value)), to_plain(count))
+    return value if isinstance(value, Ratio | Deferred) else to_plain(value)
 
 
 def to_plain(value: Any) -> Any:

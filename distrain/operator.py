@@ -9,9 +9,9 @@ import torch
 from distrain.config import same
 from distrain.constants import NUM_SAMPLES, SCHEDULER_STEP
 from distrain.errors import ArgumentError
-from distrain.meters import AverageMeterCollection, Ratio, to_plain
+from distrain.meters import AverageMeterCollection, Deferred, Ratio, to_plain
 from distrain.replica import scores
-from distrain.replica.losses import accuracy, checked_count, forward
+from distrain.replica.losses import accuracy, checked_count
 from distrain.replica.stepper import Stepper
 
 
@@ -85,16 +85,15 @@ class TrainingOperator:
     def train_batch(self, batch: Any, batch_info: dict[str, Any]) -> dict[str, Any]:
         """Train on ``(*inputs, target)``, or on a mapping whose model returns its own loss."""
         stepper = self._distrain_stepper
-        for optimizer in self.optimizers:
-            optimizer.zero_grad()
-        with stepper.site.timers.record("forward"), stepper.updater.precision.autocast():
-            scored = forward(self.model, self.criterion, batch, stepper.num_samples)
+        stepper.updater.clear_gradients(self.optimizers)
+        scored = stepper.forward(self.model, self.criterion, batch)
         loss = scored.reported_loss()
         stepper.post({"train_loss": loss}, stepper.num_samples)  # to travel with the gradients
-        stepper.updater.backward(scored.loss, scored.count, scored.is_sum)
-        stepper.share_buffers_early()
-        stepper.updater.step(self.optimizers)
-        return {"train_loss": loss, NUM_SAMPLES: stepper.num_samples}
+        with stepper.updater.lending(self.optimizers):
+            stepper.updater.backward(scored.loss, scored.count, scored.is_sum)
+            stepper.share_buffers_early()
+            stepper.updater.step(self.optimizers)
+        return stepper.reported({"train_loss": loss})
 
     def validate(self, val_iterator: Iterable[Any], info: dict[str, Any]) -> dict[str, Any]:
         """Score this worker's validation batches and return the metrics."""
@@ -111,12 +110,12 @@ class TrainingOperator:
     def validate_batch(self, batch: Any, batch_info: dict[str, Any]) -> dict[str, Any]:
         """Score one batch: ``val_loss``, and ``val_accuracy`` if the targets are classes."""
         stepper = self._distrain_stepper
-        with stepper.site.timers.record("forward"), stepper.updater.precision.autocast():
-            scored = forward(self.model, self.criterion, batch, stepper.num_samples)
+        scored = stepper.forward(self.model, self.criterion, batch)
         scores.update(stepper.parts.metrics, scored, self.criterion)
-        metrics = {"val_loss": scored.reported_loss(), NUM_SAMPLES: stepper.num_samples}
-        correct: Ratio | None = accuracy(scored, self.criterion)
-        return metrics if correct is None else metrics | {"val_accuracy": correct}
+        metrics = {"val_loss": scored.reported_loss()}
+        if (correct := accuracy(scored, self.criterion)) is not None:
+            metrics["val_accuracy"] = correct
+        return stepper.reported(metrics)
 
     def state_dict(self) -> Any:
         """What this operator needs in order to resume."""
@@ -170,7 +169,7 @@ def _with_count(
     metrics: Mapping[str, Any], counted: tuple[torch.Tensor, float] | None
 ) -> Mapping[str, Any]:
     """Give its count to the metric that is the loss, so that the workers' means join exactly."""
-    if counted is None or any(isinstance(value, Ratio) for value in metrics.values()):
+    if counted is None or any(isinstance(value, Ratio | Deferred) for value in metrics.values()):
         return metrics
     loss = Ratio.of(counted[0].item(), counted[1])
     return {name: loss if _is_value(value, loss) else value for name, value in metrics.items()}

@@ -33,6 +33,7 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "wrap_ddp": (True, False),
     "add_dist_sampler": (True, False),
     "serialize_data_creation": (True, False),
+    "fast_paths": (True, False),
 }
 
 
@@ -68,6 +69,7 @@ class Settings:
     ddp_args: Mapping[str, Any] | None = None
     add_dist_sampler: bool = True
     serialize_data_creation: bool = True
+    fast_paths: bool = True
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> "Settings":

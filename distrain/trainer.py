@@ -82,6 +82,7 @@ class TorchTrainer:
         ddp_args: Mapping[str, Any] | None = None,
         add_dist_sampler: bool = True,
         serialize_data_creation: bool = True,
+        fast_paths: bool = True,
         **unknown: Any,
     ) -> None:
         use_tqdm = is_interactive() if use_tqdm is None else use_tqdm

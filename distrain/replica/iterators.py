@@ -1,17 +1,20 @@
 """The iterators that an operator's ``train_epoch`` and ``validate`` are given."""
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterator
 from itertools import chain, islice
 from typing import Any
 
-from distrain.meters import standing_in, to_plain
+from distrain.meters import settled, standing_in, to_plain
 from distrain.progress import Progress, Watcher
 from distrain.replica.data.batches import move
 from distrain.replica.data.feed import Position, Share
 from distrain.replica.data.source import Source
 from distrain.replica.randomness import derive, seed_globals
 from distrain.replica.stepper import Stepper
+
+_LOSS_READING_INTERVAL_S = 0.5
 
 
 class Batches(ABC):
@@ -59,10 +62,12 @@ class Batches(ABC):
             site.peers.check_not_aborted()
             with site.timers.record("data"):
                 share = next(shares, None)
-                if share is not None and site.device.type != "cpu":
-                    share = share._replace(batch=move(share.batch, site.device))
-            if share is None:
-                return
+                if share is None:
+                    return
+                if site.device.type != "cpu":
+                    moved = move(share.batch, site.device, on_side_stream=site.settings.fast_paths)
+                    self._stepper.arrival = moved, share.batch
+                    share = share._replace(batch=moved)
             yield share
 
 
@@ -82,6 +87,8 @@ class TrainingBatches(Batches):
         self._shares = shares
         self._watcher, self._is_divisible = watcher, is_divisible
         self._num_taken = 0  # in this pass
+        self._shown_loss: float | None = None
+        self._next_reading = 0.0
 
     @property
     def has_ended_epoch(self) -> bool:
@@ -137,8 +144,12 @@ class TrainingBatches(Batches):
         self._shares = self._source.read(stepper.seed, stepper.position)
 
     def _progress(self) -> Progress:
-        loss = to_plain(self._stepper.last_loss)
-        shown = loss if isinstance(loss, float) else None
+        # Reading the loss makes the CPU wait for a GPU, so that is done only now and then.
+        if self._stepper.site.device.type == "cpu" or time.monotonic() > self._next_reading:
+            loss = to_plain(settled(self._stepper.last_loss))
+            self._shown_loss = loss if isinstance(loss, float) else None
+            self._next_reading = time.monotonic() + _LOSS_READING_INTERVAL_S
+        shown = self._shown_loss
         return Progress(
             self._start.epoch + 1, self._num_taken, self._length, shown, self._is_divisible
         )

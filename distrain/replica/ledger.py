@@ -5,11 +5,12 @@ Every worker keeps those of all, so that a call's metrics do not die with any on
 
 import pickle
 from collections.abc import Mapping, Sequence
+from typing import Any
 
-from distrain.meters import AverageMeterCollection
+from distrain.meters import AverageMeterCollection, Deferred, settled
 from distrain.results import Result
 
-Record = tuple[int, dict[str, float]]  # a share's samples and metrics
+Record = tuple[int, dict[str, Any]]  # a share's samples and metrics
 Records = dict[tuple[int, int], Record]  # by step and rank
 
 
@@ -22,21 +23,27 @@ class Ledger:
         self._is_shared = is_shared
         self._unsent: dict[int, Record] = {}
         self._received: list[Sequence[bytes]] = []  # unpickled only after a failure
-        self.wants_stop = self.must_stop = False
+        self.wants_stop = self.must_stop = self._is_held_back = False
 
-    def post(self, step: int, num_samples: int, metrics: Mapping[str, float]) -> None:
+    def post(self, step: int, num_samples: int, metrics: Mapping[str, Any]) -> None:
         if self._is_shared:
             _, earlier = self._unsent.get(step, (0, {}))
             self._unsent[step] = (num_samples, {**earlier, **metrics})
 
-    def outgoing(self) -> bytes:
-        return pickle.dumps(self._unsent)
+    def outgoing(self, may_wait: bool) -> bytes:
+        """The note to send. Metrics on a GPU are held back until its work is waited for anyway."""
+        values = (value for _, metrics in self._unsent.values() for value in metrics.values())
+        self._is_held_back = not may_wait and any(
+            isinstance(value, Deferred) and value.value.is_cuda for value in values
+        )
+        return pickle.dumps({} if self._is_held_back else self._settled())
 
     def receive(self, notes: Sequence[bytes], one_wants_stop: bool) -> None:
         self.must_stop |= one_wants_stop
         if self._is_shared:
             self._received.append(notes)
-        self._unsent = {}
+        if not self._is_held_back:
+            self._unsent = {}
 
     def records(self, rank: int) -> Records:
         found = [
@@ -44,7 +51,13 @@ class Ledger:
             for notes in self._received
             for sender, note in enumerate(notes)
         ]
-        return merged([*found, {(step, rank): record for step, record in self._unsent.items()}])
+        return merged([*found, {(step, rank): record for step, record in self._settled().items()}])
+
+    def _settled(self) -> dict[int, Record]:
+        return {
+            step: (num_samples, {name: settled(value) for name, value in metrics.items()})
+            for step, (num_samples, metrics) in self._unsent.items()
+        }
 
 
 def merged(parts: Sequence[Records]) -> Records:

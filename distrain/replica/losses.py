@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from distrain.errors import ArgumentError
-from distrain.meters import Ratio, to_plain
+from distrain.meters import Deferred, to_plain
 
 NO_LOSS = (
     "loss_creator is required, unless each batch is a mapping and the model returns its own "
@@ -26,13 +26,14 @@ class Scored:
     target: Any = None
     is_own_loss: bool = False
 
-    def reported_loss(self) -> Ratio:
-        return Ratio.of(self.loss.item(), None if self.is_sum else self.count)
+    def reported_loss(self) -> Deferred:
+        return Deferred(self.loss.detach().clone(), None if self.is_sum else self.count)
 
 
-def forward(model: nn.Module, criterion: Any, batch: Any, num_samples: int) -> Scored:
+def forward(model: nn.Module, criterion: Any, batch: Any, on_host: Any, num_samples: int) -> Scored:
+    """``on_host`` is the batch before it was moved, in which counting does not wait for a GPU."""
     if isinstance(batch, Mapping):
-        return _forward_mapping(model, batch, num_samples)
+        return _forward_mapping(model, batch, on_host, num_samples)
     if not isinstance(batch, list | tuple) or len(batch) < 2:
         raise ArgumentError(
             f"A batch must be (*inputs, target) or a mapping, but data_creator's loader gave a "
@@ -48,11 +49,11 @@ def forward(model: nn.Module, criterion: Any, batch: Any, num_samples: int) -> S
         return Scored(_checked(loss[0]), checked_count(loss[1]), False, output, target)
     loss = _checked(loss)
     is_sum = getattr(criterion, "reduction", None) == "sum"
-    count = num_samples if is_sum else _denominator(criterion, target, num_samples)
+    count = num_samples if is_sum else _denominator(criterion, on_host[-1], num_samples)
     return Scored(loss, count, is_sum, output, target)
 
 
-def accuracy(scored: Scored, criterion: Any) -> Ratio | None:
+def accuracy(scored: Scored, criterion: Any) -> Deferred | None:
     """The share of right answers, or None if the targets are not class indices."""
     output, target = scored.output, scored.target
     if not _holds_classes(target) or not isinstance(output, torch.Tensor):
@@ -64,7 +65,8 @@ def accuracy(scored: Scored, criterion: Any) -> Ratio | None:
     if predicted.shape != target.shape:
         return None
     counted = target != getattr(criterion, "ignore_index", -100)
-    return Ratio.of((predicted == target)[counted].double().mean().item(), counted.sum().item())
+    count = counted.sum()
+    return Deferred(((predicted == target) & counted).sum().double() / count, count)
 
 
 def checked_count(count: Any) -> float:
@@ -74,16 +76,20 @@ def checked_count(count: Any) -> float:
     return number
 
 
-def _forward_mapping(model: Any, batch: Mapping[str, Any], num_samples: int) -> Scored:
+def _forward_mapping(
+    model: Any, batch: Mapping[str, Any], on_host: Any, num_samples: int
+) -> Scored:
     output = model(**batch)
     loss = _checked(output if isinstance(output, torch.Tensor) else _field(output, "loss"))
     logits, labels = _field(output, "logits"), batch.get("labels")
     count: float = num_samples
     # Hugging Face's losses are means over the labels but -100. A causal model predicts the next.
     if hasattr(model, "can_generate") and labels is not None and _holds_classes(labels):
+        counted = on_host["labels"]
         if model.can_generate() and not getattr(model.config, "is_encoder_decoder", False):
             logits, labels = None if logits is None else logits[:, :-1], labels[:, 1:]
-        count = float((labels != -100).sum())
+            counted = counted[:, 1:]
+        count = float((counted != -100).sum())
     if (declared := _field(output, "loss_count")) is not None:
         count = checked_count(declared)
     return Scored(loss, count, False, logits, labels, is_own_loss=True)
@@ -94,7 +100,7 @@ def _denominator(criterion: Any, target: Any, num_samples: int) -> float:
         counted = target != criterion.ignore_index
         if criterion.weight is None:
             return float(counted.sum())
-        return float(criterion.weight[target[counted].long()].sum())
+        return float(criterion.weight.to(target.device)[target[counted].long()].sum())
     if _is_elementwise(criterion) and isinstance(target, torch.Tensor):
         return target.numel()  # not in step with the samples if each worker pads for itself
     return num_samples

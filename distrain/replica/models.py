@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from distrain.config import Config
+from distrain.replica import hooks
 from distrain.replica.creators import Creators
 from distrain.replica.randomness import globals_preserved
 from distrain.replica.site import Site
@@ -46,14 +47,12 @@ def bare_copies(models: list[nn.Module], mark: int) -> list[nn.Module]:
     memo: dict[int, Any] = {}
     hook_tables = []
     for module in nn.ModuleList(models).modules():
-        for name, value in vars(module).items():
+        for value in vars(module).values():
             # deepcopy refuses computed tensors, such as an activation that a module keeps.
             if isinstance(value, torch.Tensor) and not value.is_leaf:
                 memo[id(value)] = value.detach().clone()
-            # Private in torch, which has no way to list a module's hooks.
-            elif name.startswith(("_forward_", "_backward_")) and isinstance(value, OrderedDict):
-                memo[id(value)] = OrderedDict()
-                hook_tables.append(value)
+        hook_tables += hooks.tables_of(module)
+    memo |= {id(table): OrderedDict() for table in hook_tables}
     copies = copy.deepcopy(models, memo)
     for table in hook_tables:
         earlier = {number: hook for number, hook in table.items() if number < mark}

@@ -102,15 +102,6 @@ class Peers:
         if self._cpu_group is not None and dist.group.WORLD is not None:
             dist.group.WORLD.abort()
 
-    def confirm(self, device: torch.device) -> None:
-        """Raise unless all have finished the reductions so far.
-
-        The CPU does not wait for NCCL, and would go on to apply what an aborted one has left.
-        """
-        if self._cpu_group is not None:
-            torch.cuda.synchronize(device)
-            self.barrier()
-
     def leave(self) -> bool:
         """Free all who wait for this worker. Return whether it is the first to leave."""
         if self._store is None:

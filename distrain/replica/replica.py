@@ -39,6 +39,7 @@ from distrain.replica.ledger import Ledger
 from distrain.replica.legacy import completed, is_from_raysgd
 from distrain.replica.models import bare_copies
 from distrain.replica.peers import Peers
+from distrain.replica.preload import preload_optimizers
 from distrain.replica.run import Run
 from distrain.replica.site import Site
 from distrain.replica.state import State, accumulation_of, capture, origin_of, restore, snapshot
@@ -73,6 +74,7 @@ class Replica:
     def __init__(self, settings: Settings, device: torch.device, peers: Peers) -> None:
         self.site = Site(settings, device, peers, Timers(device), Journal(), Ledger())
         self.watcher: Watcher | None = None
+        self.has_tuned_allocator = False
         self._run: Run | None = None
         self._origin: dict[str, Any] = {}
         self._fallback: State | None = None
@@ -220,7 +222,7 @@ class Replica:
 
     def warm_up(self, config: Config, seed: int) -> None:
         """Do ahead of time what takes a new worker longest. Needs no other worker."""
-        torch.optim.SGD([torch.zeros(1)]).zero_grad()  # the first optimizer imports for seconds
+        preload_optimizers()
         # A creator that needs the process group fails here, and is run in good time instead.
         with contextlib.suppress(Exception):
             if self.site.settings.add_dist_sampler:
@@ -284,8 +286,10 @@ class Replica:
 
     def _profiled(self, result: Result, profile: bool) -> Result:
         if profile:
+            fast_paths = {"allocator": self.has_tuned_allocator} | self.run.fast_paths()
             result["profile"] = self.site.timers.summary() | {
-                "gradient_sync": self.run.stepper.updater.sync.name
+                "gradient_sync": self.run.stepper.updater.sync.name,
+                "fast_paths": [name for name, is_on in fast_paths.items() if is_on],
             }
         return result
 

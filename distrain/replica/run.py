@@ -1,6 +1,7 @@
 """Everything that one worker builds from one config, and the two loops over it."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
@@ -71,7 +72,10 @@ class Run:
         self._enter_mode(training=True)
         info = {SCHEDULER_STEP: stepper.schedule.frequency, **info}
         try:
-            with self.site.timers.record("train_epoch"):
+            with (
+                self.site.timers.record("train_epoch"),
+                self._deferring("train_epoch", "train_batch"),
+            ):
                 returned = self.operator.train_epoch(batches, info)
             self._open_shares = batches.finish()
         except BaseException:
@@ -108,6 +112,7 @@ class Run:
                 self.site.timers.record("validation"),
                 self.stepper.updater.sync.paused(),
                 self.extras.evaluating(),
+                self._deferring("validate", "validate_batch"),
             ):
                 returned = self.operator.validate(batches, info)
         finally:
@@ -120,6 +125,17 @@ class Run:
             result[NUM_SAMPLES] = 0  # whatever the operator has made of its stand-in
         whole = scores.compute(metrics, self.site.peers, batches.num_samples > 0)
         return {k: v for k, v in result.items() if k.removeprefix("last_") not in whole} | whole
+
+    def fast_paths(self) -> dict[str, bool]:
+        updater, is_fast = self.stepper.updater, self.site.settings.fast_paths
+        return {
+            "whole_batches": self.training.feed.takes_whole_batches,
+            "side_stream": is_fast and self.site.device.type == "cuda",
+            "channels_last": bool(self.stepper.layout),
+            "deferred_metrics": is_fast and not self.stepper.has_own_loop,
+            "gradient_views": updater.sync.has_lent,
+            "fused_optimizer": updater.fusing.has_fused,
+        }
 
     def move_to(self, seed: int, position: Position) -> None:
         self.stepper.seed, self.stepper.position = seed, position
@@ -135,6 +151,17 @@ class Run:
         self.stepper.close()
         for source in filter(None, (self.training, self.validation)):
             source.feed.close()
+
+    @contextmanager
+    def _deferring(self, *methods: str) -> Iterator[None]:
+        is_default = not any(
+            self._overrides(name) or name in vars(self.operator) for name in methods
+        )
+        self.stepper.defers_metrics = is_default and self.site.settings.fast_paths
+        try:
+            yield
+        finally:
+            self.stepper.defers_metrics, self.stepper.arrival = False, (None, None)
 
     def _take_shares(self) -> Iterator[Share]:
         """The epoch as the last call has left it, so that a stream is not read twice."""

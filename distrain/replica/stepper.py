@@ -6,12 +6,16 @@ from typing import Any, NamedTuple
 
 import torch
 
-from distrain.meters import standing_in
+from distrain.constants import NUM_SAMPLES
+from distrain.meters import Deferred, standing_in
+from distrain.replica import losses
 from distrain.replica.accumulation import Accumulation
 from distrain.replica.buffers import Buffers
 from distrain.replica.creators import Parts
 from distrain.replica.data.feed import Position, Share
 from distrain.replica.extras import Extras
+from distrain.replica.layout import ChannelsLast
+from distrain.replica.losses import Scored
 from distrain.replica.randomness import derive, seed_globals
 from distrain.replica.schedule import Schedule
 from distrain.replica.site import Site
@@ -36,6 +40,13 @@ class Stepper:
         self.num_samples = 0  # this worker's share of the batch at hand
         self.is_at_epoch_end = False
         self.has_own_loop = False
+        self.defers_metrics = False  # only while the default loop is the one to read them
+        self.arrival: tuple[Any, Any] = (None, None)  # the batch at hand, moved and as it came
+        is_eager_cpu = site.device.type == "cpu" and not site.settings.compile
+        may_convert = site.settings.fast_paths and is_eager_cpu
+        self.layout = ChannelsLast(
+            parts.models if may_convert and site.settings.precision_name == "fp32" else []
+        )
         self.num_skipped_steps = 0
         self.last_loss: Any = None
         self.last_lr = self._current_lr()
@@ -83,7 +94,20 @@ class Stepper:
         standing_in.set(share.num_samples == 0)
         self._share = share
 
-    def post(self, metrics: dict[str, float], num_samples: int) -> None:
+    def forward(self, model: Any, criterion: Any, batch: Any) -> Scored:
+        """The default loops' forward pass and loss."""
+        moved, on_host = self.arrival
+        on_host = on_host if batch is moved and self.defers_metrics else batch
+        timer, autocast = self.site.timers.record("forward"), self.updater.precision.autocast()
+        with timer, autocast, self.layout.applied():
+            return losses.forward(model, criterion, batch, on_host, self.num_samples)
+
+    def reported(self, metrics: dict[str, Deferred]) -> dict[str, Any]:
+        """What the default ``train_batch`` and ``validate_batch`` return."""
+        values = metrics if self.defers_metrics else {k: v.read() for k, v in metrics.items()}
+        return {**values, NUM_SAMPLES: self.num_samples}
+
+    def post(self, metrics: dict[str, Any], num_samples: int) -> None:
         if self._share is not None and self.num_samples:
             self.site.ledger.post(self.position.global_step, num_samples, metrics)
 

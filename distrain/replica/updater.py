@@ -1,7 +1,8 @@
 """From a loss to new weights: precision, gradient sync, accumulation and clipping."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -9,10 +10,14 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from distrain.errors import ArgumentError
+from distrain.replica import hooks
 from distrain.replica.accumulation import Accumulation
+from distrain.replica.fusing import Fusing, only_reads_gradients
 from distrain.replica.precision import Precision
 from distrain.replica.site import Site
 from distrain.replica.sync import GradientSync
+
+_NUM_OWN_HOOKS = 4  # on each optimizer, with those for fusing
 
 
 class Updater:
@@ -36,6 +41,7 @@ class Updater:
         for optimizer in optimizers:
             self._hooks.append(optimizer.register_step_pre_hook(self._check_plain_step))
             self._hooks.append(optimizer.register_step_post_hook(self._note_update))
+        self.fusing = Fusing(optimizers if site.settings.fast_paths else [])
 
     @property
     def is_past_undoing(self) -> bool:
@@ -48,6 +54,30 @@ class Updater:
         self._accumulates = size > 1 or done > 0
         self._ends_accumulation = is_last or done + 1 >= size
         self.sync.begin(step, num_samples)
+
+    @contextmanager
+    def lending(self, optimizers: Sequence[Optimizer]) -> Iterator[None]:
+        """For a backward pass and a step with nothing in between.
+
+        If nothing writes to the gradients, they can be the very memory that the workers share.
+        """
+        settings = self._site.settings
+        is_written = (
+            settings.clip_grad_norm or settings.precision_name == "fp16" or self._accumulates
+        )
+        self.sync.may_lend = (
+            settings.fast_paths
+            and not is_written
+            and all(
+                only_reads_gradients(optimizer)
+                and hooks.num_step_hooks(optimizer) == _NUM_OWN_HOOKS
+                for optimizer in optimizers
+            )
+        )
+        try:
+            yield
+        finally:
+            self.sync.take_back()
 
     def backward(self, loss: Tensor, count: float | None = None, is_sum: bool = False) -> None:
         """Back-propagate a mean over ``count`` things, by default over the batch's samples."""
@@ -73,8 +103,16 @@ class Updater:
                 self._clip_and_step(optimizers, parameters)
             else:
                 self.skipped.update(optimizers)
-            for optimizer in optimizers:
+            self.clear_gradients(optimizers)
+
+    def clear_gradients(self, optimizers: Sequence[Optimizer]) -> None:
+        for optimizer in optimizers:
+            if getattr(optimizer.zero_grad, "__func__", None) is not Optimizer.zero_grad:
                 optimizer.zero_grad()
+                continue
+            for group in optimizer.param_groups:  # the same, without its costly wrappers
+                for parameter in group["params"]:
+                    parameter.grad = None
 
     def end_batch(self, is_done: bool) -> None:
         if is_done:
@@ -83,8 +121,10 @@ class Updater:
             self.num_updates = 0
         self._accumulates, self._awaits_step, self._weight = False, False, None
         self.precision.end_batch()
+        self.fusing.switch_off()  # if a step has raised
 
     def close(self) -> None:
+        self.fusing.close()
         for hook in self._hooks:
             hook.remove()
 

@@ -14,15 +14,14 @@ from distrain.replica.replica import Replica
 from distrain.settings import Settings
 from distrain.workers.failures import Failure
 from distrain.workers.group import Group, T, TrialSlot
-from distrain.workers.process import prepare_process
+from distrain.workers.process import new_replica
 
 
 class LocalGroup(Group):
     def __init__(self, settings: Settings, slot: TrialSlot | None) -> None:
         gpus = slot.gpus_per_worker if slot else settings.gpus_per_worker(torch.cuda.is_available())
         with _as_worker(torch.device("cpu")):
-            device = prepare_process(settings, gpus, is_actor=slot is not None)
-        self._replica: Replica | None = Replica(settings, device, Peers())
+            self._replica: Replica | None = new_replica(settings, gpus, Peers(), slot is not None)
 
     def call_all(
         self, command: Callable[..., T], *args: Any, watcher: Watcher | None = None

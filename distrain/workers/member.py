@@ -19,7 +19,7 @@ from distrain.replica.peers import Peers, Rendezvous
 from distrain.replica.replica import Replica
 from distrain.settings import Settings
 from distrain.workers.failures import Failure
-from distrain.workers.process import prepare_process
+from distrain.workers.process import new_replica
 from distrain.workers.shipping import Packed, can_pack, dumps, unpack
 from distrain.workers.surroundings import Surroundings
 
@@ -55,9 +55,8 @@ class Member:
 
     def boot(self, settings: Settings, num_gpus: float, seat: int) -> Whereabouts:
         self._peers.rank = seat  # what errors call this worker until it has a rank
-        device = prepare_process(settings, num_gpus, is_actor=True)
+        self._replica = new_replica(settings, num_gpus, self._peers, is_actor=True)
         self._has_own_interface = _GLOO_INTERFACE in os.environ
-        self._replica = Replica(settings, device, self._peers)
         node_id = ray.get_runtime_context().get_node_id()
         self._place = Whereabouts(
             node_id, ray.util.get_node_ip_address(), os.getpid(), uuid.uuid4().hex

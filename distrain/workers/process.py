@@ -4,10 +4,21 @@ import torch
 
 from distrain.errors import ArgumentError, ResourceError
 from distrain.replica.creators import check_signature
+from distrain.replica.peers import Peers
+from distrain.replica.replica import Replica
 from distrain.settings import NO_SYNC_BATCHNORM, Settings
+from distrain.workers.allocator import keep_freed_memory
 
 
-def prepare_process(settings: Settings, num_gpus: float, is_actor: bool) -> torch.device:
+def new_replica(settings: Settings, num_gpus: float, peers: Peers, is_actor: bool) -> Replica:
+    """A process that is the caller's own keeps its threads and its allocator as they are."""
+    is_tuned = is_actor and settings.fast_paths and keep_freed_memory()
+    replica = Replica(settings, _prepare_process(settings, num_gpus, is_actor), peers)
+    replica.has_tuned_allocator = is_tuned
+    return replica
+
+
+def _prepare_process(settings: Settings, num_gpus: float, is_actor: bool) -> torch.device:
     """Run the initialization hook, and return the worker's device."""
     if is_actor:
         torch.set_num_threads(max(1, int(settings.num_cpus_per_worker)))

@@ -13,6 +13,7 @@ from ray._private.utils import get_num_cpus
 from distrain.errors import ResourceError
 
 _PRIVATE_ENVIRONMENT = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+_NICENESS = "RAY_worker_niceness"
 
 _users_of_own_ray: dict[tuple[str, str], int] = {}
 
@@ -66,8 +67,10 @@ def _start(min_cpus: float) -> None:
 
 @contextmanager
 def _loopback_only() -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in _PRIVATE_ENVIRONMENT}
-    os.environ.update(_PRIVATE_ENVIRONMENT)
+    # By default Ray's own processes, and every other program, come before its workers.
+    variables = _PRIVATE_ENVIRONMENT | {_NICENESS: os.environ.get(_NICENESS, "0")}
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
     # Private in Ray, which reads the variable once, on import, and has no argument for it.
     was_cluster, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
     try:

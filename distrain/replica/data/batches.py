@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import os
 import zlib
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
@@ -14,15 +15,40 @@ import torch
 _NUM_PROBES = 16
 
 
-def move(batch: Any, device: torch.device) -> Any:
+def move(batch: Any, device: torch.device, on_side_stream: bool = False) -> Any:
     """The batch with its tensors on ``device``, in containers of the same types."""
 
     def moved(leaf: Any) -> Any:
-        if isinstance(leaf, torch.Tensor):
-            return leaf.to(device, non_blocking=True)
-        return leaf.to(device) if callable(getattr(leaf, "to", None)) else leaf
+        if not isinstance(leaf, torch.Tensor):
+            return leaf.to(device) if callable(getattr(leaf, "to", None)) else leaf
+        is_plain = type(leaf) is torch.Tensor and leaf.layout == torch.strided
+        if (
+            on_side_stream
+            and is_plain
+            and leaf.is_cpu
+            and leaf.is_contiguous()
+            and not leaf.requires_grad
+        ):
+            return _copied_beside_the_work(leaf, device)
+        return leaf.to(device, non_blocking=True)
 
     return _mapped(batch, moved)
+
+
+def _copied_beside_the_work(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """The CPU is ahead of the GPU, so this copy runs while the steps before are computed."""
+    side, main = _side_stream(device), torch.cuda.current_stream(device)
+    pinned = tensor.pin_memory()
+    with torch.cuda.stream(side):
+        copied = pinned.to(device, non_blocking=True)
+    main.wait_stream(side)
+    copied.record_stream(main)  # or its memory could be reused while a step still reads it
+    return copied
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
 
 
 def detached_from_source(batch: Any) -> Any:

@@ -71,6 +71,7 @@ class Feed(ABC):
     """Reads a loader as a function of the seed and the position."""
 
     global_batch_size: int | None = None
+    takes_whole_batches = False
 
     @abstractmethod
     def read(self, seed: int, position: Position) -> Reading:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import BatchSampler, DataLoader
 
-from distrain.replica.data import order
+from distrain.replica.data import order, tensors
 from distrain.replica.data.batches import count_samples, fingerprint
 from distrain.replica.data.feed import (
     Feed,
@@ -71,7 +71,7 @@ class IndexedFeed(Feed):
     are dealt out, one to each worker.
     """
 
-    def __init__(self, loader: DataLoader[Any], split: Split, salt: int) -> None:
+    def __init__(self, loader: DataLoader[Any], split: Split, salt: int, is_fast: bool) -> None:
         self._loader, self._split, self._salt = loader, split, salt
         self._source = index_source(loader)
         self._is_cut = type(self._source) is BatchSampler
@@ -81,6 +81,7 @@ class IndexedFeed(Feed):
         self._altered = altered(
             loader, **{"batch_sampler" if self._is_collated else "sampler": self._slot}
         )
+        self.takes_whole_batches = is_fast and tensors.can_take_whole_batches(loader)
 
     def num_batches_left(self, position: Position) -> int | None:
         if self._is_cut:
@@ -117,6 +118,11 @@ class IndexedFeed(Feed):
             yield _Order(group[rank if is_own else 0], is_own, sum(map(size_of, group)), group)
 
     def _load(self, orders: Iterator[_Order], seed: int, position: Position) -> Iterator[Share]:
+        if self.takes_whole_batches:  # which draws no random numbers
+            for item, is_last in marking_last(orders):
+                batch = tensors.whole_batch(self._loader.dataset, list(item.index))
+                yield Share(batch, len(item.index) * item.is_own, item.num_consumed, is_last)
+            return
         sent: deque[tuple[_Order, bool]] = deque()
 
         def send() -> Iterator[Any]:

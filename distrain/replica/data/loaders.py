@@ -15,6 +15,7 @@ from distrain.replica.creators import Creators, describe
 from distrain.replica.data.feed import divide
 from distrain.replica.data.indexed import index_source
 from distrain.replica.data.order import layers_of
+from distrain.replica.preload import preload_optimizers
 from distrain.replica.randomness import derive, global_state, seed_globals
 from distrain.replica.site import Site
 from distrain.replica.watch import Watch
@@ -62,10 +63,12 @@ def create_loaders(site: Site, config: Config, seed: int) -> Loaders:
     """All workers must call this together."""
     peers, is_serial = site.peers, site.settings.serialize_data_creation
     if is_serial and peers.local_rank > 0:
+        preload_optimizers()  # each while it would only wait for the other
         peers.barrier()
     loaders = create_own_loaders(site, config, seed)
     if is_serial and peers.local_rank == 0:
         peers.barrier()
+    preload_optimizers()
     # One worker may take another branch than the next, but all must rerun the creator together.
     found = peers.gather(loaders.agreement)
     sizes = [

@@ -18,7 +18,7 @@ class PresplitFeed(Feed):
 
     def __init__(self, own: Feed, peers: Peers, for_training: bool) -> None:
         self._own, self._peers, self._for_training = own, peers, for_training
-        self._must_compare = True
+        self._must_compare, self.takes_whole_batches = True, own.takes_whole_batches
         sizes, lengths = zip(
             *peers.gather((own.global_batch_size, own.num_batches_left(Position()))), strict=True
         )

@@ -96,7 +96,9 @@ class Source:
 
     def _new_feed(self) -> Feed:
         if is_indexed(self.loader):
-            return IndexedFeed(self.loader, self._split, salt=self._site.peers.rank)
+            return IndexedFeed(
+                self.loader, self._split, self._site.peers.rank, self._site.settings.fast_paths
+            )
         if batch_size_of(self.loader):
             return StreamFeed(self.loader, self._split)
         return DealtFeed(self.loader, self._split)

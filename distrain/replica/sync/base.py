@@ -19,6 +19,7 @@ _NOTE_BYTES = 512  # gloo needs messages of one length; a longer note takes a se
 _DOINGS = {
     b"g": "runs backward in",
     b"d": "runs self.backward in",
+    b"c": "has finished backward in",
     b"b": "has finished the batch of",
     b"e": "has ended its call before",
 }
@@ -33,6 +34,8 @@ class GradientSync:
 
     name = "none"
     is_active = False
+    may_lend = False  # whether `.grad` may be memory that others read, until `take_back`
+    has_lent = False
 
     def begin(self, step: int, num_samples: int) -> None:
         """Weigh this worker's next gradients by ``num_samples``."""
@@ -43,6 +46,9 @@ class GradientSync:
 
     def reduce(self, parameters: Sequence[Tensor], count: float, is_sum: bool) -> None:
         """Sync gradients that were made while paused."""
+
+    def take_back(self) -> None:
+        self.may_lend = False
 
     def share(self, tensors: Sequence[Tensor], source: int) -> None:
         """Overwrite flat tensors with those of the worker ``source``, and exchange the ledger."""
@@ -141,7 +147,11 @@ class HookedSync(GradientSync):
                 kinds[index] = SPARSE if gradient.is_sparse else DENSE
         self._touched = set()
         with self._site.timers.record("sync"), torch.no_grad():
+            self._offer(bytes(kinds))
             weights, all_kinds = self._meet(b"g", bytes(kinds))
+            if len(set(all_kinds)) == 1:
+                self._reduce(all_kinds[0], weights, is_offered=True)
+                return
             counted = {found for found, weight in zip(all_kinds, weights, strict=True) if weight}
             used = bytes(map(max, zip(*counted, strict=True)))
             for parameter, mine, theirs in zip(self._parameters, kinds, used, strict=True):
@@ -150,9 +160,12 @@ class HookedSync(GradientSync):
                 elif theirs and parameter.grad is None:
                     zeros = torch.zeros_like(parameter)
                     parameter.grad = zeros.to_sparse(1) if theirs == SPARSE else zeros
-            self._reduce(used, weights)
+            self._reduce(used, weights, is_offered=False)
 
-    def _reduce(self, used: bytes, weights: list[float]) -> None:
+    def _offer(self, kinds: bytes) -> None:
+        """Prepare for the usual case, in which all workers have used the same parameters."""
+
+    def _reduce(self, used: bytes, weights: list[float], is_offered: bool) -> None:
         """Reduce over the process group, which can take any gradient."""
         weight = weights[self._site.peers.rank]
         dense: dict[object, list[Tensor]] = defaultdict(list)
@@ -172,7 +185,7 @@ class HookedSync(GradientSync):
     def _meet(self, doing: bytes, kinds: bytes = b"") -> tuple[list[float], list[bytes]]:
         """Check that all workers do the same, and return their weights and ``kinds``."""
         ledger, num_parameters = self._site.ledger, len(self._parameters)
-        note = ledger.outgoing()
+        note = ledger.outgoing(may_wait=doing != b"d")
         header = _HEADER.pack(doing, self._step, self._count, ledger.wants_stop, len(note))
         body = kinds.ljust(num_parameters, b"\0") + note[:_NOTE_BYTES].ljust(_NOTE_BYTES, b"\0")
         messages = self._exchange(header + body)

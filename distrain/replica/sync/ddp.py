@@ -40,7 +40,11 @@ class DdpSync(HookedSync):
         # The search for unused parameters also stops DDP from rebuilding its buckets after the
         # first step, which would change the rounding of a resumed run.
         options = {"find_unused_parameters": True, "init_sync": False, **_without_buffer_sync()}
+        # An operator of the user's own may keep a gradient beyond its step.
+        if site.settings.fast_paths and site.settings.training_operator_cls is None:
+            options["gradient_as_bucket_view"] = True
         options |= site.settings.ddp_args or {}
+        self.has_lent = bool(options.get("gradient_as_bucket_view"))
         finds_unused = options["find_unused_parameters"] and not options.get("static_graph")
         carrier = _LossCarrier(models, parameters[0].device, bool(finds_unused))
         try:
@@ -74,14 +78,24 @@ class DdpSync(HookedSync):
         self._weight[0] = weights[self._site.peers.rank]
         with self.paused():
             self._ddp(loss).backward()
-        self._site.peers.confirm(self._site.device)
+        self._confirm()
 
-    def _reduce(self, used: bytes, weights: list[float]) -> None:
+    def _reduce(self, used: bytes, weights: list[float], is_offered: bool) -> None:
         # DDP has seen a backward pass that was not its own, and its record of used parameters
         # is now wrong for good.
         self._ddp = None
-        super()._reduce(used, weights)
-        self._site.peers.confirm(self._site.device)
+        super()._reduce(used, weights, is_offered)
+        self._confirm()
+
+    def _confirm(self) -> None:
+        """Raise unless all have finished the reductions so far.
+
+        The CPU does not wait for NCCL, and would go on to apply what an aborted one has left.
+        This is a step's one wait for the GPU, so its metrics are read and exchanged here.
+        """
+        if self._site.device.type == "cuda":
+            torch.cuda.synchronize(self._site.device)
+            self._meet(b"c")
 
 
 def _weighted_sum(weight: list[float], bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:

@@ -1,15 +1,14 @@
 """Gradient sync through shared memory, for CPU workers on one Linux host.
 
-The memory holds a row for each worker and one for the result. Each worker writes its gradients
-to its row, sums one slice of all the rows, and reads the whole result back.
+The memory holds a row for each worker and one for the result, and each worker owns a slice of all
+rows. It writes the gradients for the others' slices into its row, and then sums its own slice.
 """
 
 import mmap
 import os
 import sys
-from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,11 +21,11 @@ _ALIGNMENT = 64  # a cache line
 
 
 class _Place(NamedTuple):
-    """Where a parameter's gradient lies in a row, in elements of its type."""
+    """Where a parameter's gradient lies in the memory."""
 
-    start: int
-    stop: int
-    mine: Tensor
+    outbox: list[tuple[slice | None, Tensor]]  # elements that others sum, or all, and their place
+    own: slice | None  # those that this worker sums
+    own_by_row: list[Tensor]  # empty if there are none
     result: Tensor
 
 
@@ -38,15 +37,16 @@ class SharedMemorySync(HookedSync):
     ) -> None:
         super().__init__(site, parameters)
         self._links = links
-        self._rows = torch.frombuffer(memory, dtype=torch.uint8).view(site.peers.size + 1, -1)
-        self._places: dict[int, _Place] = {}
-        for index, offset in _lay_out(parameters)[0].items():
-            parameter = parameters[index]
-            start = offset // parameter.element_size()
-            stop = start + parameter.numel()
-            rows = self._rows.view(parameter.dtype)[:, start:stop]
-            mine, result = (rows[row].view(parameter.shape) for row in (site.peers.rank, -1))
-            self._places[index] = _Place(start, stop, mine, result)
+        rank, size = site.peers.rank, site.peers.size
+        rows = torch.frombuffer(memory, dtype=torch.uint8).view(size + 1, -1)
+        low, high = (
+            rows.shape[1] * edge // size // _ALIGNMENT * _ALIGNMENT for edge in (rank, rank + 1)
+        )
+        self._places = {
+            index: _place(parameters[index], rows[:, offset:], rank, low - offset, high - offset)
+            for index, offset in _lay_out(parameters)[0].items()
+        }
+        self._lent: list[tuple[Tensor, Tensor]] = []
 
     @classmethod
     def try_connect(cls, site: Site, parameters: Sequence[Tensor]) -> "SharedMemorySync | None":
@@ -70,7 +70,15 @@ class SharedMemorySync(HookedSync):
     def close(self) -> None:
         super().close()
         self._links.close()
-        self._places, self._rows = {}, torch.empty(0)  # the last tensor takes the mapping along
+        self._places = {}  # the last tensor takes the mapping along
+
+    def take_back(self) -> None:
+        """A step clears its gradients, but not those of parameters that no optimizer holds."""
+        super().take_back()
+        for parameter, lent in self._lent:
+            if parameter.grad is lent:
+                parameter.grad = lent.clone()
+        self._lent = []
 
     def _exchange(self, message: bytes) -> list[bytes]:
         return self._links.exchange(message)
@@ -83,37 +91,77 @@ class SharedMemorySync(HookedSync):
         is_source = self._site.peers.rank == source
         raw[:] = self._links.exchange(bytes(raw) if is_source else b".")[source]
 
-    def _reduce(self, used: bytes, weights: list[float]) -> None:
-        by_dtype: dict[torch.dtype, list[_Place]] = defaultdict(list)
-        gradients: list[tuple[Tensor, _Place]] = []
-        others = bytearray(used)  # sparse, or unfrozen since the memory was laid out
+    def _offer(self, kinds: bytes) -> None:
         for index, place in self._places.items():
-            gradient = self._parameters[index].grad
-            if used[index] == DENSE and gradient is not None:
-                others[index] = UNUSED
-                place.mine.copy_(gradient)
-                gradients.append((gradient, place))
-                by_dtype[gradient.dtype].append(place)
-        self._links.exchange()
-        for dtype, places in by_dtype.items():
-            self._sum_own_slice(dtype, places[0].start, places[-1].stop, weights)
-        self._links.exchange()
-        for gradient, place in gradients:
-            gradient.copy_(place.result)
-        if any(others):
-            super()._reduce(bytes(others), weights)
+            for elements, target in place.outbox if kinds[index] == DENSE else ():
+                target.copy_(_part(self._parameters[index], elements, place))
 
-    def _sum_own_slice(
-        self, dtype: torch.dtype, start: int, stop: int, weights: list[float]
-    ) -> None:
-        rank, size = self._site.peers.rank, self._site.peers.size
-        low, high = (start + (stop - start) * edge // size for edge in (rank, rank + 1))
-        *rows, result = self._rows.view(dtype)[:, low:high]
-        # Rank order fixes the rounding, so a resumed run repeats the same bits.
-        first, *rest = [(row, weight) for row, weight in zip(rows, weights, strict=True) if weight]
-        torch.mul(*first, out=result)
-        for row, weight in rest:
-            result.add_(row, alpha=weight)
+    def _reduce(self, used: bytes, weights: list[float], is_offered: bool) -> None:
+        if not is_offered:
+            self._offer(used)
+            self._links.exchange()
+        places = {index: place for index, place in self._places.items() if used[index] == DENSE}
+        for index, place in places.items():
+            if place.own_by_row:
+                *parts, result = place.own_by_row
+                parts[self._site.peers.rank] = _part(self._parameters[index], place.own, place)
+                _weighted_sum(parts, weights, self._is_sum, result)
+        self._links.exchange()
+        others = bytearray(used)  # sparse, or unfrozen since the memory was laid out
+        for index, place in places.items():
+            others[index] = UNUSED
+            self._receive(self._parameters[index], place.result)
+        if any(others):
+            super()._reduce(bytes(others), weights, is_offered)
+
+    def _receive(self, parameter: Tensor, result: Tensor) -> None:
+        # No worker writes the next result before all have come to the next meeting.
+        assert parameter.grad is not None
+        if self.may_lend:
+            parameter.grad, self.has_lent = result, True
+            self._lent.append((parameter, result))
+        else:
+            parameter.grad.copy_(result)
+
+
+def _place(parameter: Tensor, rows: Tensor, rank: int, low: int, high: int) -> _Place:
+    """``rows`` begin at the parameter. This worker owns their bytes from ``low`` to ``high``."""
+    size = parameter.numel()
+    rows = rows[:, : parameter.nbytes].view(parameter.dtype)
+    start, stop = (min(max(edge // parameter.element_size(), 0), size) for edge in (low, high))
+    strides = torch.empty_like(parameter, device="meta").stride()
+    shaped = [row.as_strided(parameter.shape, strides) for row in rows]
+    if start == stop:
+        return _Place([(None, shaped[rank])], None, [], shaped[-1])
+    if stop - start == size:
+        return _Place([], None, shaped, shaped[-1])
+    others = [part for part in (slice(0, start), slice(stop, size)) if part.start < part.stop]
+    outbox: Any = [(part, rows[rank, part]) for part in others]
+    return _Place(outbox, slice(start, stop), list(rows[:, start:stop]), shaped[-1])
+
+
+def _part(parameter: Tensor, elements: slice | None, place: _Place) -> Tensor:
+    """The gradient, or some of its elements in the order of the result's memory."""
+    gradient = parameter.grad
+    assert gradient is not None
+    if elements is None:
+        return gradient
+    if gradient.stride() != place.result.stride():
+        gradient = torch.empty_like(place.result).copy_(gradient)
+    start = int(gradient.storage_offset()) + elements.start
+    return gradient.as_strided((elements.stop - elements.start,), (1,), start)
+
+
+def _weighted_sum(parts: list[Tensor], weights: list[float], is_sum: bool, out: Tensor) -> None:
+    """Rank order fixes the rounding, so a resumed run repeats the same bits."""
+    # A gradient of weight zero may hold NaN, which a product would keep.
+    first, *rest = [(part, weight) for part, weight in zip(parts, weights, strict=True) if weight]
+    if rest and first[1] + rest[0][1] == 1 and not is_sum:  # a mean of two, in one pass
+        torch.lerp(first[0], *rest.pop(0), out=out)
+    else:
+        torch.mul(*first, out=out)
+    for part, weight in rest:
+        out.add_(part, alpha=weight)
 
 
 def _lay_out(parameters: Sequence[Tensor]) -> tuple[dict[int, int], int]:

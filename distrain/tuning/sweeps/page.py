@@ -21,7 +21,7 @@ body { font: 15px/1.5 system-ui, sans-serif; color: #1d2733; background: #fff;
        max-width: 900px; margin: 2rem auto; padding: 0 1rem; overflow-wrap: break-word }
 h2 { margin: 2rem 0 .5rem; font-size: 1.15rem }
 img { max-width: 100% }
-div { overflow-x: auto }
+div { overflow-x: auto; margin-bottom: 1rem }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { padding: .25rem 1.2rem .25rem 0; text-align: left; vertical-align: top;
          border-bottom: 1px solid #dde3ea }

@@ -94,6 +94,7 @@ def _placed(axis: Any, values: list[Any], facts: dict[str, Any]) -> list[Any]:
     """Set an axis up for a hyperparameter, and return where its values lie."""
     axis.set_label_text(_short(facts["name"], 40))
     if "opts" not in facts and all(type(value) in (int, float) for value in values):
+        axis.set_major_locator(MaxNLocator(5, integer=type(values[0]) is int))
         if facts.get("is_log") and min(values) > 0:
             _make_logarithmic(axis, values)
         return values

@@ -1,0 +1,1 @@
+"""distrain beside stock DDP and the other trainers. docs/performance.md gives the method."""
