@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: install demo test lint benchmark
+.PHONY: install demo test lint benchmark release
 
 install: $(INSTALLED)
 
@@ -26,3 +26,6 @@ lint: install
 
 benchmark: install
 	$(BIN)/python -m release_tests.benchmark
+
+release: install
+	$(BIN)/python -m release_tests

@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from distrain import checkpoint
 from distrain.callbacks import Callback, EarlyStopping
 from distrain.config import changed_keys, name_keys, to_storable
 from distrain.constants import NUM_SAMPLES
@@ -62,6 +61,8 @@ class Fit:
                     if self._folder is not None:
                         self._resume(self._folder)
                     self._run_epochs(epochs, bar)
+                    if self._folder is not None:
+                        self._trainer._workers.write_once(self._folder.finish_saving)
                     break
                 except ResourceError:  # no replacement is to be had, but the state is whole
                     if self._folder is not None:
@@ -98,12 +99,16 @@ class Fit:
                 "`if iterator.has_ended_epoch:`.",
                 stacklevel=4,
             )
-        while not any(stops) and (self._unfinished or self._status().position.epoch < epochs):
+        any_of = trainer._workers.any_of
+        while not any_of(any(stops)) and (
+            self._unfinished or self._status().position.epoch < epochs
+        ):
             result = self._run_epoch(epochs, bar)
             if result is None:
                 return
             self._history.append(result)
-            bar.print(_summary(result, epochs))
+            if trainer._workers.is_leader:
+                bar.print(_summary(result, epochs))
             try:
                 stops = [callback.on_epoch_end(trainer, result) for callback in self._callbacks]
             finally:  # a callback's error must not cost the epoch
@@ -118,7 +123,7 @@ class Fit:
         # If its validation has failed, an epoch is unfinished though its training is done.
         epoch = self._unfinished[0]["epoch"] - 1 if self._unfinished else status.position.epoch
         while status.position.epoch == epoch:
-            if self._interrupts.received:
+            if self._trainer._workers.any_of(self._interrupts.received is not None):
                 return None
             step, start = status.position.global_step, time.perf_counter()
             num_steps = self._every and self._every - step % self._every
@@ -194,15 +199,11 @@ class Fit:
         return self._trainer.state_dict() | {"fit": own}
 
     def _resume(self, folder: RunFolder) -> None:
-        if not folder.last.exists():
-            if folder.num_logged_epochs() > 1:  # one is logged before the first checkpoint
-                raise ArgumentError(
-                    f"{folder.last} is missing, but the folder holds the logs of an earlier run. "
-                    "Choose another run_dir, or empty this one."
-                )
-            self._trainer._run_id = uuid.uuid4().hex
+        trainer, read_once = self._trainer, self._trainer._workers.read_once
+        state, new_id = read_once(lambda: (folder.read_last(), uuid.uuid4().hex))
+        if state is None:
+            trainer._run_id = new_id
             return
-        trainer, state = self._trainer, checkpoint.read(folder.last)
         step = self._status().position.global_step
         if step == 0:
             trainer._load(Replica.load, state, folder.last)
@@ -218,7 +219,7 @@ class Fit:
                 f"This trainer is at step {step}, behind {folder.last}. Load that to resume it, "
                 "or choose another run_dir to go on from here."
             )
-        trainer._run_id = trainer._run_id or uuid.uuid4().hex
+        trainer._run_id = trainer._run_id or new_id
         own = state.get("fit", {})
         self._history = own.get("history", [])
         self._unfinished = (

@@ -18,7 +18,8 @@ from distrain.results import Result
 
 
 class RunFolder:
-    def __init__(self, path: PathLike) -> None:
+    def __init__(self, path: PathLike, is_written_here: bool) -> None:
+        self._is_written_here = is_written_here  # under a launcher, only by one process
         if not isinstance(path, str | os.PathLike) or "://" in os.fspath(path):
             raise ArgumentError(f"run_dir must be the path of a local folder, not {path!r}.")
         self._path = Path(path).expanduser()
@@ -27,15 +28,27 @@ class RunFolder:
         self._board: Any = None
         self._saving: Future[None] | None = None
         try:
-            self._path.mkdir(parents=True, exist_ok=True)
+            if is_written_here:
+                self._path.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise ArgumentError(f"run_dir {self._path} cannot be made a folder: {error}") from error
 
-    def num_logged_epochs(self) -> int:
-        return len(self._metrics.read_bytes().splitlines()) if self._metrics.exists() else 0
+    def read_last(self) -> Any:
+        """The state to resume from, or None for a new run."""
+        if self.last.exists():
+            return checkpoint.read(self.last)
+        # One epoch is logged before the first checkpoint.
+        if self._metrics.exists() and len(self._metrics.read_bytes().splitlines()) > 1:
+            raise ArgumentError(
+                f"{self.last} is missing, but the folder holds the logs of an earlier run. "
+                "Choose another run_dir, or empty this one."
+            )
+        return None
 
     def open_logs(self, history: Sequence[Result], step: int) -> None:
         """Drop what was logged after the checkpoint, since those steps are about to run again."""
+        if not self._is_written_here:
+            return
         from tensorboardX import SummaryWriter  # takes a while to import
 
         _replace(self._metrics, map(json_line, history))
@@ -45,6 +58,8 @@ class RunFolder:
         self._board = SummaryWriter(str(self._path / "tensorboard"), purge_step=step + 1)
 
     def log_epoch(self, result: Result) -> None:
+        if not self._is_written_here:
+            return
         with self._metrics.open("a") as file:
             file.write(json_line(result))
         for name, value in result.items():
@@ -52,6 +67,8 @@ class RunFolder:
                 self._board.add_scalar(name, value, result["global_step"])
 
     def log_entries(self, entries: Sequence[Entry]) -> None:
+        if not self._is_written_here:
+            return
         lines = []
         for name, step, value in entries:
             if isinstance(value, np.ndarray):
@@ -65,6 +82,8 @@ class RunFolder:
 
     def save(self, state: dict[str, Any], is_best: bool = False) -> None:
         """Write in the background, once the state before it is written."""
+        if not self._is_written_here:
+            return
         self.finish_saving()
         # last.pt comes last, so that a run that is killed in between repeats the epoch.
         paths = [self.best, self.last] if is_best else [self.last]

@@ -11,6 +11,7 @@ import torch
 from distrain.config import Config, copy_config
 from distrain.constants import BATCH_SIZE
 from distrain.errors import ArgumentError, did_you_mean
+from distrain.scaling import Placement, keywords_from
 
 Creator = Callable[..., Any]
 
@@ -70,19 +71,23 @@ class Settings:
     add_dist_sampler: bool = True
     serialize_data_creation: bool = True
     fast_paths: bool = True
+    placement: Placement = Placement()  # noqa: RUF009  (it is immutable)
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> "Settings":
-        known = [field.name for field in fields(cls)]
         given = {name: value for name, value in keywords.items() if name != "config"}
         if given.pop("apex_args", None) is not None:
             raise ArgumentError(
                 "apex_args is not supported: distrain uses torch's own mixed precision. "
                 'Pass precision="fp16" or precision="bf16" instead.'
             )
-        for name in given.keys() - known:
-            hint = did_you_mean(name, [*known, "config"]) or " Values for creators go in `config`."
+        for name in given.keys() - KEYWORDS:
+            hint = (
+                did_you_mean(name, [*KEYWORDS, "config"]) or " Values for creators go in `config`."
+            )
             raise ArgumentError(f"TorchTrainer has no keyword `{name}`.{hint}")
+        if (scaling := given.pop("scaling_config", None)) is not None:
+            given |= keywords_from(scaling, given)
         arguments: dict[str, Any] = dict.fromkeys(_REQUIRED) | given
         return cls(**arguments)
 
@@ -199,6 +204,11 @@ class Settings:
             raise ArgumentError(NO_SYNC_BATCHNORM)
         if self.ddp_args is not None and not self.wrap_ddp:
             raise ArgumentError("ddp_args has no effect with wrap_ddp=False. Drop one of them.")
+
+
+KEYWORDS = [field.name for field in fields(Settings) if field.name != "placement"] + [
+    "scaling_config"
+]
 
 
 def check_count(name: str, value: Any, minimum: int) -> None:

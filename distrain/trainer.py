@@ -28,6 +28,7 @@ from distrain.settings import Creator, Settings, check_count
 from distrain.workers import create_group
 from distrain.workers.failures import LostState
 from distrain.workers.group import Group
+from distrain.workers.joined import as_launched
 from distrain.workers.retries import Retries, whole_state
 
 T = TypeVar("T")
@@ -68,6 +69,7 @@ class TorchTrainer:
         use_gpu: bool | Literal["auto"] = "auto",
         num_gpus_per_worker: float | None = None,
         backend: str = "auto",
+        scaling_config: Any = None,
         use_fp16: bool = False,
         precision: str | None = None,
         scheduler_step_freq: str | None = None,
@@ -87,14 +89,15 @@ class TorchTrainer:
     ) -> None:
         use_tqdm = is_interactive() if use_tqdm is None else use_tqdm
         keywords = {k: v for k, v in locals().items() if k not in ("self", "unknown")}
-        self._settings = checked_settings(keywords | unknown)
+        self._settings = as_launched(checked_settings(keywords | unknown))
         self._config = self._settings.checked_config(config)
         self._run_id: str | None = None
-        seed = self._seed = self._new_seed()
+        own_seed = self._new_seed()
         self._last_saved: str | None = None
         self._group: Group | None = create_group(self._settings)
         self._finalizer = weakref.finalize(self, _end_group, self._group, os.getpid())
         try:
+            seed = self._seed = self._workers.read_once(lambda: own_seed)
             facts = self._workers.call_all(Replica.start, self._config, seed, set())[0]
             self._has_validation = facts.has_validation
             self._workers.keep_warm(self._config, seed)
@@ -125,6 +128,19 @@ class TorchTrainer:
 
         return make_trainable(cls, keywords, override_tune_step, steps_per_iteration)
 
+    @classmethod
+    def as_train_loop(cls, **keywords: Any) -> Callable[[Config], None]:
+        """A ``train_loop_per_worker`` for Ray Train, which runs ``config["epochs"]`` epochs.
+
+        Example::
+
+            loop = TorchTrainer.as_train_loop(**parts)
+            ray.train.torch.TorchTrainer(loop, train_loop_config={"epochs": 10}, ...).fit()
+        """
+        from distrain.ray_train import make_train_loop
+
+        return make_train_loop(cls, keywords)
+
     @property
     def config(self) -> Config:
         """A copy of the current config. ``reconfigure`` changes it."""
@@ -147,7 +163,7 @@ class TorchTrainer:
         """Go on to the end of the epoch, or for ``num_steps`` batches if that comes first."""
         check_count("max_retries", max_retries, 0)
         arguments = _loop_arguments(num_steps, profile, info)
-        with ProgressBar(bool(self._settings.use_tqdm)) as bar, self._explaining_total_loss():
+        with ProgressBar(self._shows_bar) as bar, self._explaining_total_loss():
             retries = Retries(self._workers, max_retries)
             stretches = retries.train(*arguments, bar.show if bar.is_shown else None)
         return _reported(stretches, reduce_results)
@@ -187,9 +203,9 @@ class TorchTrainer:
                 raise ArgumentError("checkpoint_every needs a run_dir to write to.")
         checked = checked_callbacks(callbacks)
         goal = goal_of(metric, mode, checked)
-        folder = None if run_dir is None else RunFolder(run_dir)
+        folder = None if run_dir is None else RunFolder(run_dir, self._workers.is_leader)
         fit = Fit(self, folder, checkpoint_every, checked, goal)
-        return fit.run(epochs, bool(self._settings.use_tqdm))
+        return fit.run(epochs, self._shows_bar)
 
     def update_scheduler(self, metric: Any = None) -> None:
         """Step the manual schedulers. Plateau schedulers get ``metric``."""
@@ -225,7 +241,7 @@ class TorchTrainer:
     def save(self, path: PathLike) -> Any:
         """Write the state to one file, at a local path or an fsspec URL. Return ``path``."""
         state = whole_state(self._workers)
-        checkpoint.write(state, path)
+        self._workers.write_once(lambda: checkpoint.write(state, path))
         self._last_saved = f"step {state['position']['global_step']}, which is saved in {path}"
         return path
 
@@ -234,7 +250,8 @@ class TorchTrainer:
 
         ``weights_only=False`` unpickles any object, and so runs whatever code the file holds.
         """
-        self._load(Replica.load, checkpoint.read(path, weights_only), path)
+        state = self._workers.read_once(lambda: checkpoint.read(path, weights_only))
+        self._load(Replica.load, state, path)
 
     def reconfigure(self, changes: Mapping[str, Any]) -> None:
         """Change the config of the live run: ``trainer.reconfigure({"lr": 0.01})``.
@@ -272,6 +289,10 @@ class TorchTrainer:
         if self._group is None:
             raise RunError("This trainer has been shut down.")
         return self._group
+
+    @property
+    def _shows_bar(self) -> bool:
+        return bool(self._settings.use_tqdm) and self._workers.is_leader
 
     def _new_seed(self) -> int:
         return draw_seed() if self._settings.seed is None else int(self._settings.seed)

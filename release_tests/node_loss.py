@@ -1,23 +1,20 @@
-"""Take a node from a cluster of three and add another: training shrinks, grows and skips nothing.
+"""Take a node from the cluster: training shrinks, grows again if it can, and skips nothing."""
 
-python -m release_tests.node_loss
-"""
-
-import itertools
-import tempfile
+import os
+import signal
 import time
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
+import psutil
 import ray
 import torch
-from ray.cluster_utils import Cluster
 from torch.utils.data import DataLoader
 
 from distrain import BATCH_SIZE, TorchTrainer, TrainingOperator
+from release_tests.context import Context, Skip, expect
 
-NUM_SAMPLES = 3600
+NUM_SAMPLES, GLOBAL_BATCH_SIZE = 3600, 12
+FATAL_STEP, GROWTH_WAIT_S = 50, 90
 
 
 class Tally(torch.nn.Module):
@@ -30,54 +27,52 @@ class Tally(torch.nn.Module):
 
 class Counts(TrainingOperator):
     def train_batch(self, batch: Any, batch_info: dict[str, Any]) -> dict[str, Any]:
+        if self.global_step == FATAL_STEP and batch_info["victim"] == node_id():
+            raylet = next(p for p in psutil.Process().parents() if p.name() == "raylet")
+            raylet.kill()
+            os.kill(os.getpid(), signal.SIGKILL)
         self.backward(self.model.weights[batch].mean())
         self.step(self.optimizer)
-        if self.world_rank == 0:
-            with self.config["log"].open("a") as log:
-                log.write(str(self.world_size))
-        if self.world_size < 3:
-            time.sleep(0.2)  # so that the epoch outlasts the new node's start
         return {}
 
 
-def main() -> None:
-    head = {"num_cpus": 1, "include_dashboard": False}
-    cluster = Cluster(initialize_head=True, connect=True, head_node_args=head)
-    nodes = [cluster.add_node(num_cpus=1) for _ in range(2)]
+def node_id() -> str:
+    return ray.get_runtime_context().get_node_id()
+
+
+def shrink_and_grow(context: Context) -> None:
+    if not context.may_kill_nodes:
+        raise Skip("it ends Ray on one node, which --kill-nodes allows")
+    nodes = context.need_nodes(2)
     samples: Any = torch.arange(NUM_SAMPLES)
-    with tempfile.NamedTemporaryFile() as file:
-        log = Path(file.name)
-
-        def replace_a_node() -> None:
-            while log.stat().st_size < 50:
-                time.sleep(0.01)
-            cluster.remove_node(nodes[0], allow_graceful=False)
-            while "2" not in log.read_text():
-                time.sleep(0.1)
-            cluster.add_node(num_cpus=1, wait=False)
-
-        with TorchTrainer(
-            model_creator=Tally,
-            data_creator=lambda c: DataLoader(samples, c[BATCH_SIZE], shuffle=True),
-            optimizer_creator=torch.optim.SGD,
-            training_operator_cls=Counts,
-            config={BATCH_SIZE: 12, "lr": 1.0, "log": log},
-            num_workers=(2, 3),
-            use_tqdm=False,
-        ) as trainer:
-            with ThreadPoolExecutor() as threads:  # Ray starts nodes only from the main thread
-                training = threads.submit(trainer.train)
-                replace_a_node()
-            result = training.result()
-            uses = (-12 * trainer.get_model().weights).round()
-        sizes = [(int(size), len(list(run))) for size, run in itertools.groupby(log.read_text())]
-    ray.shutdown()
-    cluster.shutdown()
-    print(f"workers and steps: {sizes}")
-    print(f"{result['num_samples']} samples, each used {uses.unique().tolist()} time(s)")
-    if [size for size, _ in sizes] != [3, 2, 3] or uses.unique().tolist() != [1]:
-        raise SystemExit("The group did not shrink and grow, or a sample was not used once.")
-
-
-if __name__ == "__main__":
-    main()
+    with TorchTrainer(
+        model_creator=Tally,
+        data_creator=lambda config: DataLoader(samples, config[BATCH_SIZE], shuffle=True),
+        optimizer_creator=torch.optim.SGD,
+        training_operator_cls=Counts,
+        config={BATCH_SIZE: GLOBAL_BATCH_SIZE, "lr": 1.0},
+        num_workers=(len(nodes) - 1, len(nodes)),
+        num_cpus_per_worker=min(node["Resources"]["CPU"] for node in nodes),  # a node each
+        use_gpu=False,
+        use_tqdm=False,
+    ) as trainer:
+        heads = {node["NodeID"] for node in nodes if "node:__internal_head__" in node["Resources"]}
+        victims = set(trainer.apply_all_workers(node_id)) - heads - {node_id()}
+        if not victims:
+            raise Skip("no worker is on a node other than the head and the driver's")
+        info, sizes = {"victim": min(victims)}, [trainer.num_workers]
+        num_samples = trainer.train(FATAL_STEP + 10, info=info)["num_samples"]
+        sizes.append(trainer.num_workers)
+        if context.add_node is not None:
+            context.add_node()
+        deadline = time.monotonic() + GROWTH_WAIT_S
+        while trainer.num_workers < sizes[0] and time.monotonic() < deadline:
+            time.sleep(0.5)
+            num_samples += trainer.train(1, info=info)["num_samples"]
+        num_samples += trainer.train(info=info)["num_samples"]
+        sizes.append(trainer.num_workers)
+        uses = (-GLOBAL_BATCH_SIZE * trainer.get_model().weights).round().unique().tolist()
+    context.figures |= {"workers": sizes, "samples": num_samples, "uses of each": uses}
+    expect(sizes[1] < sizes[0], "the group has not shrunk")
+    expect(sizes[2] == sizes[0] or context.add_node is None, "the group has not grown")
+    expect(uses == [1] and num_samples == NUM_SAMPLES, "a sample was not used once")

@@ -10,6 +10,7 @@ from torch import nn
 
 from distrain.errors import ArgumentError
 from distrain.meters import Deferred, to_plain
+from distrain.replica.data.ray_data import Columns
 
 NO_LOSS = (
     "loss_creator is required, unless each batch is a mapping and the model returns its own "
@@ -32,6 +33,8 @@ class Scored:
 
 def forward(model: nn.Module, criterion: Any, batch: Any, on_host: Any, num_samples: int) -> Scored:
     """``on_host`` is the batch before it was moved, in which counting does not wait for a GPU."""
+    if isinstance(batch, Columns) and criterion is not None:
+        batch, on_host = batch.as_inputs_and_target(), on_host.as_inputs_and_target()
     if isinstance(batch, Mapping):
         return _forward_mapping(model, batch, on_host, num_samples)
     if not isinstance(batch, list | tuple) or len(batch) < 2:

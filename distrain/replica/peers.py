@@ -45,6 +45,7 @@ class Peers:
         self._server: dist.TCPStore | None = None
         self._store: dist.TCPStore | None = None
         self._cpu_group: Any = None  # beside an NCCL group, which takes no CPU tensors
+        self.group: Any = None  # for gradients. None is the default group.
         self._is_aborted = False
         self._gloo_listeners: set[tuple[str, int]] = set()
 
@@ -88,6 +89,17 @@ class Peers:
             threading.Thread(target=_abort_when_one_leaves, args=arguments, daemon=True).start()
         self._gloo_listeners = set().union(*self.gather(_listeners() - listeners_before))
 
+    def join_beside_default(self, backend: str, timeout: timedelta) -> None:
+        """A launcher's default group must last, so a failure breaks only groups of one's own."""
+        listeners_before = _listeners()
+        with blame_peers():
+            self._cpu_group = dist.new_group(backend="gloo", timeout=timeout)
+            is_gloo = backend == "gloo"
+            self.group = (
+                self._cpu_group if is_gloo else dist.new_group(backend=backend, timeout=timeout)
+            )
+        self._gloo_listeners = set().union(*self.gather(_listeners() - listeners_before))
+
     def abort_waits(self) -> None:
         """For another thread to call when a worker is gone, and cannot say so itself."""
         self._is_aborted = True
@@ -104,6 +116,13 @@ class Peers:
 
     def leave(self) -> bool:
         """Free all who wait for this worker. Return whether it is the first to leave."""
+        if self.group is not None:
+            _cut_connections(self._gloo_listeners)
+            if self.group is not self._cpu_group:
+                self.group.abort()
+            for group in {self.group, self._cpu_group} if dist.is_initialized() else ():
+                dist.destroy_process_group(group)
+            self.group = self._cpu_group = None
         if self._store is None:
             return True
         store, self._store = self._store, None
@@ -126,6 +145,13 @@ class Peers:
                 dist.all_gather_object(values, value, group=self._cpu_group)
         return values
 
+    def send_to_all(self, value: Any, source: int) -> Any:
+        values = [value]
+        if self.size > 1:
+            with blame_peers():
+                dist.broadcast_object_list(values, source, group=self._cpu_group)
+        return value if self.rank == source else values[0]
+
     def exchange(self, message: bytes) -> list[bytes]:
         """A quicker ``gather``, for messages that have the same length on every worker."""
         if self.size == 1:
@@ -144,7 +170,7 @@ class Peers:
             return
         dense = tensor.detach().contiguous()
         with blame_peers():
-            dist.broadcast(dense, source, group=None if tensor.is_cuda else self._cpu_group)
+            dist.broadcast(dense, source, group=self.group if tensor.is_cuda else self._cpu_group)
         tensor.detach().copy_(dense)
 
 

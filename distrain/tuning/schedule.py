@@ -9,10 +9,10 @@ from typing import Any
 from distrain import checkpoint
 from distrain.checkpoint import PathLike
 from distrain.config import Config, changed_keys, from_storable, merge, name_keys, nested, value_at
+from distrain.constants import CHECKPOINT_FILE
 from distrain.errors import ArgumentError, CheckpointError
 from distrain.trainer import TorchTrainer
 
-CHECKPOINT_FILE = "checkpoint.pt"
 FORMAT_VERSION = 1
 
 

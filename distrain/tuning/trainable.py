@@ -12,7 +12,7 @@ from ray import tune
 
 from distrain import checkpoint
 from distrain.config import Config, Key, merge, name_keys, to_storable
-from distrain.constants import BATCH_COUNT
+from distrain.constants import BATCH_COUNT, CHECKPOINT_FILE
 from distrain.errors import ArgumentError, ResourceError
 from distrain.meters import to_plain
 from distrain.replica.creators import check_signature
@@ -20,7 +20,7 @@ from distrain.replica.replica import Replica
 from distrain.results import Result, join_calls, join_validation
 from distrain.settings import Settings, check_count
 from distrain.trainer import TorchTrainer, checked_settings
-from distrain.tuning.schedule import CHECKPOINT_FILE, Stage
+from distrain.tuning.schedule import Stage
 from distrain.workers import placement
 from distrain.workers.group import TrialSlot, trial_slot
 from distrain.workers.retries import whole_state
@@ -61,7 +61,8 @@ class TorchTrainable(tune.Trainable):
         bundle = placement.bundle_for(cls._demand, is_running and placement.cluster_has_gpus())
         if is_running:  # or Tune would wait for ever
             placement.check_capacity(cls._demand, bundle, cls._demand.timeout_s is not None)
-        return tune.PlacementGroupFactory([bundle] * cls._demand.num_reserved, strategy="PACK")
+        bundles = [bundle] * cls._demand.num_reserved
+        return tune.PlacementGroupFactory(bundles, strategy=cls._demand.placement.strategy)
 
     @property
     def trainer(self) -> TorchTrainer:

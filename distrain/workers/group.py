@@ -54,6 +54,23 @@ class Group(ABC):
         """Whether a recovery is stuck for want of a replacement."""
         return False
 
+    @property
+    def is_leader(self) -> bool:
+        """Whether this process shows and writes. Under a launcher, many run the same script."""
+        return True
+
+    def any_of(self, flag: bool) -> bool:
+        """Whether it holds in any process that runs the script."""
+        return flag
+
+    def read_once(self, read: Callable[[], T]) -> T:
+        """What the leader reads, in every process."""
+        return read()
+
+    def write_once(self, write: Callable[[], Any]) -> None:
+        """Have the leader write. The others return once it has."""
+        write()
+
     def recover(self) -> Recovery:
         """Make the group whole again, if a call has failed."""
         return Recovery()

@@ -21,7 +21,9 @@ class LocalGroup(Group):
     def __init__(self, settings: Settings, slot: TrialSlot | None) -> None:
         gpus = slot.gpus_per_worker if slot else settings.gpus_per_worker(torch.cuda.is_available())
         with _as_worker(torch.device("cpu")):
-            self._replica: Replica | None = new_replica(settings, gpus, Peers(), slot is not None)
+            self._replica: Replica | None = new_replica(
+                settings, gpus, Peers(), "actor" if slot else "caller"
+            )
 
     def call_all(
         self, command: Callable[..., T], *args: Any, watcher: Watcher | None = None

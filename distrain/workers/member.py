@@ -55,7 +55,7 @@ class Member:
 
     def boot(self, settings: Settings, num_gpus: float, seat: int) -> Whereabouts:
         self._peers.rank = seat  # what errors call this worker until it has a rank
-        self._replica = new_replica(settings, num_gpus, self._peers, is_actor=True)
+        self._replica = new_replica(settings, num_gpus, self._peers, "actor")
         self._has_own_interface = _GLOO_INTERFACE in os.environ
         node_id = ray.get_runtime_context().get_node_id()
         self._place = Whereabouts(

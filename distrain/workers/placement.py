@@ -23,7 +23,8 @@ def bundle_for(settings: Settings, gpus_exist: bool, is_own_ray: bool = False) -
     # A Ray that distrain has started serves no one else, so workers may outnumber its cores.
     cpus = _TOKEN_CPU if is_own_ray else settings.num_cpus_per_worker
     gpus = settings.gpus_per_worker(gpus_exist)
-    return {"CPU": float(cpus)} | ({"GPU": float(gpus)} if gpus else {})
+    others = dict(settings.placement.resources)
+    return {"CPU": float(cpus)} | ({"GPU": float(gpus)} if gpus else {}) | others
 
 
 def cluster_has_gpus() -> bool:
@@ -57,7 +58,7 @@ def check_capacity(settings: Settings, bundle: Bundle, may_grow: bool) -> None:
 
 def reserve(settings: Settings, bundle: Bundle) -> PlacementGroup:
     wait_s = settings.timeout_s or _DEFAULT_WAIT_S
-    group = ray.util.placement_group([bundle] * settings.num_reserved, strategy="PACK")
+    group = ray.util.placement_group([bundle] * settings.num_reserved, settings.placement.strategy)
     try:
         if group.wait(min(wait_s, _SILENT_WAIT_S)):
             return group
@@ -81,7 +82,9 @@ def _nodes() -> list[dict[str, Any]]:
 
 def _asked(settings: Settings, bundle: Bundle) -> str:
     each = _amounts({**bundle, "CPU": settings.num_cpus_per_worker})
-    return f"The trainer asks for {settings.num_reserved} worker(s) with {each} each"
+    each += "".join(f" and {amount:g} {name}" for name, amount in settings.placement.resources)
+    strategy = "" if settings.placement.strategy == "PACK" else f" ({settings.placement.strategy})"
+    return f"The trainer asks for {settings.num_reserved} worker(s) with {each} each{strategy}"
 
 
 def _amounts(resources: Mapping[str, float]) -> str:

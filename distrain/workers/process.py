@@ -1,5 +1,7 @@
 """What every process that holds a replica does first."""
 
+from typing import Literal
+
 import torch
 
 from distrain.errors import ArgumentError, ResourceError
@@ -10,18 +12,23 @@ from distrain.settings import NO_SYNC_BATCHNORM, Settings
 from distrain.workers.allocator import keep_freed_memory
 
 
-def new_replica(settings: Settings, num_gpus: float, peers: Peers, is_actor: bool) -> Replica:
-    """A process that is the caller's own keeps its threads and its allocator as they are."""
-    is_tuned = is_actor and settings.fast_paths and keep_freed_memory()
-    replica = Replica(settings, _prepare_process(settings, num_gpus, is_actor), peers)
+def new_replica(
+    settings: Settings,
+    num_gpus: float,
+    peers: Peers,
+    process: Literal["actor", "launched", "caller"],
+) -> Replica:
+    """The caller's own process keeps its allocator, and a launcher has chosen the threads."""
+    is_tuned = process != "caller" and settings.fast_paths and keep_freed_memory()
+    if process == "actor":
+        torch.set_num_threads(max(1, int(settings.num_cpus_per_worker)))
+    replica = Replica(settings, _prepare_process(settings, num_gpus), peers)
     replica.has_tuned_allocator = is_tuned
     return replica
 
 
-def _prepare_process(settings: Settings, num_gpus: float, is_actor: bool) -> torch.device:
+def _prepare_process(settings: Settings, num_gpus: float) -> torch.device:
     """Run the initialization hook, and return the worker's device."""
-    if is_actor:
-        torch.set_num_threads(max(1, int(settings.num_cpus_per_worker)))
     if settings.initialization_hook is not None:
         check_signature("initialization_hook", settings.initialization_hook, [])
         settings.initialization_hook()

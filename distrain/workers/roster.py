@@ -64,9 +64,12 @@ class Roster:
         """Ask for an actor on each empty seat, without waiting for it."""
         for seat in self.seats:
             if seat.actor is None and seat.inline is None:
+                others = dict(self._bundle)
                 seat.actor = self._actor_cls.options(
-                    num_cpus=self._bundle["CPU"],
-                    num_gpus=self._bundle.get("GPU", 0),
+                    num_cpus=others.pop("CPU"),
+                    num_gpus=others.pop("GPU", 0),
+                    memory=others.pop("memory", None),
+                    resources=others,
                     scheduling_strategy=seat.strategy,
                 ).remote(self._surroundings)
                 self.boot(seat)

@@ -81,6 +81,10 @@ class Feed(ABC):
     def num_batches_left(self, position: Position) -> int | None:
         """The global batches from ``position`` to the end of the epoch, if that is known."""
 
+    def stand_in(self, seed: int, epoch: int) -> Share | None:
+        """A batch to run once this worker's own have ended."""
+        return next(self.read(seed, Position(epoch)).shares, None)
+
     def close(self) -> None:  # noqa: B027
         """End the loader's processes. A later ``read`` starts new ones."""
 

@@ -12,6 +12,7 @@ from distrain.config import Config, Key, changed_keys, merge, overlapping, same,
 from distrain.constants import BATCH_SIZE
 from distrain.errors import ArgumentError
 from distrain.replica.creators import Creators, describe
+from distrain.replica.data import ray_data
 from distrain.replica.data.feed import divide
 from distrain.replica.data.indexed import index_source
 from distrain.replica.data.order import layers_of
@@ -93,6 +94,9 @@ def create_own_loaders(site: Site, config: Config, seed: int) -> Loaders:
     random_before = global_state()
     train, validation = _checked_pair(creators.data())
     watch = creators.watches["data"]
+    train, validation = (
+        _streamed(loader, creators.config, watch) for loader in (train, validation)
+    )
     names = {key[0] for key in changed_keys(seen, creators.config)} - {BATCH_SIZE}
     written = {name: value for name, value in creators.config.items() if name in names}
     is_uneven = (
@@ -115,6 +119,15 @@ def as_seen_by_data(site: Site, config: Config) -> Config:
         return config
     shares = divide(config[BATCH_SIZE], site.settings.max_workers)
     return merge(config, {BATCH_SIZE: shares[site.peers.rank % len(shares)]})
+
+
+def _streamed(loader: Any, config: Config, watch: Watch) -> Any:
+    if not ray_data.is_dataset(loader):
+        return loader
+    if BATCH_SIZE not in config:
+        raise ArgumentError("A Ray Dataset has no batch size of its own. Set config[BATCH_SIZE].")
+    watch.reads.add((BATCH_SIZE,))
+    return ray_data.Stream(loader, config[BATCH_SIZE])
 
 
 def _global_size(site: Site, config: Config, sizes: list[Any]) -> int | None:
@@ -145,7 +158,8 @@ def batch_size_of(loader: Any) -> int | None:
 
 
 def is_presplit(site: Site, loader: Any) -> bool:
-    return not site.settings.add_dist_sampler or any(
+    is_split = not site.settings.add_dist_sampler or isinstance(loader, ray_data.Stream)
+    return is_split or any(
         isinstance(layer, DistributedSampler) and layer.num_replicas > 1
         for layer in layers_of(loader)
     )

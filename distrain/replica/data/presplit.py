@@ -69,7 +69,7 @@ class PresplitFeed(Feed):
             )
 
     def _first(self, seed: int, epoch: int) -> Share:
-        for share in self._own.read(seed, Position(epoch)).shares:
+        if (share := self._own.stand_in(seed, epoch)) is not None:
             return share
         raise ArgumentError(
             "data_creator's training loader is empty on this worker. Loaders that are already "

@@ -10,7 +10,9 @@ from distrain.replica.data.feed import Feed, Position, Share, Split, divide
 from distrain.replica.data.indexed import IndexedFeed
 from distrain.replica.data.loaders import Loaders, batch_size_of, is_indexed, is_presplit
 from distrain.replica.data.presplit import PresplitFeed
+from distrain.replica.data.ray_data import ShardFeed, Stream
 from distrain.replica.data.streams import DealtFeed, StreamFeed
+from distrain.replica.peers import Peers
 from distrain.replica.site import Site
 
 
@@ -95,6 +97,9 @@ class Source:
             )
 
     def _new_feed(self) -> Feed:
+        if isinstance(self.loader, Stream):
+            is_shared = self._site.settings.add_dist_sampler
+            return ShardFeed(self.loader, self._site.peers if is_shared else Peers())
         if is_indexed(self.loader):
             return IndexedFeed(
                 self.loader, self._split, self._site.peers.rank, self._site.settings.fast_paths

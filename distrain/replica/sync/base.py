@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -167,17 +168,17 @@ class HookedSync(GradientSync):
 
     def _reduce(self, used: bytes, weights: list[float], is_offered: bool) -> None:
         """Reduce over the process group, which can take any gradient."""
-        weight = weights[self._site.peers.rank]
+        weight, group = weights[self._site.peers.rank], self._site.peers.group
         dense: dict[object, list[Tensor]] = defaultdict(list)
         for parameter, kind in zip(self._parameters, used, strict=True):
             if kind == UNUSED or parameter.grad is None:
                 continue
             if kind == SPARSE:
-                parameter.grad = _sum_over_group(parameter.grad.coalesce(), weight)
+                parameter.grad = _sum_over_group(parameter.grad.coalesce(), weight, group)
             else:
                 dense[parameter.dtype, parameter.device].append(parameter.grad)
         for gradients in dense.values():
-            flat = _sum_over_group(torch.cat([g.reshape(-1) for g in gradients]), weight)
+            flat = _sum_over_group(torch.cat([g.reshape(-1) for g in gradients]), weight, group)
             pieces = flat.split([gradient.numel() for gradient in gradients])
             for gradient, piece in zip(gradients, pieces, strict=True):
                 gradient.copy_(piece.view(gradient.shape))
@@ -219,9 +220,9 @@ def scale_(tensor: Tensor, weight: float) -> Tensor:
     return tensor.mul_(weight) if weight else tensor.zero_()
 
 
-def _sum_over_group(tensor: Tensor, weight: float) -> Tensor:
+def _sum_over_group(tensor: Tensor, weight: float, group: Any) -> Tensor:
     with blame_peers():
-        dist.all_reduce(scale_(tensor, weight))
+        dist.all_reduce(scale_(tensor, weight), group=group)
     return tensor
 
 

@@ -39,7 +39,12 @@ class DdpSync(HookedSync):
     def __init__(self, site: Site, models: nn.Module, parameters: Sequence[Tensor]) -> None:
         # The search for unused parameters also stops DDP from rebuilding its buckets after the
         # first step, which would change the rounding of a resumed run.
-        options = {"find_unused_parameters": True, "init_sync": False, **_without_buffer_sync()}
+        options: dict[str, Any] = {
+            "find_unused_parameters": True,
+            "init_sync": False,
+            **_without_buffer_sync(),
+        }
+        options["process_group"] = site.peers.group
         # An operator of the user's own may keep a gradient beyond its step.
         if site.settings.fast_paths and site.settings.training_operator_cls is None:
             options["gradient_as_bucket_view"] = True
@@ -52,8 +57,8 @@ class DdpSync(HookedSync):
         except TypeError as error:
             raise ArgumentError(f"ddp_args do not fit DistributedDataParallel: {error}.") from None
         self._weight = [1.0]  # a cell, since DDP's C++ half would never let go of `self`
-        ddp = DistributedDataParallel(carrier, **options)  # type: ignore[arg-type]
-        ddp.register_comm_hook(self._weight, _weighted_sum)
+        ddp = DistributedDataParallel(carrier, **options)
+        ddp.register_comm_hook((self._weight, site.peers.group), _weighted_sum)
         knows_all = len(parameters) == len(list(models.parameters()))
         self._ddp = ddp if knows_all else None
         self._trainable = [parameter.requires_grad for parameter in parameters]
@@ -98,8 +103,9 @@ class DdpSync(HookedSync):
             self._meet(b"c")
 
 
-def _weighted_sum(weight: list[float], bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-    work: Any = dist.all_reduce(scale_(bucket.buffer(), weight[0]), async_op=True)
+def _weighted_sum(state: Any, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    (weight,), group = state
+    work: Any = dist.all_reduce(scale_(bucket.buffer(), weight), group=group, async_op=True)
     return work.get_future().then(lambda future: future.value()[0])
 
 

@@ -11,11 +11,12 @@ from typing import Any
 
 from distrain.checkpoint import PathLike
 from distrain.config import Config, changed_keys, name_keys
+from distrain.constants import CHECKPOINT_FILE
 from distrain.errors import ArgumentError, RunError
 from distrain.results import Result
 from distrain.settings import check_count
 from distrain.trainer import checked_settings
-from distrain.tuning.schedule import CHECKPOINT_FILE, Schedule
+from distrain.tuning.schedule import Schedule
 from distrain.tuning.sweeps import outputs, page, recorder, schedulers, single, space
 from distrain.tuning.sweeps import spec as specs
 from distrain.tuning.sweeps.entries import located
@@ -213,7 +214,11 @@ def _sum_up(folder: SweepFolder, table: Table) -> None:
 def _manifest(spec: Spec, command: str, out: Path) -> dict[str, Any]:
     creators = spec.creators.__name__ if isinstance(spec.creators, ModuleType) else spec.creators
     is_named = isinstance(creators, str | os.PathLike) and creators != "__main__"
-    plain = {key: value for key, value in spec.trainer.items() if not callable(value)}
+    plain = {
+        key: value
+        for key, value in spec.trainer.items()
+        if not callable(value) and key != "scaling_config"
+    }
     manifest: dict[str, Any] = recorder.as_json(
         {
             "command": command,

@@ -10,7 +10,8 @@ import torch
 
 from distrain import checkpoint
 from distrain.config import Config, with_values
-from distrain.tuning.schedule import CHECKPOINT_FILE, Schedule
+from distrain.constants import CHECKPOINT_FILE
+from distrain.tuning.schedule import Schedule
 from distrain.tuning.sweeps import page
 from distrain.tuning.sweeps.folder import SweepFolder
 from distrain.tuning.sweeps.history import Epoch

@@ -4,10 +4,11 @@ from typing import Any
 
 from distrain import checkpoint
 from distrain.config import from_storable, with_values
+from distrain.constants import CHECKPOINT_FILE
 from distrain.errors import ArgumentError
 from distrain.results import Result
 from distrain.trainer import TorchTrainer
-from distrain.tuning.schedule import CHECKPOINT_FILE, Schedule
+from distrain.tuning.schedule import Schedule
 from distrain.tuning.sweeps import recorder
 from distrain.tuning.sweeps.entries import path_in
 from distrain.tuning.sweeps.folder import SweepFolder
@@ -52,7 +53,7 @@ def evaluate(keywords: dict[str, Any], path: Any, changes: dict[str, Any]) -> Re
         config = from_storable(state["origin"]["config"], keywords["config"])
     except LookupError as error:
         raise ArgumentError(f"The best config has a value that no file holds: {error}.") from None
-    alone = {"num_workers": 1, "spare_workers": 0, "seed": state["seed"]}
+    alone = {"num_workers": 1, "spare_workers": 0, "scaling_config": None, "seed": state["seed"]}
     for name, value in changes.items():
         config = with_values(config, {path_in(config, name): value})
     with TorchTrainer(**keywords | alone | {"config": config}) as trainer:

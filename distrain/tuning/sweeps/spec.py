@@ -4,14 +4,14 @@ import contextlib
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from distrain.config import Config, copy_config, merge, overlapping, value_at, with_values
 from distrain.errors import ArgumentError
-from distrain.settings import Settings, check_count
+from distrain.settings import KEYWORDS, check_count
 from distrain.trainer import checked_settings
 from distrain.tuning.sweeps import creators, documents, schedulers, space
 from distrain.tuning.sweeps.entries import as_mapping, check_keys, located, one_of, path_in
@@ -28,7 +28,6 @@ KEYS = (
     "epochs",
     "seed",
 )
-_TRAINER_KEYS = [field.name for field in fields(Settings)] + ["scaling_config"]
 _WORDS = ("use_gpu", "backend", "precision", "scheduler_step_freq")
 
 
@@ -193,7 +192,7 @@ def _checked(
 
 
 def _trainer(keywords: dict[str, Any]) -> dict[str, Any]:
-    check_keys(keywords.keys() - {"apex_args"}, _TRAINER_KEYS)
+    check_keys(keywords.keys() - {"apex_args"}, KEYWORDS)
     return {
         name: value.strip().lower() if name in _WORDS and isinstance(value, str) else value
         for name, value in keywords.items()

@@ -1,0 +1,67 @@
+"""A ``train_loop_per_worker`` for Ray Train, which starts the workers and owns their recovery."""
+
+import os
+import tempfile
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from distrain.config import Config, merge
+from distrain.constants import CHECKPOINT_FILE
+from distrain.errors import ArgumentError
+from distrain.results import Result
+from distrain.settings import check_count
+from distrain.trainer import TorchTrainer, checked_settings
+from distrain.workers.shipping import Packed, pack, unpack
+from distrain.workers.surroundings import Surroundings
+
+
+def make_train_loop(
+    trainer_cls: type[TorchTrainer], keywords: dict[str, Any]
+) -> Callable[[Config], None]:
+    checked_settings(keywords).checked_config(keywords.get("config"))
+    # It stays pickled until the script's import paths are in place.
+    packed, surroundings = pack((trainer_cls, keywords), keywords).data, Surroundings.here()
+
+    def train_loop_per_worker(config: Config) -> None:
+        surroundings.enter()
+        trainer_cls, keywords = unpack(Packed(packed))
+        _run(trainer_cls, keywords, config or {})
+
+    return train_loop_per_worker
+
+
+def _run(trainer_cls: type[TorchTrainer], keywords: dict[str, Any], loop_config: Config) -> None:
+    import ray.train.torch  # takes a second, which the script need not spend
+
+    config = merge(dict(keywords.get("config") or {}), loop_config)
+    if "epochs" not in config:
+        raise ArgumentError('Say how long to train, as in train_loop_config={"epochs": 10}.')
+    check_count('config["epochs"]', config["epochs"], 1)
+    is_leader = ray.train.get_context().get_world_rank() == 0
+    has_gpu = ray.train.torch.get_device().type == "cuda"
+    launched: dict[str, Any] = {
+        "config": config,
+        "use_tqdm": bool(keywords.get("use_tqdm")),
+        "use_gpu": has_gpu and keywords.get("use_gpu") is not False,
+        # Ray Train's ScalingConfig decides on these.
+        "num_workers": 1,
+        "num_gpus_per_worker": None,
+        "scaling_config": None,
+        "spare_workers": 0,
+    }
+    if torch.distributed.is_initialized() and torch.distributed.get_backend() == "gloo":
+        launched["backend"] = "gloo"
+
+    def report(trainer: TorchTrainer, result: Result) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            trainer.save(os.path.join(folder, CHECKPOINT_FILE))
+            saved = ray.train.Checkpoint.from_directory(folder) if is_leader else None
+            ray.train.report(result, checkpoint=saved)
+
+    with trainer_cls(**keywords | launched) as trainer:
+        if saved := ray.train.get_checkpoint():
+            with saved.as_directory() as folder:
+                trainer.load(os.path.join(folder, CHECKPOINT_FILE))
+        trainer.fit(config["epochs"], callbacks=[report])
