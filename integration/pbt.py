@@ -18,10 +18,10 @@ from typing import Any
 import numpy as np
 import ray
 from ray import tune
-from ray.tune.schedulers import PopulationBasedTraining
 
 from creators import keywords_of
 from distrain import TorchTrainer
+from distrain.tuning import PBT
 
 SPACE = {"lr": tune.loguniform(1e-4, 1e-1), "dropout": tune.choice([0.0, 0.1, 0.2, 0.3])}
 
@@ -42,13 +42,7 @@ def search(args: argparse.Namespace, storage_path: str) -> tune.ResultGrid:
         config={"data_dir": args.data_dir} if args.data_dir else {},
         num_workers=args.workers,
     )
-    scheduler = PopulationBasedTraining(
-        time_attr="training_iteration",
-        perturbation_interval=3,
-        quantile_fraction=0.5,
-        # A list keeps dropout among its values; a range could be perturbed out of it.
-        hyperparam_mutations={"lr": SPACE["lr"], "dropout": list(SPACE["dropout"])},
-    )
+    scheduler = PBT(SPACE, quantile_fraction=0.5, perturbation_interval=2)
     # Tune warns of each result file that it has not copied yet, though nothing is lost.
     logging.getLogger("ray.tune.logger.logger").setLevel(logging.ERROR)
     return tune.Tuner(

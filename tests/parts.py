@@ -57,6 +57,7 @@ class PlainLoop:
         torch.manual_seed(SEED)
         self.model = make_model(self.config)
         self.optimizer = optimizer_creator(self.model, self.config)
+        self.optimizer.param_groups[0]["fused"] = True  # as in distrain, so that the bits agree
         self.criterion = criterion or nn.CrossEntropyLoss()
 
     def train(self, batches=None):

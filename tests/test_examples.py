@@ -7,6 +7,7 @@ import struct
 import pytest
 
 from creators import fashion_mnist
+from integration import ray_data
 from tests.scripts import ROOT, run_python
 
 
@@ -59,3 +60,9 @@ def test_a_missing_or_broken_idx_file_is_named(tmp_path, content, message):
         (tmp_path / "labels").write_bytes(content)
     with pytest.raises((FileNotFoundError, ValueError), match=message):
         fashion_mnist.read_idx(tmp_path, "labels")
+
+
+def test_the_ray_data_script_learns(cluster, monkeypatch, make_trainer, capsys):
+    monkeypatch.setattr(ray_data, "TorchTrainer", lambda **keywords: make_trainer(**keywords))
+    ray_data.main()
+    assert accuracies(capsys.readouterr().out)[-1] > 0.85

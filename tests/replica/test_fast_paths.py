@@ -87,10 +87,13 @@ def test_a_chosen_implementation_is_not_fused(make_trainer, create):
 
 
 def test_moments_from_another_layout_are_fused_rightly(make_trainer):
-    keywords = IMAGES | {"optimizer_creator": torch.optim.Adam}
+    def flattening(config):
+        return nn.Sequential(*convolutional(config)[:-2], nn.Flatten(), nn.Linear(16, 3))
+
+    keywords = IMAGES | {"model_creator": flattening, "optimizer_creator": torch.optim.Adam}
     first = make_trainer(**keywords)
     first.train()
-    keywords["model_creator"] = lambda c: convolutional(c).to(memory_format=torch.channels_last)
+    keywords["model_creator"] = lambda c: flattening(c).to(memory_format=torch.channels_last)
     on, off = (make_trainer(**keywords, fast_paths=is_on) for is_on in (True, False))
     for trainer in (on, off):
         trainer.load_state_dict(first.state_dict())
