@@ -72,7 +72,8 @@ def _train(args: argparse.Namespace) -> int:
     spec = _spec(args.file, args)
     schedule = Schedule.load(args.schedule) if args.schedule else None
     if schedule is not None:
-        spec = replace(spec, seed=schedule.seed, config=schedule.first_config(spec.config))
+        config = schedule.first_config(spec.config)
+        spec = replace(spec, seed=schedule.seed, config=config, epochs=schedule.num_epochs)
     Job(spec, "train", args.out, args.resume, args.overwrite).train(schedule, args.address)
     return 0
 
@@ -107,7 +108,7 @@ def _evaluate(args: argparse.Namespace) -> int:
     from distrain.run_folder import as_plain_data, json_line
     from distrain.tuning.sweeps.commands import evaluate
 
-    result = evaluate(args.folder, dict(_parsed(args.set)))
+    result = evaluate(args.folder, _parsed(args.set))
     print(json.dumps(json.loads(json_line(as_plain_data(result))), indent=2))
     return 0
 

@@ -1,5 +1,6 @@
 """The loop behind ``TorchTrainer.fit``: train, validate, report, checkpoint, resume."""
 
+import signal
 import time
 import uuid
 import warnings
@@ -62,7 +63,7 @@ class Fit:
                         self._resume(self._folder)
                     self._run_epochs(epochs, bar)
                     if self._folder is not None:
-                        self._trainer._workers.write_once(self._folder.finish_saving)
+                        self._trainer._workers.write_once("fit", self._folder.finish_saving)
                     break
                 except ResourceError:  # no replacement is to be had, but the state is whole
                     if self._folder is not None:
@@ -72,6 +73,10 @@ class Fit:
                     if self._folder is None or not restarts_left:
                         raise
                     self._restart(self._folder)
+                except Exception as error:
+                    if self._trainer._group is not None:
+                        self._trainer._group.announce(error)
+                    raise
                 finally:
                     if self._folder is not None:
                         self._folder.close()
@@ -124,6 +129,7 @@ class Fit:
         epoch = self._unfinished[0]["epoch"] - 1 if self._unfinished else status.position.epoch
         while status.position.epoch == epoch:
             if self._trainer._workers.any_of(self._interrupts.received is not None):
+                self._interrupts.received = self._interrupts.received or signal.SIGTERM
                 return None
             step, start = status.position.global_step, time.perf_counter()
             num_steps = self._every and self._every - step % self._every

@@ -9,7 +9,7 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class Interrupts:
-    """Holds back the first signal while the block runs. A second takes effect at once."""
+    """Holds back the first signal while the block runs. A further Ctrl-C takes effect at once."""
 
     def __init__(self) -> None:
         self.received: int | None = None
@@ -31,6 +31,8 @@ class Interrupts:
 
     def _hold(self, number: int, _: object) -> None:
         if os.getpid() != self._pid:  # a loader process, which must live to the step's end
+            return
+        if self.received == number == signal.SIGTERM:  # SLURM sends it, and torchrun once more
             return
         if self.received is not None:
             _end(number)

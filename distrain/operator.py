@@ -86,10 +86,10 @@ class TrainingOperator:
         """Train on ``(*inputs, target)``, or on a mapping whose model returns its own loss."""
         stepper = self._distrain_stepper
         stepper.updater.clear_gradients(self.optimizers)
-        scored = stepper.forward(self.model, self.criterion, batch)
-        loss = scored.reported_loss()
-        stepper.post({"train_loss": loss}, stepper.num_samples)  # to travel with the gradients
-        with stepper.updater.lending(self.optimizers):
+        with stepper.layout.applied(), stepper.updater.lending(self.optimizers):
+            scored = stepper.forward(self.model, self.criterion, batch)
+            loss = scored.reported_loss()
+            stepper.post({"train_loss": loss}, stepper.num_samples)  # to travel with the gradients
             stepper.updater.backward(scored.loss, scored.count, scored.is_sum)
             stepper.share_buffers_early()
             stepper.updater.step(self.optimizers)
@@ -110,7 +110,8 @@ class TrainingOperator:
     def validate_batch(self, batch: Any, batch_info: dict[str, Any]) -> dict[str, Any]:
         """Score one batch: ``val_loss``, and ``val_accuracy`` if the targets are classes."""
         stepper = self._distrain_stepper
-        scored = stepper.forward(self.model, self.criterion, batch)
+        with stepper.layout.applied():
+            scored = stepper.forward(self.model, self.criterion, batch)
         scores.update(stepper.parts.metrics, scored, self.criterion)
         metrics = {"val_loss": scored.reported_loss()}
         if (correct := accuracy(scored, self.criterion)) is not None:

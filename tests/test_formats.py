@@ -1,5 +1,8 @@
 """Files that were written once and must load for good. Never write them again."""
 
+import json
+import re
+import shutil
 from collections import OrderedDict
 from pathlib import Path
 
@@ -8,7 +11,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from distrain import BATCH_SIZE
+from distrain import BATCH_SIZE, cli
 from tests.parts import PlainLoop, assert_trained_like, dataset
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -54,3 +57,19 @@ def test_a_file_from_raysgd_loads(make_trainer, num_workers):
     assert [(r["epoch"], r["lr"]) for r in results] == [(4, 0.05), (5, 0.025)]
     trainer.reconfigure({"lr": 0.4})
     assert trainer.train()["lr"] == 0.1
+
+
+def test_a_sweep_of_format_1_reports_evaluates_replays_and_resumes(cluster, tmp_path, capsys):
+    """Two trials under PBT, killed in their third epoch of four."""
+    project = shutil.copytree(FIXTURES / "sweep-1", tmp_path / "moved")
+    out, file = str(project / "run"), str(project / "sweep.yaml")
+    assert cli.main(["report", out]) == cli.main(["eval", out]) == 0
+    summary, scores = capsys.readouterr().out.split("{")
+    best = float(re.search(r"\(min\): ([\d.]+)", summary)[1])
+    assert json.loads("{" + scores)["val_loss"] == pytest.approx(best, abs=1e-5)
+    replay = ["--schedule", str(project / "schedule.json"), "--out", str(tmp_path / "replayed")]
+    assert cli.main(["train", file, *replay]) == 0
+    replayed = float(re.search(r"\(min\): ([\d.]+)", capsys.readouterr().out)[1])
+    assert replayed == pytest.approx(best, abs=1e-5)
+    assert cli.main(["tune", file, "--out", out, "--resume", "--max-concurrent", "1"]) == 0
+    assert sorted(re.findall(r"epoch (\d)/4", capsys.readouterr().out)) == ["3", "3", "4", "4"]

@@ -8,7 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 from torch.optim import SGD, Adam, AdamW, Optimizer
+
+from distrain.replica.hooks import has_users_step_hooks
 
 _KINDS = (Adam, AdamW, SGD)  # exactly these, since a subclass may rely on anything
 _DTYPES = (torch.float32, torch.float64)
@@ -27,14 +30,18 @@ class Fusing:
 
     def switch_off(self, *_: Any) -> None:
         while self._switched:
-            self._switched.pop()["fused"] = None
+            group = self._switched.pop()
+            group["fused"] = None
+            # The kernels do not count as a change in place, which autograd and caches look for.
+            increment_version([p for p in group["params"] if p.grad is not None])
 
     def close(self) -> None:
         for hook in self._hooks:
             hook.remove()
 
     def _switch_on(self, optimizer: Optimizer, args: Any, keywords: dict[str, Any]) -> None:
-        if any(args[1:]) or keywords.get("closure"):  # the gradients are not there yet
+        # With any of these, the gradients may yet be replaced.
+        if any(args[1:]) or keywords.get("closure") or has_users_step_hooks(optimizer):
             return
         for group in optimizer.param_groups:
             if _is_left_open(group) and _prepare(optimizer, group):
@@ -44,8 +51,8 @@ class Fusing:
 
 def only_reads_gradients(optimizer: Optimizer) -> bool:
     """torch's SGD adds Nesterov's term into the gradients, in one of its implementations."""
-    groups = optimizer.param_groups
-    return type(optimizer) in _KINDS and not any(group.get("nesterov") for group in groups)
+    is_nesterov = any(group.get("nesterov") for group in optimizer.param_groups)
+    return type(optimizer) in _KINDS and not is_nesterov and not has_users_step_hooks(optimizer)
 
 
 def _is_left_open(group: dict[str, Any]) -> bool:

@@ -1,9 +1,10 @@
-"""Which hooks a module or an optimizer has. Private in torch, which has no way to list them."""
+"""What else watches a module or an optimizer. Private in torch, which has no way to ask."""
 
 import sys
 from collections import OrderedDict
 from typing import Any
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
@@ -21,14 +22,22 @@ def tables_of(module: nn.Module) -> list[OrderedDict[int, Any]]:
 def is_observed(module: nn.Module) -> bool:
     """Whether code other than its class's sees what goes in and out."""
     own, shared = vars(module), vars(nn.modules.module)
-    return "forward" in own or any(own[name] or shared[f"_global{name}"] for name in _MODULE_TABLES)
+    if "forward" in own or any(own[name] or shared[f"_global{name}"] for name in _MODULE_TABLES):
+        return True
+    return any(parameter._backward_hooks for parameter in module.parameters(recurse=False))
 
 
-def num_step_hooks(optimizer: Optimizer) -> int:
+def is_transformed() -> bool:
+    """Whether this runs inside ``torch.func.vmap`` or its like."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def has_users_step_hooks(optimizer: Optimizer) -> bool:
     own, shared = vars(optimizer), vars(sys.modules[Optimizer.__module__])
     step = own.get("step")  # a scheduler wraps it, only to note that it was called
-    count = step is not None and not hasattr(step, "_wrapped_by_lr_sched")
-    return count + sum(
-        len(own[f"_optimizer_step_{when}_hooks"]) + len(shared[f"_global_optimizer_{when}_hooks"])
-        for when in ("pre", "post")
-    )
+    if step is not None and not hasattr(step, "_wrapped_by_lr_sched"):
+        return True
+    tables = [own[f"_optimizer_step_{when}_hooks"] for when in ("pre", "post")]
+    tables += [shared[f"_global_optimizer_{when}_hooks"] for when in ("pre", "post")]
+    homes = (getattr(hook, "__module__", "") for table in tables for hook in table.values())
+    return not all(str(home).startswith("distrain.") for home in homes)

@@ -7,16 +7,17 @@ wherever it did, and dropout draws the same masks.
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from distrain.replica.hooks import is_observed
+from distrain.replica import hooks
 
 _ACTIVATIONS = (nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid)
 _POOLS = (nn.MaxPool2d, nn.AvgPool2d, nn.AdaptiveAvgPool2d)
-_BLIND_TO_LAYOUT = {nn.Conv2d, nn.BatchNorm2d, nn.Identity, *_ACTIVATIONS, *_POOLS}
+_BLIND_TO_LAYOUT = {nn.Conv2d, nn.BatchNorm2d, *_ACTIVATIONS, *_POOLS}
 
 
 class ChannelsLast:
@@ -34,7 +35,7 @@ class ChannelsLast:
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """Only for a forward pass, so that no copy or export of the model carries it."""
+        """Only for a step, so that no copy or export carries it. Backward may run forward again."""
         own = [sequence for sequence in self._sequences if "forward" not in vars(sequence)]
         for sequence in own:
             vars(sequence)["forward"] = partial(_forward, sequence)
@@ -52,41 +53,58 @@ def _gains(sequence: nn.Sequential) -> bool:
 
 
 def _forward(sequence: nn.Sequential, input: Any) -> Any:
-    value, is_converted = input, False
-    for layer in _pooling_first(list(sequence)):
-        is_blind = _is_blind(layer)
-        if is_converted and not is_blind:
-            value, is_converted = value.contiguous(), False
-        elif not is_converted and is_blind and _may_convert(layer, value):
-            # Unlike contiguous(), this also marks an image of one channel.
-            value, is_converted = value.to(memory_format=torch.channels_last), True
+    if torch.compiler.is_compiling() or hooks.is_transformed():
+        return nn.Sequential.forward(sequence, input)
+    value = input
+    for is_blind, group in groupby(sequence, _is_blind):
+        layers = list(group)
+        while layers and not (is_blind and type(layers[0]) is nn.Conv2d and _may_convert(value)):
+            value = layers.pop(0)(value)
+        if layers:
+            value = _run_stretch(layers, value)
+    return value
+
+
+def _run_stretch(layers: list[nn.Module], value: Tensor) -> Tensor:
+    # Unlike contiguous(), `to` and `clone` also set the strides where a dimension has size 1.
+    value = value.to(memory_format=torch.channels_last, copy=True)
+    if value.requires_grad:
+        value.register_hook(_with_channels_first)
+    for layer in _pooling_first(layers):
         value = layer(value)
-    return value.contiguous() if is_converted else value
+    return _with_channels_first(value)
 
 
-def _is_blind(layer: nn.Module) -> bool:
-    is_known = type(layer) in _BLIND_TO_LAYOUT and not getattr(layer, "return_indices", False)
-    return is_known and not is_observed(layer)
+def _with_channels_first(value: Tensor) -> Tensor:
+    return value.clone(memory_format=torch.contiguous_format)
 
 
 def _pooling_first(layers: list[nn.Module]) -> list[nn.Module]:
     """ReLU after max pooling gives the same bits as before it, for a fraction of the work."""
     for index in range(1, len(layers) - 1):
-        before, relu, pool = layers[index - 1 : index + 2]
-        is_pair = type(relu) is nn.ReLU and type(pool) is nn.MaxPool2d
-        # Only what these make is sure to be seen by no one else, if the ReLU works in place.
-        if (
-            is_pair
-            and type(before) in (nn.Conv2d, nn.BatchNorm2d)
-            and all(map(_is_blind, (before, relu, pool)))
-        ):
+        relu, pool, *after = layers[index : index + 3]
+        # ReLU keeps its output for backward, so the next layer must not write to it.
+        is_written = any(getattr(layer, "inplace", False) for layer in after)
+        if type(relu) is nn.ReLU and type(pool) is nn.MaxPool2d and not is_written:
             layers[index : index + 2] = pool, relu
     return layers
 
 
-def _may_convert(layer: nn.Module, value: Any) -> bool:
-    if type(layer) is not nn.Conv2d or type(value) is not torch.Tensor or value.ndim != 4:
+def _is_blind(layer: nn.Module) -> bool:
+    if type(layer) not in _BLIND_TO_LAYOUT or getattr(layer, "return_indices", False):
         return False
     # A layout that the user has chosen stays.
-    is_plain = value.layout == torch.strided and value.is_contiguous()
-    return is_plain and layer.weight.is_contiguous() and value.dtype == torch.float32
+    is_chosen = isinstance(layer, nn.Conv2d) and not _has_channels_first(layer.weight)
+    return not is_chosen and not hooks.is_observed(layer)
+
+
+def _may_convert(value: Any) -> bool:
+    is_plain = type(value) is Tensor and value.layout == torch.strided and not value.is_nested
+    return (
+        is_plain and value.ndim == 4 and value.dtype == torch.float32 and _has_channels_first(value)
+    )
+
+
+def _has_channels_first(tensor: Tensor) -> bool:
+    _, channels, height, width = tensor.shape
+    return tensor.stride() == (channels * height * width, height * width, width, 1)

@@ -91,7 +91,7 @@ class Peers:
 
     def join_beside_default(self, backend: str, timeout: timedelta) -> None:
         """A launcher's default group must last, so a failure breaks only groups of one's own."""
-        listeners_before = _listeners()
+        listeners_before, self._is_aborted = _listeners(), False
         with blame_peers():
             self._cpu_group = dist.new_group(backend="gloo", timeout=timeout)
             is_gloo = backend == "gloo"
@@ -111,15 +111,15 @@ class Peers:
             raise PeerError("The call has been given up.")
 
     def _abort_nccl(self) -> None:
-        if self._cpu_group is not None and dist.group.WORLD is not None:
-            dist.group.WORLD.abort()
+        group: Any = dist.group.WORLD if self.group is None else self.group
+        if self._cpu_group is not None and group not in (None, self._cpu_group):
+            group.abort()
 
     def leave(self) -> bool:
         """Free all who wait for this worker. Return whether it is the first to leave."""
         if self.group is not None:
             _cut_connections(self._gloo_listeners)
-            if self.group is not self._cpu_group:
-                self.group.abort()
+            self._abort_nccl()
             for group in {self.group, self._cpu_group} if dist.is_initialized() else ():
                 dist.destroy_process_group(group)
             self.group = self._cpu_group = None

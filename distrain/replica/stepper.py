@@ -99,7 +99,7 @@ class Stepper:
         moved, on_host = self.arrival
         on_host = on_host if batch is moved and self.defers_metrics else batch
         timer, autocast = self.site.timers.record("forward"), self.updater.precision.autocast()
-        with timer, autocast, self.layout.applied():
+        with timer, autocast:
             return losses.forward(model, criterion, batch, on_host, self.num_samples)
 
     def reported(self, metrics: dict[str, Deferred]) -> dict[str, Any]:

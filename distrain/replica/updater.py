@@ -10,14 +10,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from distrain.errors import ArgumentError
-from distrain.replica import hooks
 from distrain.replica.accumulation import Accumulation
 from distrain.replica.fusing import Fusing, only_reads_gradients
 from distrain.replica.precision import Precision
 from distrain.replica.site import Site
 from distrain.replica.sync import GradientSync
-
-_NUM_OWN_HOOKS = 4  # on each optimizer, with those for fusing
 
 
 class Updater:
@@ -62,18 +59,9 @@ class Updater:
         If nothing writes to the gradients, they can be the very memory that the workers share.
         """
         settings = self._site.settings
-        is_written = (
-            settings.clip_grad_norm or settings.precision_name == "fp16" or self._accumulates
-        )
-        self.sync.may_lend = (
-            settings.fast_paths
-            and not is_written
-            and all(
-                only_reads_gradients(optimizer)
-                and hooks.num_step_hooks(optimizer) == _NUM_OWN_HOOKS
-                for optimizer in optimizers
-            )
-        )
+        is_written = settings.clip_grad_norm or settings.precision_name == "fp16"
+        is_plain = settings.fast_paths and not is_written and not self._accumulates
+        self.sync.may_lend = is_plain and all(map(only_reads_gradients, optimizers))
         try:
             yield
         finally:

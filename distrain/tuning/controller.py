@@ -10,6 +10,7 @@ import re
 import shutil
 import uuid
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import pyarrow.fs
@@ -105,12 +106,13 @@ def error_text(trial: Trial) -> str:
 def replay(scheduler: Any, metric: str, results: list[tuple[int, int, float]]) -> None:
     """Tell an early-stopping scheduler of earlier trials: their numbers, iterations and scores."""
     trials: dict[int, _PastTrial] = {}
+    idle = SimpleNamespace(get_live_trials=list)
     for index, iteration, score in results:
         if index not in trials:
             trials[index] = _PastTrial(f"past-{index}")
-            scheduler.on_trial_add(None, trials[index])
+            scheduler.on_trial_add(idle, trials[index])
         scheduler.on_trial_result(
-            None, trials[index], {"training_iteration": iteration, metric: score}
+            idle, trials[index], {"training_iteration": iteration, metric: score}
         )
 
 

@@ -38,6 +38,7 @@ class Schedule:
     seed: int
     stages: list[Stage]
     num_steps: int
+    num_epochs: int  # with one that is begun
 
     @classmethod
     def of(cls, saved: Any) -> "Schedule":
@@ -50,7 +51,10 @@ class Schedule:
         if not isinstance(state, dict) or "stages" not in state:
             raise CheckpointError(f"{path} holds no schedule: no Tune trial has saved it.")
         stages = [Stage(**stage) for stage in state["stages"]]
-        return cls(state["seed"], stages, state["position"]["global_step"])
+        position = state["position"]
+        return cls(
+            state["seed"], stages, position["global_step"], state["epoch"] + bool(position["batch"])
+        )
 
     @classmethod
     def load(cls, path: PathLike) -> "Schedule":
@@ -61,7 +65,7 @@ class Schedule:
             stages = [Stage(**stage) for stage in stored["stages"]]
             if not stages:
                 raise ValueError("it has no stage")
-            return cls(stored["seed"], stages, stored["num_steps"])
+            return cls(stored["seed"], stages, stored["num_steps"], stored["num_epochs"])
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise ArgumentError(f"Cannot read the schedule {path}: {error}") from error
 

@@ -41,6 +41,8 @@ class Group(ABC):
     The defaults are those of a single worker, which is never lost.
     """
 
+    may_hide_state = False  # whether other workers' operators may have one if the leader's has none
+
     @property
     def num_workers(self) -> int:
         return 1
@@ -67,9 +69,12 @@ class Group(ABC):
         """What the leader reads, in every process."""
         return read()
 
-    def write_once(self, write: Callable[[], Any]) -> None:
+    def write_once(self, name: str, write: Callable[[], Any]) -> None:
         """Have the leader write. The others return once it has."""
         write()
+
+    def announce(self, error: Exception) -> None:  # noqa: B027
+        """Have the other processes raise it too, rather than wait for this one."""
 
     def recover(self) -> Recovery:
         """Make the group whole again, if a call has failed."""

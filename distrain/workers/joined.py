@@ -9,8 +9,11 @@ import contextlib
 import os
 import pickle
 import socket
+import threading
+import time
 import uuid
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from datetime import timedelta
 from typing import Any
@@ -18,9 +21,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from distrain.errors import ArgumentError, DistrainError, RunError, WorkerError
+from distrain.errors import ArgumentError, DistrainError, ResourceError, RunError, WorkerError
+from distrain.operator import TrainingOperator
 from distrain.progress import Watcher
-from distrain.replica.peers import Peers
+from distrain.replica.peers import PeerError, Peers
 from distrain.replica.randomness import globals_preserved
 from distrain.settings import Settings
 from distrain.workers.failures import Failure, Kind, blame, furthest
@@ -29,6 +33,7 @@ from distrain.workers.process import new_replica
 
 _VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 _STRAGGLER_WAIT_S = 25.0
+_POLL_S, _WATCH_INTERVAL_S = 0.005, 1.0
 
 
 def launched_size() -> int | None:
@@ -59,8 +64,10 @@ class JoinedGroup(Group):
         self._timeout = timedelta(seconds=settings.stall_timeout_s)
         num_gpus = settings.gpus_per_worker(torch.cuda.is_available())
         self._backend = settings.backend_for(num_gpus)
+        if num_gpus and torch.cuda.is_available():
+            _choose_gpu(num_gpus)
         if not dist.is_initialized():
-            _join_launcher(self._backend, num_gpus, self._timeout)
+            _join_launcher(self._backend, self._timeout)
         rank, size = dist.get_rank(), dist.get_world_size()
         self._peers = Peers(rank, size)
         self._peers.join_beside_default(self._backend, self._timeout)
@@ -71,13 +78,17 @@ class JoinedGroup(Group):
         self._peers.share_a_host = len(set(hosts)) == 1
         world: Any = dist.group.WORLD
         self._store: Any = dist.PrefixStore(f"distrain/{names[0]}", world.get_group_store())
-        self._num_calls = self._num_writes = self._num_failures = 0
-        self._is_broken = False
-        self._is_whole = True
+        operator_cls: Any = settings.training_operator_cls or TrainingOperator
+        self.may_hide_state = operator_cls.state_dict is not TrainingOperator.state_dict
+        self._num_calls = self._generation = 0
+        self._num_writes: Counter[str] = Counter()
+        self._is_broken = self._is_lost = False
+        self._watch = _Watch(self._store, self._failure_keys(), self._peers)
         try:
             with globals_preserved(torch.device("cpu")):
                 self._replica = new_replica(settings, num_gpus, self._peers, "launched")
         except BaseException:
+            self._watch.stop()
             self._peers.leave()
             raise
 
@@ -116,32 +127,49 @@ class JoinedGroup(Group):
             "load", lambda: self._peers.send_to_all(read() if self.is_leader else None, 0)
         )
 
-    def write_once(self, write: Callable[[], Any]) -> None:
+    def write_once(self, name: str, write: Callable[[], Any]) -> None:
         """The leader waits for no one, so that it may also do this under ``if rank == 0``."""
-        self._num_writes += 1
-        key = f"written/{self._num_calls}/{self._num_writes}"
-        if not self.is_leader:
-            if (error := self._read(key, self._timeout)) is not False:
-                raise error or RunError("Worker 0 has not written its file. Is it still running?")
+        self._num_writes[name] += 1
+        key = f"written/{self._generation}/{self._num_calls}/{self._num_writes[name]}/{name}"
+        if self.is_leader:
+            try:
+                write()
+            except Exception as error:
+                self._post(key, error if isinstance(error, DistrainError) else RunError(str(error)))
+                raise
+            self._post(key, None)
             return
-        try:
-            write()
-        except Exception as error:
-            self._post(key, error if isinstance(error, DistrainError) else RunError(str(error)))
-            raise
-        self._post(key, False)
+        failure_keys = [] if self._is_broken else self._failure_keys()
+        for answer in self._answers([key, *failure_keys], self._timeout.total_seconds()):
+            if isinstance(answer, Failure):
+                raise self._fail(PeerError("Another worker has failed."))
+            if answer is None:
+                return
+            raise answer
+        raise RunError(f"Worker 0 has not written {name}. Is it still running?")
+
+    def announce(self, error: Exception) -> None:
+        if not self._is_broken:
+            self._fail(error)
 
     def recover(self) -> Recovery:
         """After an exception, bring all workers to where the furthest one is."""
-        if not self._is_whole:
+        if self._is_broken and not self._is_lost:
+            try:
+                self._store.wait(self._failure_keys(), self._timeout)
+            except dist.DistError:
+                self._is_lost = True
+        if self._is_lost:
             raise RunError("A worker has died or stalled. Start the job again to go on.")
         if self._is_broken:
+            self._generation, self._num_calls, self._is_broken = self._generation + 1, 0, False
             self._peers.join_beside_default(self._backend, self._timeout)
-            self._is_broken = False
+            self._watch = _Watch(self._store, self._failure_keys(), self._peers)
             self._together("recover", self._level)
         return Recovery()
 
     def shutdown(self, force: bool = False) -> None:
+        self._watch.stop()
         self._replica.close()
 
     def _level(self) -> None:
@@ -155,7 +183,7 @@ class JoinedGroup(Group):
         replica.reconnect(state, standings[leader].mark)
 
     def _together(self, name: str, act: Callable[[], Any]) -> Any:
-        self._num_calls, self._num_writes = self._num_calls + 1, 0
+        self._num_calls, self._num_writes = self._num_calls + 1, Counter()
         try:
             names = self._peers.exchange(name.encode()[:32].ljust(32))
             if len(set(names)) > 1:
@@ -167,50 +195,89 @@ class JoinedGroup(Group):
             with globals_preserved(self._replica.site.device):
                 return act()
         except Exception as error:
-            is_first = self._replica.disconnect()
-            failure = Failure.from_exception(self._peers.rank, True, error, is_first)
+            blamed = self._fail(error)
         except BaseException:
+            self._watch.stop()
             self._replica.disconnect()
-            self._is_whole = False
+            self._is_broken = self._is_lost = True
             raise
-        self._is_broken = True
-        raise self._cause_among_all(failure)
+        raise blamed
 
-    def _cause_among_all(self, own: Failure) -> DistrainError:
-        self._num_failures += 1
-        key, wait = f"failures/{self._num_failures}", timedelta(seconds=_STRAGGLER_WAIT_S)
-        self._post(f"{key}/{own.rank}", replace(own, cause=None))
-        failures, silent = [own], []
-        for rank in set(range(self._peers.size)) - {own.rank}:
-            if (failure := self._read(f"{key}/{rank}", wait)) is None:
-                silent.append(rank)
-                wait = timedelta(seconds=0.1)
-            else:
-                failures.append(failure)
-        self._is_whole = not silent
-        if any(failure.kind is Kind.RAISED for failure in failures):
-            return blame(failures, {}, 0)
+    def _fail(self, error: Exception) -> DistrainError:
+        """Free the others and tell them why. Returns the error to raise."""
+        self._watch.stop()
+        self._is_broken, keys = True, self._failure_keys()
+        own = Failure.from_exception(self._peers.rank, True, error, is_first=True)
+        self._post(keys[own.rank], replace(own, cause=None))
+        self._replica.disconnect()
+        if own.kind is Kind.RAISED:
+            return blame([own], {}, 0)
+        silent = set(range(self._peers.size))
+        for failure in self._answers(keys, _STRAGGLER_WAIT_S):
+            if failure.kind is Kind.RAISED:
+                return blame([failure], {}, 0)
+            silent.discard(failure.rank)
         # Not a LostWorker, which would be retried.
-        rank = min(silent, default=own.rank)
+        self._is_lost, rank = bool(silent), min(silent, default=own.rank)
         return WorkerError(f"Worker {rank} has died or stalled. {own.error}", rank)
+
+    def _failure_keys(self) -> list[str]:
+        return [f"failures/{self._generation}/{rank}" for rank in range(self._peers.size)]
 
     def _post(self, key: str, value: Any) -> None:
         with contextlib.suppress(dist.DistError):  # the store has gone with rank 0
             self._store.set(key, pickle.dumps(value))
 
-    def _read(self, key: str, wait: timedelta) -> Any:
-        try:
-            self._store.wait([key], wait)
-            return pickle.loads(self._store.get(key))
-        except dist.DistError:
-            return None
+    def _answers(self, keys: list[str], wait_s: float) -> Iterator[Any]:
+        """The values of these keys as they are posted, until time is up."""
+        deadline = time.monotonic() + wait_s
+        with contextlib.suppress(dist.DistError):
+            while keys and time.monotonic() < deadline:
+                posted = [key for key in keys if self._store.check([key])]
+                yield from (pickle.loads(self._store.get(key)) for key in posted)
+                keys = [key for key in keys if key not in posted]
+                time.sleep(_POLL_S)
 
 
-def _join_launcher(backend: str, num_gpus: float, timeout: timedelta) -> None:
+class _Watch:
+    """Ends this worker's call when another has failed. NCCL and validation would not notice."""
+
+    def __init__(self, store: Any, failure_keys: list[str], peers: Peers) -> None:
+        self._is_stopped = threading.Event()
+        self._thread = threading.Thread(
+            target=self._run, args=(store, failure_keys, peers), daemon=True
+        )
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._is_stopped.set()
+        if threading.current_thread() is not self._thread:  # a finalizer runs in any thread
+            self._thread.join()
+
+    def _run(self, store: Any, failure_keys: list[str], peers: Peers) -> None:
+        with contextlib.suppress(dist.DistError):
+            while not self._is_stopped.wait(_WATCH_INTERVAL_S):
+                if any(store.check([key]) for key in failure_keys):
+                    peers.abort_waits()
+                    return
+
+
+def _choose_gpu(num_gpus: float) -> None:
+    """Unless the script or Ray Train has chosen one."""
+    is_torchrun, num_visible = "TORCHELASTIC_RUN_ID" in os.environ, torch.cuda.device_count()
+    if torch.cuda.current_device() or (dist.is_initialized() and not is_torchrun):
+        return
+    num_local = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if is_torchrun and num_local * num_gpus > num_visible:
+        raise ResourceError(
+            f"torchrun has started {num_local} processes with {num_gpus:g} GPU each, but this host "
+            f"has {num_visible}. Start fewer, or pass a fraction as num_gpus_per_worker."
+        )
+    torch.cuda.set_device(int(int(os.environ.get("LOCAL_RANK", 0)) * num_gpus) % num_visible)
+
+
+def _join_launcher(backend: str, timeout: timedelta) -> None:
     """The default group lasts as long as the process, since a second would meet stale keys."""
-    if num_gpus and torch.cuda.is_available():
-        index = int(int(os.environ.get("LOCAL_RANK", 0)) * num_gpus)
-        torch.cuda.set_device(index % torch.cuda.device_count())
     # A restarted job finds the keys of its earlier attempts in torchrun's store.
     store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
     attempt = dist.PrefixStore(f"attempt/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)

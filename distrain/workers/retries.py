@@ -96,6 +96,7 @@ def whole_state(group: Group) -> State:
     """The leader's state, with what each worker holds for itself. It may share their memory."""
     state = group.call_leader(Replica.state_view)
     has_own_parts = state["accumulation"] is not None or state["operator"] is not None
+    has_own_parts |= group.may_hide_state
     if group.num_workers == 1 or not has_own_parts or group.awaits_workers:
         return state
     try:

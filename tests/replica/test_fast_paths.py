@@ -2,10 +2,12 @@
 
 import copy
 import platform
+import warnings
 
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 
 from distrain import AverageMeterCollection, TrainingOperator
@@ -125,7 +127,7 @@ def test_a_hook_that_changes_gradients_gets_its_own(make_trainer):
     trainer, plain = make_trainer(optimizer_creator=create, num_workers=2), PlainLoop()
     plain.optimizer.register_step_pre_hook(halve)
     plain.train()
-    assert "gradient_views" not in fast_paths(trainer)
+    assert not {"gradient_views", "fused_optimizer"} & fast_paths(trainer)
     assert_trained_like(trainer, plain.model)
 
 
@@ -192,3 +194,62 @@ def test_a_data_set_or_a_collate_of_ones_own_is_called():
     assert tensors.can_take_whole_batches(DataLoader(plain))
     assert not tensors.can_take_whole_batches(DataLoader(Noisy(torch.zeros(4))))
     assert not tensors.can_take_whole_batches(DataLoader(plain, collate_fn=list))
+
+
+class Checkpointed(nn.Module):
+    def __init__(self, block, times, use_reentrant):
+        super().__init__()
+        self.block, self.times, self.use_reentrant = block, times, use_reentrant
+
+    def forward(self, value):
+        for _ in range(self.times):
+            value = checkpoint(self.block, value, use_reentrant=self.use_reentrant)
+        return value
+
+
+def stretch(inputs=1, pool=2):
+    return nn.Conv2d(inputs, 4, 3, padding=1), nn.ReLU(), nn.MaxPool2d(pool)
+
+
+def viewing_gradients():
+    layers = (*stretch(), nn.Identity(), *stretch(4))
+    for weight in (layers[0].weight, layers[4].weight):
+        weight.register_hook(lambda gradient: gradient.view(4, -1).view_as(gradient))
+    return layers
+
+
+AWKWARD = {
+    "checkpointed": lambda: [Checkpointed(nn.Sequential(*stretch()), 1, False)],
+    "checkpointed twice": lambda: [*stretch(), Checkpointed(nn.Conv2d(4, 4, 1), 2, True)],
+    "pooled to a point": lambda: [*stretch(pool=8), nn.ConvTranspose2d(4, 4, 2), nn.Dropout()],
+    "in place after pooling": lambda: [*stretch(pool=8), nn.Dropout(inplace=True)],
+    "in place in a stretch": lambda: [*stretch(), nn.LeakyReLU(inplace=True)],
+    "gradient hooks": viewing_gradients,
+}
+
+
+@pytest.mark.parametrize("name", AWKWARD)
+def test_awkward_models_train_alike(make_trainer, name):
+    def model_creator(config, make_layers=AWKWARD[name]):
+        model = nn.Sequential(*make_layers(), Viewing(), nn.LazyLinear(3))
+        with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+            model(torch.zeros(1, 1, 8, 8))
+        return model
+
+    states = []
+    for is_on in (True, False):
+        keywords = IMAGES | {"model_creator": model_creator, "fast_paths": is_on}
+        with make_trainer(**keywords, num_workers=2) as trainer:
+            trainer.train()
+            states.append(learned(trainer.state_dict()))
+    assert_same(*states, atol=1e-5)
+
+
+def test_a_fused_step_counts_as_a_change_in_place(make_trainer):
+    trainer = make_trainer(optimizer_creator=torch.optim.Adam)
+    (square,) = trainer.apply_all_operators(
+        lambda operator: operator.model[0].weight.square().sum()
+    )
+    assert "fused_optimizer" in fast_paths(trainer)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        square.backward()

@@ -19,7 +19,7 @@ TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone"]
 
 def test_under_torchrun_files_are_written_once_and_an_exception_is_survived(tmp_path):
     output = run_python(*TORCHRUN, "-m", "tests.workers.under_torchrun", tmp_path)
-    assert re.findall(r"epoch (\d)/", output) == ["1", "2"]
+    assert re.findall(r"epoch (\d)/", output) == ["1", "2"] * 2
     assert sorted(os.listdir(tmp_path / "host-0")) == ["alone.pt", "run", "saved.pt"]
     assert not os.listdir(tmp_path / "host-1")
     assert len((tmp_path / "host-0/run/metrics.jsonl").read_text().splitlines()) == 2

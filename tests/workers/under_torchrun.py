@@ -1,13 +1,21 @@
 """The script that test_launchers.py has torchrun start."""
 
 import os
+import signal
 import sys
 from pathlib import Path
 
 import pytest
 import torch
 
-from distrain import ArgumentError, CheckpointError, RunError, TorchTrainer, WorkerError
+from distrain import (
+    ArgumentError,
+    CheckpointError,
+    RunError,
+    TorchTrainer,
+    TrainingOperator,
+    WorkerError,
+)
 from tests.parts import PARTS, SYNCS, PlainLoop, assert_same, assert_trained_like
 from tests.workers.test_failures import Faulty, divide_by_zero
 
@@ -44,6 +52,20 @@ with TorchTrainer(**unseeded) as second:
     assert_same(second.state_dict()["models"], expected)
     second.load("saved.pt")
     assert second.train()["epoch"] == 2
+
+
+class RemembersOnRank0(TrainingOperator):
+    def state_dict(self):
+        return None if self.world_rank else {"kept": 1}
+
+
+with TorchTrainer(**PARTS, training_operator_cls=RemembersOnRank0) as trainer:
+    trainer.save("saved.pt")
+    with pytest.raises((ZeroDivisionError, WorkerError), match="division by zero"):
+        trainer.fit(2, callbacks=[lambda trainer, result: 1 / rank])
+    with pytest.raises(SystemExit):
+        trainer.fit(9, callbacks=[lambda *_: rank and os.kill(os.getpid(), signal.SIGTERM)])
+    assert trainer.train()["epoch"] == 3
 
 with pytest.raises(ArgumentError, match="started 2 processes"):
     TorchTrainer(**PARTS, num_workers=3)

@@ -73,7 +73,7 @@ class HookedSync(GradientSync):
     def __init__(self, site: Site, parameters: Sequence[Tensor]) -> None:
         self._site, self._parameters = site, parameters
         self._touched: set[int] = set()
-        self._is_paused = False
+        self._is_paused = self._is_own_backward = self._is_lending = False
         self._is_sum = False
         self._step, self._count = 0, 1.0
         self._hooks = [
@@ -125,7 +125,13 @@ class HookedSync(GradientSync):
             self._count, self._is_sum = usual, False
 
     def _backward(self, loss: Tensor) -> None:
-        loss.backward()
+        """Reduces once, though reentrant checkpointing runs backward passes within this one."""
+        self._is_own_backward = True
+        try:
+            loss.backward()
+        finally:
+            self._is_own_backward = False
+        self._reduce_touched(may_lend=self.may_lend)
 
     def _exchange(self, message: bytes) -> list[bytes]:
         return self._site.peers.exchange(message)
@@ -136,11 +142,13 @@ class HookedSync(GradientSync):
     def _on_gradient(self, index: int, _: Tensor) -> None:
         if not self._is_paused:
             self._touched.add(index)
-            _call_when_backward_ends(self._reduce_touched)
+            if not self._is_own_backward:
+                _call_when_backward_ends(self._reduce_touched)
 
-    def _reduce_touched(self) -> None:
+    def _reduce_touched(self, may_lend: bool = False) -> None:
         if not self._touched:
             return
+        self._is_lending = may_lend
         kinds = bytearray(len(self._parameters))
         for index in self._touched:
             gradient = self._parameters[index].grad

@@ -77,7 +77,7 @@ class DdpSync(HookedSync):
             if any(self._site.peers.gather(_recomputes_reentrantly(loss))):
                 self._ddp = None  # it would take the parameters of those blocks for unused
         if self._ddp is None or self._is_paused:
-            loss.backward()
+            super()._backward(loss)
             return
         weights, _ = self._meet(b"d")
         self._weight[0] = weights[self._site.peers.rank]

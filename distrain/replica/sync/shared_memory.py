@@ -117,7 +117,7 @@ class SharedMemorySync(HookedSync):
     def _receive(self, parameter: Tensor, result: Tensor) -> None:
         # No worker writes the next result before all have come to the next meeting.
         assert parameter.grad is not None
-        if self.may_lend:
+        if self._is_lending:
             parameter.grad, self.has_lent = result, True
             self._lent.append((parameter, result))
         else:

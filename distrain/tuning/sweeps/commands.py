@@ -1,6 +1,7 @@
 """What ``distrain tune``, ``train``, ``report`` and ``eval`` do."""
 
 import contextlib
+import json
 import os
 import secrets
 from collections.abc import Iterator
@@ -81,14 +82,21 @@ class Job:
             spec = replace(spec, space={}, samples=1, scheduler={"name": "none"})
         if self._is_resumed:
             self.folder.read()
-        if spec.seed is None:
-            seed = self.folder.manifest["seed"] if self._is_resumed else secrets.randbelow(2**31)
-            spec = replace(spec, seed=seed)
-        self._spec, self._manifest = spec, _manifest(spec, command, self.folder.path)
-        with located(spec.file), located("scheduler"):
-            schedulers.build(spec)
         with spec.keywords() as (keywords, _):
-            self._settings = checked_settings(keywords)
+            self._settings, seed = checked_settings(keywords), keywords.get("seed")
+            if seed is None:
+                seed = (
+                    self.folder.manifest["seed"] if self._is_resumed else secrets.randbelow(2**31)
+                )
+            spec = replace(spec, seed=seed)
+            self._drawn = space.draw(spec.space, keywords["config"], spec.samples, seed)
+        self._spec, self._manifest = spec, _manifest(spec, command, self.folder.path)
+        with located(spec.file):
+            with located("scheduler"):
+                schedulers.build(spec)
+            with located("space"):
+                for config in self._drawn:
+                    self._settings.checked_config(config)
         if command == "tune" and self._settings.min_workers < self._settings.max_workers:
             raise ArgumentError(f"{spec.file}: trainer: num_workers must be one number in a sweep.")
         if self._is_resumed:
@@ -99,15 +107,14 @@ class Job:
             check_count("max_concurrent", max_concurrent, 1)
         spec, settings = self._spec, self._settings
         with spec.keywords() as (keywords, after_epoch), contextlib.ExitStack() as stack:
-            drawn = space.draw(spec.space, keywords["config"], spec.samples, self._manifest["seed"])
-            if not self._is_over():  # an earlier run is replaced only if this one can start
+            if not self._is_over():
                 lease = Lease(address, settings.num_reserved * settings.num_cpus_per_worker)
                 stack.callback(lease.release)
                 Search.check_cluster(keywords, self.folder.path)
-            with self._running(drawn) as table:
+            with self._running() as table:
                 if not self._is_over():
                     with table:
-                        search = Search(spec, self.folder, drawn, table)
+                        search = Search(spec, self.folder, self._drawn, table)
                         search.run(keywords, after_epoch, max_concurrent)
         return self._result()
 
@@ -115,13 +122,13 @@ class Job:
         with self._spec.keywords() as (keywords, after_epoch), contextlib.ExitStack() as stack:
             if address is not None:
                 stack.callback(Lease(address).release)
-            with self._running([{}]):
+            with self._running():
                 if not self._is_over():
                     single.train(keywords, after_epoch, self.folder, schedule)
         return self._result()
 
     @contextlib.contextmanager
-    def _running(self, drawn: list[Config]) -> Iterator[Table]:
+    def _running(self) -> Iterator[Table]:
         folder = self.folder
         with folder.locked():
             folder.check_free(*self._flags)  # again, now that no one else can come between
@@ -132,16 +139,19 @@ class Job:
                 folder.begin(self._manifest)
                 self._is_resumed = True
             if not folder.history.trials:
-                folder.record("trials", values=[recorder.values_of(self._spec, c) for c in drawn])
+                folder.record(
+                    "trials", values=[recorder.values_of(self._spec, c) for c in self._drawn]
+                )
             table = Table(folder)
             try:
                 yield table
             finally:
                 table.running = set()
                 if any(trial.epochs or trial.cause for trial in folder.history.trials):
+                    folder.drop_replaced()
                     _sum_up(folder, table)
-                else:  # so that the mended command needs no --overwrite
-                    folder.clear()
+                else:  # a mistake that shows at the start costs no earlier run
+                    folder.undo_begin()
 
     def _is_over(self) -> bool:
         trials = self.folder.history.trials if self._is_resumed else []
@@ -164,7 +174,7 @@ class Job:
             raise RunError(f"All trials in {folder.path} have failed. The first: {failures[0]}")
         if (best := history.best) is None:
             raise RunError(f"No trial in {folder.path} has a finite {self._spec.metric}.")
-        config = outputs.config_of(folder, best)
+        config = json.loads((folder.path / "best/config.json").read_bytes())
         return SweepResult(
             folder.path, config, best.value, best.metrics, best.trial, best.number, failures
         )
@@ -176,7 +186,7 @@ def report(path: PathLike) -> None:
     _sum_up(folder, Table(folder))
 
 
-def evaluate(path: PathLike, changes: dict[str, Any]) -> Result:
+def evaluate(path: PathLike, changes: list[tuple[str, Any]]) -> Result:
     folder = SweepFolder(path)
     folder.read()
     manifest, best = folder.manifest, folder.history.best

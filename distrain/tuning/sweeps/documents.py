@@ -41,12 +41,19 @@ class _Loader(_SafeLoader):
         super().flatten_mapping(node)
 
 
+def _whole_number(loader: _Loader, node: yaml.ScalarNode) -> Any:
+    """YAML 1.1 takes 010 for 8 and 1:30 for 90, which no one means."""
+    is_text = re.fullmatch(r"[-+]?0[\d_]+|.*:.*", node.value)
+    return node.value if is_text else loader.construct_yaml_int(node)
+
+
 # YAML 1.1 wants a dot and a signed exponent, and so takes 1e-4 for text.
 _Loader.add_implicit_resolver(
     _TAG + "float",
     re.compile(r"[-+]?((\d+\.?\d*|\.\d+)[eE][-+]?\d+|\.\d+)$"),
     list("-+.0123456789"),
 )
+_Loader.add_constructor(_TAG + "int", _whole_number)
 _Loader.add_constructor(_TAG + "timestamp", _SafeLoader.construct_yaml_str)
 
 

@@ -4,23 +4,22 @@ import contextlib
 import fcntl
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from distrain.errors import ArgumentError, CheckpointError
-from distrain.run_folder import json_line
+from distrain.errors import ArgumentError, CheckpointError, RunError
 from distrain.tuning.sweeps.history import History
 
 FORMAT_VERSION = 1
 
 BEST_FILES = ("config.json", "checkpoint.pt", "model.safetensors", "schedule.json")
-_MANIFEST, _JOURNAL = "sweep.json", "journal.jsonl"
+_MANIFEST, _JOURNAL, _REPLACED = "sweep.json", "journal.jsonl", ".distrain-replaced"
 # Patterns, so that whatever else someone has put here stays. The manifest goes last.
 _OWN = (
     *(f"best/{name}" for name in BEST_FILES),
-    "trials/run-[0-9]*",
     "tensorboard/trial-[0-9]*/events.out.tfevents.*",
     "trials.csv",
     "report.html",
@@ -78,13 +77,22 @@ class SweepFolder:
         finally:
             os.close(descriptor)
 
-    def clear(self) -> None:
-        for path in self._own_paths():
-            shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
+    def undo_begin(self) -> None:
+        self._clear()
+        for path in self._own_paths(self.path / _REPLACED):
+            os.renames(path, self.path / path.relative_to(self.path / _REPLACED))
+
+    def drop_replaced(self) -> None:
+        shutil.rmtree(self.path / _REPLACED, ignore_errors=True)
 
     def begin(self, manifest: dict[str, Any]) -> None:
-        """Replaces an earlier run."""
-        self.clear()
+        """An earlier run is put aside, until this one has a result."""
+        if (self.path / _REPLACED).exists():  # by a run that was killed before that
+            self._clear()
+        for path in self._own_paths():
+            target = self.path / _REPLACED / path.relative_to(self.path)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(path, target)
         stored = {"format": "distrain sweep", "format_version": FORMAT_VERSION, **manifest}
         with self.replacing(_MANIFEST) as partial:
             partial.write_text(json.dumps(stored, indent=2) + "\n")
@@ -113,17 +121,28 @@ class SweepFolder:
             os.truncate(self.path / _JOURNAL, len(self._whole_lines()))
         needed = self.history.needed_checkpoints()
         for pattern in ("checkpoint_[0-9]*", "copied_*"):
-            for path in self.path.glob(f"trials/run-[0-9]*/*/{pattern}"):
+            for path in (
+                path for run in self._runs(self.path) for path in run.glob(f"*/{pattern}")
+            ):
                 if self.relative(path) not in needed:
                     shutil.rmtree(path, ignore_errors=True)
 
     def record(self, event: str, **facts: Any) -> None:
         """A checkpoint is deleted only once the line that names its successor is on the disk."""
-        line = json_line({"event": event, **facts})
-        with (self.path / _JOURNAL).open("a") as file:
-            file.write(line)
-            file.flush()
-            os.fsync(file.fileno())
+        line = json.dumps({"event": event, **facts}) + "\n"
+        with (self.path / _JOURNAL).open("ab", buffering=0) as file:
+            size = file.tell()
+            try:
+                if file.write(line.encode()) < len(line):
+                    raise OSError("the disk is full")
+                os.fsync(file.fileno())
+            except OSError as error:
+                file.truncate(size)
+                raise RunError(
+                    f"Cannot write {file.name}: {error}. Mend that, and pass --resume."
+                ) from None
+        if event == "epoch":
+            self.drop_replaced()
         needed = self.history.needed_checkpoints()
         self.history.add(json.loads(line))
         for path in needed - self.history.needed_checkpoints():
@@ -132,8 +151,7 @@ class SweepFolder:
 
     def new_run(self) -> Path:
         """Each start has a folder of its own, so that none writes over another's checkpoints."""
-        numbers = [path.name[4:] for path in self.path.glob("trials/run-[0-9]*")]
-        last = max((int(number) for number in numbers if number.isdigit()), default=0)
+        last = max((int(run.name[4:]) for run in self._runs(self.path)), default=0)
         return self.path / "trials" / f"run-{last + 1}"
 
     def relative(self, path: str | Path) -> str:
@@ -149,6 +167,8 @@ class SweepFolder:
         try:
             yield partial
             partial.replace(path)
+        except OSError as error:
+            raise RunError(f"Cannot write {path}: {error}.") from None
         finally:
             partial.unlink(missing_ok=True)
 
@@ -160,8 +180,17 @@ class SweepFolder:
         except (OSError, ValueError, LookupError, TypeError):
             return False
 
-    def _own_paths(self) -> list[Path]:
-        return [path for pattern in _OWN for path in sorted(self.path.glob(pattern))]
+    def _clear(self) -> None:
+        for path in self._own_paths():
+            shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
+
+    def _own_paths(self, root: Path | None = None) -> list[Path]:
+        root = root or self.path
+        return self._runs(root) + [path for pattern in _OWN for path in sorted(root.glob(pattern))]
+
+    @staticmethod
+    def _runs(root: Path) -> list[Path]:
+        return [path for path in root.glob("trials/run-*") if re.fullmatch(r"run-\d+", path.name)]
 
     def _whole_lines(self) -> bytes:
         path = self.path / _JOURNAL

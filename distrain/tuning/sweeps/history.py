@@ -78,9 +78,8 @@ class History:
         return {path for path in paths if path}
 
     def _add_epoch(self, trial: Trial, event: dict[str, Any]) -> None:
-        value = math.nan if event["value"] is None else event["value"]
         parts = event["metrics"], trial.values, event["checkpoint"], trial.latest
-        epoch = Epoch(trial.index, event["epoch"], value, *parts)
+        epoch = Epoch(trial.index, event["epoch"], event["value"], *parts)
         self.epochs.append(epoch)
         trial.epochs.append(epoch)
         trial.latest, trial.checkpoint = epoch, epoch.checkpoint

@@ -3,47 +3,41 @@
 import csv
 import json
 import shutil
+import warnings
 from typing import Any
 
 import safetensors.torch
 import torch
 
 from distrain import checkpoint
-from distrain.config import Config, with_values
 from distrain.constants import CHECKPOINT_FILE
 from distrain.tuning.schedule import Schedule
 from distrain.tuning.sweeps import page
 from distrain.tuning.sweeps.folder import SweepFolder
 from distrain.tuning.sweeps.history import Epoch
+from distrain.tuning.sweeps.recorder import as_json
 
 
 def write_all(folder: SweepFolder) -> None:
-    if folder.history.best is not None:
-        _write_best(folder, folder.history.best)
     _write_csv(folder)
     with folder.replacing("report.html") as path:
         path.write_text(page.render(folder.manifest, folder.history), encoding="utf-8")
-
-
-def config_of(folder: SweepFolder, epoch: Epoch) -> Config:
-    """The whole config, nested as it was given."""
-    space = folder.manifest["space"]
-    values = {tuple(map(str, facts["key"])): epoch.values[facts["name"]] for facts in space}
-    return with_values(folder.manifest["config"], values)
+    if folder.history.best is not None:
+        _write_best(folder, folder.history.best)
 
 
 def _write_best(folder: SweepFolder, best: Epoch) -> None:
-    with folder.replacing("best/config.json") as path:
-        text = json.dumps(config_of(folder, best), indent=2, ensure_ascii=False)
-        path.write_text(text + "\n", encoding="utf-8")
     source = folder.path / best.checkpoint / CHECKPOINT_FILE
     if not source.exists() and (folder.path / "best" / CHECKPOINT_FILE).exists():
         return  # trials/ was deleted to save room
     state = checkpoint.read(source)
+    with folder.replacing("best/config.json") as path:
+        text = json.dumps(as_json(state["origin"]["config"]), indent=2, ensure_ascii=False)
+        path.write_text(text + "\n", encoding="utf-8")
     with folder.replacing(f"best/{CHECKPOINT_FILE}") as path:
         shutil.copyfile(source, path)
     with folder.replacing("best/model.safetensors") as path:
-        safetensors.torch.save_file(_weights(state["models"]), path, {"format": "pt"})
+        safetensors.torch.save_file(_storable(_weights(state["models"])), path, {"format": "pt"})
         shutil.copymode(source, path)  # safetensors lets no one else read
     if "stages" in state:
         with folder.replacing("best/schedule.json") as path:
@@ -58,6 +52,20 @@ def _weights(models: list[dict[str, Any]]) -> dict[str, torch.Tensor]:
         for name, value in weights.items()
         if isinstance(value, torch.Tensor)
     }
+
+
+def _storable(weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    def is_storable(name: str) -> bool:
+        try:
+            safetensors.torch.save({name: weights[name].flatten()[:1]})
+        except (KeyError, ValueError, RuntimeError, safetensors.SafetensorError):
+            warnings.warn(
+                f"model.safetensors cannot hold `{name}`. checkpoint.pt has it.", stacklevel=1
+            )
+            return False
+        return True
+
+    return {name: weights[name] for name in filter(is_storable, weights)}
 
 
 def _write_csv(folder: SweepFolder) -> None:

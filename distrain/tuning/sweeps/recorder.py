@@ -1,6 +1,5 @@
 """Write a trial's results to the journal and to TensorBoard, and read its config back."""
 
-import json
 import struct
 import time
 from collections.abc import Mapping
@@ -13,9 +12,10 @@ from tensorboardX.record_writer import masked_crc32c
 from tensorboardX.summary import scalar
 
 from distrain.config import Config, dotted, nested, to_storable, value_at
+from distrain.meters import to_plain
 from distrain.record import unknown_metric
 from distrain.results import Result
-from distrain.run_folder import as_plain_data, json_line
+from distrain.run_folder import as_plain_data
 from distrain.tuning.sweeps import space
 from distrain.tuning.sweeps.folder import SweepFolder
 from distrain.tuning.sweeps.history import Values
@@ -25,7 +25,7 @@ from distrain.tuning.sweeps.spec import Spec
 def numbers_in(result: Mapping[str, Any], prefix: str = "") -> Result:
     """A nested metric is named ``outer/inner``."""
     found: Result = {}
-    for name, value in result.items():
+    for name, value in to_plain(dict(result)).items():
         if isinstance(value, Mapping):
             found |= numbers_in(value, f"{prefix}{name}/")
         elif isinstance(value, Real) and not isinstance(value, bool):
@@ -42,7 +42,7 @@ def metric_in(metrics: Result, metric: str) -> float:
 
 def as_json(value: Any) -> Any:
     """What a value reads back as from the folder."""
-    return json.loads(json_line({"value": as_plain_data(to_storable(value))}))["value"]
+    return as_plain_data(to_storable(value))
 
 
 def values_of(spec: Spec, config: Config) -> Values:

@@ -15,7 +15,7 @@ from ray.tune.schedulers import ASHAScheduler, MedianStoppingRule
 from ray.tune.search import BasicVariantGenerator
 
 from distrain.config import Config, Key, dotted
-from distrain.errors import ArgumentError
+from distrain.errors import ArgumentError, DistrainError
 from distrain.results import Result
 from distrain.trainer import TorchTrainer, checked_settings
 from distrain.tuning import controller
@@ -167,7 +167,7 @@ class Search(tune.Callback):
     def _ending_all_on_error(self) -> Iterator[None]:
         try:
             yield
-        except (ArgumentError, OSError) as error:  # an unknown metric, or a full disk
+        except (DistrainError, OSError) as error:  # an unknown metric, or a full disk
             self._fatal = self._fatal or error
 
 

@@ -3,15 +3,15 @@
 from typing import Any
 
 from distrain import checkpoint
-from distrain.config import from_storable, with_values
+from distrain.config import from_storable, name_keys
 from distrain.constants import CHECKPOINT_FILE
 from distrain.errors import ArgumentError
 from distrain.results import Result
 from distrain.trainer import TorchTrainer
 from distrain.tuning.schedule import Schedule
 from distrain.tuning.sweeps import recorder
-from distrain.tuning.sweeps.entries import path_in
 from distrain.tuning.sweeps.folder import SweepFolder
+from distrain.tuning.sweeps.spec import apply_setting
 
 
 def train(
@@ -46,7 +46,7 @@ def train(
             trainer.fit(folder.manifest["epochs"], callbacks=[finish_epoch])
 
 
-def evaluate(keywords: dict[str, Any], path: Any, changes: dict[str, Any]) -> Result:
+def evaluate(keywords: dict[str, Any], path: Any, changes: list[tuple[str, Any]]) -> Result:
     """On one worker, whose scores are those of any number."""
     state = checkpoint.read(path)
     try:
@@ -54,12 +54,18 @@ def evaluate(keywords: dict[str, Any], path: Any, changes: dict[str, Any]) -> Re
     except LookupError as error:
         raise ArgumentError(f"The best config has a value that no file holds: {error}.") from None
     alone = {"num_workers": 1, "spare_workers": 0, "scaling_config": None, "seed": state["seed"]}
-    for name, value in changes.items():
-        config = with_values(config, {path_in(config, name): value})
-    with TorchTrainer(**keywords | alone | {"config": config}) as trainer:
+    entries: dict[str, Any] = {"config": config, "trainer": {}}
+    keys = {key for name, value in changes if (key := apply_setting(entries, name, value))}
+    if others := entries.keys() - {"config", "trainer"}:
+        raise ArgumentError(f"--set {min(others)}: eval takes only keys of config and of trainer.")
+    with TorchTrainer(
+        **keywords | alone | entries["trainer"] | {"config": entries["config"]}
+    ) as trainer:
         # Position and optimizers are left out, since they need not fit other data.
         trainer.load_state_dict(
             trainer.state_dict() | {k: state[k] for k in ("models", "operator")}
         )
         result: Result = trainer.validate()
+        if unread := trainer._unread(keys):
+            raise ArgumentError(f"--set has no effect, since nothing reads {name_keys(unread)}.")
     return result

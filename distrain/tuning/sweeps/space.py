@@ -46,12 +46,13 @@ _ARGUMENTS = {
 }
 _DEFAULTS: dict[str, Config] = {"randn": {"mean": 0.0, "sd": 1.0}, "qrandint": {"q": 1}}
 _TUNE_NAMES = {"lower": "low", "upper": "high", "categories": "opts", "values": "opts"}
+_SAMPLER_WORDS = {"sample_fn", "opt", "options", "choices", *_ARGUMENTS, *_TUNE_NAMES}
 _CALL = re.compile(r"\s*(?:tune\.)?(\w+)\s*\((.*)\)\s*", re.DOTALL)
 
 
 def parse(entries: Mapping[Any, Any], config: Config) -> Space:
     space: Space = {}
-    for name, entry in _flattened(entries):
+    for name, entry in _flattened(entries, config):
         with located(name):
             key = path_in(config, name)
             if overlapping([key], space):
@@ -105,21 +106,24 @@ def describe(space: Space) -> list[dict[str, Any]]:
     return described
 
 
-def _flattened(entries: Mapping[Any, Any], prefix: str = "") -> list[tuple[str, Any]]:
+def _flattened(entries: Mapping[Any, Any], config: Any, prefix: str = "") -> list[tuple[str, Any]]:
     """A space may be nested like its config."""
     found = []
     for name, entry in entries.items():
-        if _is_section(entry):
-            found += _flattened(entry, f"{prefix}{name}.")
+        known = value_at(config, tuple(str(name).split(".")))
+        if _is_section(entry, known if isinstance(known, dict) else None):
+            found += _flattened(entry, known, f"{prefix}{name}.")
         else:
             found.append((f"{prefix}{name}", entry))
     return found
 
 
-def _is_section(entry: Any) -> bool:
+def _is_section(entry: Any, known: Config | None) -> bool:
     if not isinstance(entry, Mapping) or not entry:
         return False
-    if entry.keys() & {"sample_fn", "opts", "categories", "values", "grid_search"}:
+    if entry.keys() & (_SAMPLER_WORDS if known is None else {"sample_fn"}) or is_grid(entry):
+        return False
+    if "opts" in entry and "opts" not in (known or ()):
         return False
     return all(
         isinstance(value, Mapping | list | sample.Domain) or _CALL.fullmatch(str(value))
@@ -143,6 +147,7 @@ def _domain(entry: Any) -> Any:
         return _built(name, arguments)
     if isinstance(entry, str) and (call := _CALL.fullmatch(entry)):
         name, values = one_of(call[1], _ARGUMENTS), documents.parse_value(f"[{call[2]}]")
+        values = [None if value == "None" else value for value in values]
         names = _ARGUMENTS[name]
         if names == ("opts",) and not (len(values) == 1 and isinstance(values[0], list)):
             values = [values]

@@ -5,12 +5,14 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from difflib import get_close_matches
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from distrain.config import Config, copy_config, merge, overlapping, value_at, with_values
 from distrain.errors import ArgumentError
+from distrain.replica.creators import check_signature
 from distrain.settings import KEYWORDS, check_count
 from distrain.trainer import checked_settings
 from distrain.tuning.sweeps import creators, documents, schedulers, space
@@ -62,8 +64,11 @@ class Spec:
                 with located("creators"):
                     keywords = stack.enter_context(creators.loaded(self.creators, self.directory))
                 after_epoch = keywords.pop("after_epoch", None)
+                if after_epoch is not None:
+                    check_signature("after_epoch", after_epoch, ["trainer", "result"])
                 config = merge(as_mapping(keywords.get("config")), self.config)
-                keywords |= self.trainer | {"config": config, "seed": self.seed}
+                keywords |= self.trainer | {"config": config}
+                keywords |= {} if self.seed is None else {"seed": self.seed}
                 with located("trainer"):
                     settings = checked_settings(keywords)
                 with located("config"):
@@ -87,7 +92,7 @@ def load(
             with located(name):
                 entries[name] = _section(entries.get(name), directory)
         extra_space = _lay_over(entries, changes)
-        pinned = [key for name, value in settings if (key := _set(entries, name, value))]
+        pinned = [key for name, value in settings if (key := apply_setting(entries, name, value))]
         with located("space"):
             searched = space.parse(entries["space"], entries["config"])
             extra = space.parse(extra_space, entries["config"])
@@ -123,7 +128,7 @@ def _names(scheduler: Any, name: Any) -> bool:
     return is_named and str(scheduler.get("name")).lower() == name.lower()
 
 
-def _set(entries: dict[str, Any], name: str, value: Any) -> tuple[Any, ...] | None:
+def apply_setting(entries: dict[str, Any], name: str, value: Any) -> tuple[Any, ...] | None:
     """Carry out one ``--set``. Returns its path if it is a key of the config."""
     head, _, rest = name.partition(".")
     with located(f"--set {name}"):
@@ -133,6 +138,15 @@ def _set(entries: dict[str, Any], name: str, value: Any) -> tuple[Any, ...] | No
             )
         if head == "file" and rest.partition(".")[0] in KEYS:
             head, _, rest = rest.partition(".")
+        if head not in KEYS and head not in map(str, entries["config"]):
+            meanings = {key: key for key in KEYS} | {
+                k: f"trainer.{k}" for k in KEYWORDS if k != "seed"
+            }
+            if close := get_close_matches(head.lower(), meanings, n=1, cutoff=0.85):
+                raise ArgumentError(
+                    f"config has no such key. Did you mean `{meanings[close[0]]}`? To add it to "
+                    f"config, write config.{name}."
+                )
         if head not in KEYS or (head == "config" and rest):
             key = path_in(entries["config"], rest if head == "config" else name)
             if isinstance(value_at(entries["config"], key), dict) and not isinstance(value, dict):

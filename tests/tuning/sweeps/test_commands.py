@@ -3,9 +3,11 @@ import json
 import math
 import os
 import re
+import resource
 import subprocess
 import sys
 import time
+from unittest.mock import Mock
 
 import pytest
 import safetensors.torch
@@ -13,9 +15,9 @@ import torch
 from ray import tune
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from distrain import ArgumentError, cli
-from distrain.tuning import sweep
-from distrain.tuning.sweeps import spec
+from distrain import ArgumentError, RunError, cli
+from distrain.tuning import controller, sweep
+from distrain.tuning.sweeps import schedulers, spec
 from distrain.tuning.sweeps.commands import Job
 from distrain.tuning.sweeps.folder import SweepFolder
 from tests import parts
@@ -162,11 +164,15 @@ def test_a_killed_sweep_reports_and_resumes_and_repeats_no_epoch(
 def test_overwrite_removes_only_what_distrain_wrote(write_sweep, tmp_path, command):
     path, out = write_sweep("epochs: 3"), tmp_path / "out"
     command("train", path, "--out", out)
-    mine = [out / "notes.txt", out / "best/mine.pt", out / "trials/mine.txt"]
+    mine = [out / "notes.txt", out / "best/mine.pt", out / "trials/run-1.bak/mine.txt"]
     for file in mine:
+        file.parent.mkdir(exist_ok=True)
         file.write_text("mine")
     assert "--overwrite" in command("train", path, "--out", out, status=2)
+    command("train", path, "--out", out, "--overwrite", "--set", "metric=a_loss", status=2)
+    assert "1 finished" in command("report", out) and rows_of(out)[0]["epochs"] == "3"
     command("train", path, "--out", out, "--overwrite", "--set", "epochs=1")
+    assert not list(out.glob(".*"))
     assert [row["epochs"] for row in rows_of(out)] == ["1"]
     assert [file.read_text() for file in mine] == ["mine"] * 3
 
@@ -213,3 +219,46 @@ def test_each_ready_made_module_has_a_valid_sweep_file(path, tmp_path):
     loaded = spec.load(path.with_suffix(".yaml"), {})
     Job(loaded, "tune", tmp_path, resume=False, overwrite=False)
     assert all(f'"{key[-1]}"' in path.read_text() or key == ("lr",) for key in loaded.space)
+
+
+def test_what_the_creators_bring_reaches_the_results(write_sweep, tmp_path, command):
+    code = """
+import numpy, torch
+from my_parts import *
+from tests.parts import data_creator
+trainer_keywords = {"seed": 7, "config": {"limit": float("inf")}}
+def after_epoch(trainer, result):
+    return {"f1": torch.tensor(0.5), "count": numpy.int64(3), "done": result["epoch"] == 2}
+"""
+    write_sweep(code, "more.py", head="")
+    path, out = write_sweep("metric: F1"), tmp_path / "out"
+    command("train", path, "--out", out, "--set", "creators=more.py")
+    assert [rows_of(out)[0][key] for key in ("f1", "count", "epochs")] == ["0.5", "3", "2"]
+    assert torch.load(out / "best/checkpoint.pt")["seed"] == 7
+    assert json.loads((out / "best/config.json").read_text())["limit"] == math.inf
+    assert json.loads(command("eval", out, "--set", "config.val_size=9"))["num_samples"] == 9
+    assert "nothing reads `unheard`" in command("eval", out, "--set", "unheard=9", status=2)
+
+
+@pytest.mark.parametrize("name", ["asha", "median"])
+def test_a_resumed_trial_is_compared_with_the_earlier_ones(write_sweep, name):
+    scheduler = schedulers.build(spec.load(write_sweep(f"scheduler: {name}\nepochs: 5"), {}))
+    controller.replay(scheduler, schedulers.SCORE, [(trial, 1, 0.1) for trial in range(3)])
+    trial = Mock(trial_id="new")
+    scheduler.on_trial_add(None, trial)
+    result = {"training_iteration": 1, schedulers.SCORE: 9.0}
+    assert scheduler.on_trial_result(None, trial, result) == "STOP"
+
+
+def test_a_write_that_is_cut_short_leaves_the_journal_whole(write_sweep, tmp_path, command):
+    command("train", write_sweep("epochs: 1"), "--out", tmp_path / "out")
+    folder, journal = SweepFolder(tmp_path / "out"), tmp_path / "out/journal.jsonl"
+    folder.read()
+    before, limits = journal.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (len(before) + 5, limits[1]))
+    try:
+        with pytest.raises(RunError, match="Cannot write"):
+            folder.record("stop", trial=0)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert journal.read_bytes() == before

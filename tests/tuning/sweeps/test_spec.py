@@ -83,10 +83,18 @@ def test_flags_are_laid_over_the_file(write_sweep):
 @pytest.mark.parametrize(
     ("text", "value"),
     [("1e-4", 1e-4), ("-3", -3), ("[1, 2e1]", [1, 20.0]), ("true", True), ("a: b", "a: b")]
-    + [(text, text) for text in ("./my data", "#1", "*x", "-", "__import__('os')")],
+    + [(text, text) for text in ("./my data", "#1", "010", "*x", "-", "__import__('os')")],
 )
 def test_values_on_the_command_line(text, value):
     assert repr(documents.parse_value(text)) == repr(value)
+
+
+@pytest.mark.parametrize(
+    ("name", "meant"), [("epoch", "epochs"), ("num_workers", "trainer.num_workers")]
+)
+def test_a_misspelt_setting_is_refused(write_sweep, name, meant):
+    with pytest.raises(ArgumentError, match=f"Did you mean `{meant}`"):
+        spec.load(write_sweep(), {}, [(name, 1)])
 
 
 def test_a_space_from_python_may_depend_on_other_values():
@@ -121,6 +129,8 @@ BOMB = "".join(f"a{i + 1}: &a{i + 1} [{', '.join([f'*a{i}'] * 9)}]\n" for i in r
         ("space: {lr: {sample_fn: logunifrom}}", "Did you mean `loguniform`"),
         ("space: {lr: 'loguniform(0, 1)'}", "low must be above 0"),
         ("space: {lr: 'eval(1)'}", "`eval` is not one of"),
+        ("space: {lr: {opt: [1, 2]}}", "Did you mean `opts`"),
+        ("space: {'*batch_size': 'uniform(8, 64)'}", "space: .*must be an integer"),
         ("space: {lr: 0.1}", "A constant belongs in config"),
         ("space: {lr: []}", "one value or more"),
         ("space: {TRIAN.LR: [1]}", "Did you mean `TRAIN`"),
@@ -162,6 +172,7 @@ def test_a_mistake_gets_one_message_before_anything_starts(
             "Is it `model_creater`",
         ),
         ("other", "from my_parts import *\nsheduler_creator = id", "mean `scheduler_creator`"),
+        ("other", "from my_parts import *\nafter_epoch = lambda t: 0", "after_epoch is called as"),
         ("other.py", "1 / 0", "raised ZeroDivisionError"),
     ],
 )
