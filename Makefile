@@ -16,7 +16,7 @@ demo: install
 	$(BIN)/python -m integration.pbt
 
 test: install
-	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+	$(BIN)/python -m pytest
 
 lint: install
 	$(BIN)/ruff check

@@ -52,12 +52,13 @@ PARTS = {
 
 
 class PlainLoop:
-    def __init__(self, config=None, make_model=model_creator, criterion=None):
+    def __init__(self, config=None, make_model=model_creator, criterion=None, is_fused=False):
         self.config = config or {}
         torch.manual_seed(SEED)
         self.model = make_model(self.config)
         self.optimizer = optimizer_creator(self.model, self.config)
-        self.optimizer.param_groups[0]["fused"] = True  # as in distrain, so that the bits agree
+        # distrain takes the fused kernel, which rounds otherwise.
+        self.optimizer.param_groups[0]["fused"] = is_fused or None
         self.criterion = criterion or nn.CrossEntropyLoss()
 
     def train(self, batches=None):

@@ -157,7 +157,7 @@ def test_the_best_checkpoint_follows_the_metric_across_a_resume(
         )
         trainer.fit(epochs, run_dir=tmp_path, **goal)
     trainer.load(tmp_path / "best.pt")
-    plain = PlainLoop()
+    plain = PlainLoop(is_fused=True)
     for _ in range(best_epoch):
         plain.train()
     assert_trained_like(trainer, plain.model, atol=0)

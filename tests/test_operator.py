@@ -159,7 +159,7 @@ def test_a_subclass_may_assign_the_operators_own_names(make_trainer):
             self.global_step += 1
             return super().train_batch(batch, batch_info)
 
-    trainer, plain = make_trainer(training_operator_cls=Old), PlainLoop()
+    trainer, plain = make_trainer(training_operator_cls=Old), PlainLoop(is_fused=True)
     trainer.train(), plain.train()
     assert trainer.apply_all_operators(lambda operator: operator.global_step) == [109]
     assert_trained_like(trainer, plain.model, atol=0)

@@ -236,7 +236,7 @@ def test_a_plain_step_warns_of_what_it_bypasses(make_trainer):
     )
     with pytest.warns(UserWarning, match="accumulate_batches and clip_grad_norm") as caught:
         trainer.train()
-    plain = PlainLoop()
+    plain = PlainLoop(is_fused=True)
     plain.train()
     assert len(caught) == 1
     assert_trained_like(trainer, plain.model, atol=0)
