@@ -63,7 +63,7 @@ class Fit:
                         self._resume(self._folder)
                     self._run_epochs(epochs, bar)
                     if self._folder is not None:
-                        self._trainer._workers.write_once("fit", self._folder.finish_saving)
+                        self._trainer._workers.write_once(self._folder.finish_saving)
                     break
                 except ResourceError:  # no replacement is to be had, but the state is whole
                     if self._folder is not None:

@@ -241,7 +241,7 @@ class TorchTrainer:
     def save(self, path: PathLike) -> Any:
         """Write the state to one file, at a local path or an fsspec URL. Return ``path``."""
         state = whole_state(self._workers)
-        self._workers.write_once(str(path), lambda: checkpoint.write(state, path))
+        self._workers.write_once(lambda: checkpoint.write(state, path))
         self._last_saved = f"step {state['position']['global_step']}, which is saved in {path}"
         return path
 

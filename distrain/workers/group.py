@@ -69,7 +69,7 @@ class Group(ABC):
         """What the leader reads, in every process."""
         return read()
 
-    def write_once(self, name: str, write: Callable[[], Any]) -> None:
+    def write_once(self, write: Callable[[], Any]) -> None:
         """Have the leader write. The others return once it has."""
         write()
 

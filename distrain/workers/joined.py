@@ -12,7 +12,6 @@ import socket
 import threading
 import time
 import uuid
-from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from datetime import timedelta
@@ -80,8 +79,7 @@ class JoinedGroup(Group):
         self._store: Any = dist.PrefixStore(f"distrain/{names[0]}", world.get_group_store())
         operator_cls: Any = settings.training_operator_cls or TrainingOperator
         self.may_hide_state = operator_cls.state_dict is not TrainingOperator.state_dict
-        self._num_calls = self._generation = 0
-        self._num_writes: Counter[str] = Counter()
+        self._num_calls = self._num_writes = self._generation = 0
         self._is_broken = self._is_lost = False
         self._watch = _Watch(self._store, self._failure_keys(), self._peers)
         try:
@@ -127,10 +125,10 @@ class JoinedGroup(Group):
             "load", lambda: self._peers.send_to_all(read() if self.is_leader else None, 0)
         )
 
-    def write_once(self, name: str, write: Callable[[], Any]) -> None:
+    def write_once(self, write: Callable[[], Any]) -> None:
         """The leader waits for no one, so that it may also do this under ``if rank == 0``."""
-        self._num_writes[name] += 1
-        key = f"written/{self._generation}/{self._num_calls}/{self._num_writes[name]}/{name}"
+        self._num_writes += 1
+        key = f"written/{self._generation}/{self._num_calls}/{self._num_writes}"  # each may name another path
         if self.is_leader:
             try:
                 write()
@@ -146,7 +144,7 @@ class JoinedGroup(Group):
             if answer is None:
                 return
             raise answer
-        raise RunError(f"Worker 0 has not written {name}. Is it still running?")
+        raise RunError("Worker 0 has not written its file. Is it still running?")
 
     def announce(self, error: Exception) -> None:
         if not self._is_broken:
@@ -183,7 +181,7 @@ class JoinedGroup(Group):
         replica.reconnect(state, standings[leader].mark)
 
     def _together(self, name: str, act: Callable[[], Any]) -> Any:
-        self._num_calls, self._num_writes = self._num_calls + 1, Counter()
+        self._num_calls, self._num_writes = self._num_calls + 1, 0
         try:
             names = self._peers.exchange(name.encode()[:32].ljust(32))
             if len(set(names)) > 1:

@@ -48,7 +48,10 @@ class Centred(nn.Module):
 
 
 def test_a_loss_keeps_what_it_has_learned_and_takes_new_settings(make_trainer):
-    trainer, plain = make_trainer(loss_creator=Centred), PlainLoop(criterion=Centred(), is_fused=True)
+    trainer, plain = (
+        make_trainer(loss_creator=Centred),
+        PlainLoop(criterion=Centred(), is_fused=True),
+    )
     trainer.train(), plain.train()
     trainer.validate()
     trainer.reconfigure({"gain": 0.5})

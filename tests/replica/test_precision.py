@@ -52,7 +52,11 @@ def test_training_and_validation_run_in_the_precision(make_trainer, num_workers,
 
 
 def test_fp16_equals_a_plain_loop_with_a_grad_scaler(make_trainer):
-    trainer, plain, scaler = make_trainer(use_fp16=True), PlainLoop(is_fused=True), torch.amp.GradScaler("cpu")
+    trainer, plain, scaler = (
+        make_trainer(use_fp16=True),
+        PlainLoop(is_fused=True),
+        torch.amp.GradScaler("cpu"),
+    )
     trainer.train()
     for inputs, target in data_creator({})[0]:
         plain.optimizer.zero_grad()

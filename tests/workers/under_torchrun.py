@@ -60,7 +60,7 @@ class RemembersOnRank0(TrainingOperator):
 
 
 with TorchTrainer(**PARTS, training_operator_cls=RemembersOnRank0) as trainer:
-    trainer.save("saved.pt")
+    trainer.save("own.pt" if rank else "saved.pt")
     with pytest.raises((ZeroDivisionError, WorkerError), match="division by zero"):
         trainer.fit(2, callbacks=[lambda trainer, result: 1 / rank])
     with pytest.raises(SystemExit):
