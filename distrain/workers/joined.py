@@ -127,8 +127,8 @@ class JoinedGroup(Group):
 
     def write_once(self, write: Callable[[], Any]) -> None:
         """The leader waits for no one, so that it may also do this under ``if rank == 0``."""
-        self._num_writes += 1
-        key = f"written/{self._generation}/{self._num_calls}/{self._num_writes}"  # each may name another path
+        self._num_writes += 1  # and not the path, which may differ by rank
+        key = f"written/{self._generation}/{self._num_calls}/{self._num_writes}"
         if self.is_leader:
             try:
                 write()
