@@ -21,7 +21,7 @@ from distrain import (
     TrainingOperator,
     WorkerError,
 )
-from distrain.settings import Settings
+from distrain.settings import KEYWORDS, Settings
 from tests import parts
 from tests.parts import PlainLoop, assert_trained_like, dataset
 
@@ -386,4 +386,5 @@ def test_the_constructor_and_the_settings_have_the_same_defaults():
     parameters = dict(inspect.signature(TorchTrainer).parameters)
     del parameters["config"], parameters["unknown"]
     defaults = {n: MISSING if p.default is p.empty else p.default for n, p in parameters.items()}
-    assert defaults == {field.name: field.default for field in fields(Settings)}
+    expected = {field.name: field.default for field in fields(Settings)} | {"scaling_config": None}
+    assert defaults == {name: expected[name] for name in KEYWORDS}
