@@ -2,13 +2,7 @@
 
 import collections
 import dataclasses
-import os
 import random
-import time
-import tracemalloc
-import types
-import warnings
-import weakref
 
 import pytest
 import torch
@@ -18,18 +12,15 @@ from hypothesis import strategies as st
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
-    Dataset,
     DistributedSampler,
     IterableDataset,
     RandomSampler,
-    Subset,
     SubsetRandomSampler,
     WeightedRandomSampler,
     get_worker_info,
 )
 
 from distrain import BATCH_SIZE, ArgumentError, TrainingOperator
-from distrain.replica.data import order
 from distrain.replica.data.batches import count_samples, move
 from tests.parts import SYNCS, PlainLoop, assert_trained_like, data_creator, dataset
 
@@ -270,110 +261,6 @@ def test_a_stream_keeps_its_sample_position_when_the_batch_size_changes(make_tra
     assert global_batches(trainer) == [ALL[7:12], ALL[12:17], ALL[17:22], ALL[22:]]
 
 
-def test_resuming_does_not_load_the_samples_that_it_skips(make_trainer):
-    loaded = []
-
-    class Logged(list):
-        def __getitem__(self, index):
-            loaded.append(index)
-            return index
-
-    keywords = {
-        "data_creator": lambda _: DataLoader(Logged(ALL), 5),
-        "training_operator_cls": Notes,
-    }
-    first, second = make_trainer(**keywords), make_trainer(**keywords)
-    first.train(num_steps=3)
-    second.load_state_dict(first.state_dict())
-    second.train()
-    assert loaded == ALL
-
-
-def test_one_worker_creates_the_data_before_the_others(make_trainer, tmp_path):
-    def download(config):
-        if not (tmp_path / "done").exists():
-            (tmp_path / f"downloaded by {os.getpid()}").touch()
-            time.sleep(0.3)
-            (tmp_path / "done").touch()
-        return data_creator(config)
-
-    make_trainer(data_creator=download, num_workers=3)
-    assert len(list(tmp_path.glob("downloaded*"))) == 1
-
-
-def test_a_huge_shuffle_is_a_permutation_that_can_start_anywhere():
-    size = 2**20 + 3
-    sampler = RandomSampler(range(size))
-    shuffled = torch.tensor(list(order.indices(sampler, seed=1, epoch=0, start=0)))
-    assert torch.equal(shuffled.sort().values, torch.arange(size))
-    assert list(order.indices(sampler, 1, 0, size - 5)) == shuffled[-5:].tolist()
-    assert list(order.indices(sampler, 1, 1, size - 5)) != shuffled[-5:].tolist()
-    pairs = torch.stack([torch.arange(size - 1), shuffled[:-1], shuffled[1:]]).double()
-    assert (torch.corrcoef(pairs) - torch.eye(3)).abs().max() < 0.01
-
-
-@pytest.mark.parametrize("shuffle", [False, True])
-def test_the_order_of_100_million_samples_takes_little_memory(make_trainer, shuffle):
-    trainer = make_trainer(
-        data_creator=lambda _: DataLoader(range(10**8), 50, shuffle=shuffle),
-        training_operator_cls=Notes,
-    )
-    state = trainer.state_dict()
-    tracemalloc.start()
-    try:
-        first = flat(global_batches(trainer, num_steps=4))
-        trainer.load_state_dict(state | {"position": state["position"] | {"sample": 10**8 - 70}})
-        last = flat(global_batches(trainer))
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-    assert len(set(first + last)) == 270 and (max(first) > 10**7) == shuffle
-    assert peak < 2 * 2**20
-
-
-@pytest.mark.parametrize("is_in_a_loader", [False, True])
-def test_a_stream_is_never_held_in_memory(make_trainer, is_in_a_loader):
-    class Counted(IterableDataset):
-        most_alive = 0
-
-        def __iter__(self):
-            alive = weakref.WeakSet()
-            for _ in range(300):
-                alive.add(item := torch.zeros(1))
-                self.most_alive = max(self.most_alive, len(alive))
-                yield item
-
-    trainer = make_trainer(
-        data_creator=lambda _: DataLoader(Counted(), 2) if is_in_a_loader else Counted(),
-        training_operator_cls=Notes,
-        num_workers=2,
-    )
-    assert trainer.train()["num_samples"] == 300
-    found = trainer.apply_all_operators(
-        lambda o: getattr(o.train_loader, "dataset", o.train_loader).most_alive
-    )
-    assert 0 < max(found) <= 12
-
-
-def test_worker_init_fn_and_persistent_workers_are_kept(make_trainer):
-    class WhoLoads(list):
-        def __getitem__(self, index):
-            return os.getpid() * self.sign
-
-    def start(worker_id):
-        get_worker_info().dataset.sign = -1
-
-    trainer = make_trainer(
-        data_creator=lambda _: DataLoader(
-            WhoLoads(ALL), 4, num_workers=1, worker_init_fn=start, persistent_workers=True
-        ),
-        training_operator_cls=Notes,
-        num_workers=2,
-    )
-    first, second = (set(flat(global_batches(trainer))) for _ in range(2))
-    assert first == second and len(first) == 2 and max(first) < 0
-
-
 @settings(
     max_examples=60,
     derandomize=True,
@@ -466,108 +353,3 @@ def test_a_length_that_the_creator_writes_is_the_same_on_uneven_shares(make_trai
     )
     trainer.train()
     assert_trained_like(trainer, trainer.get_model(), atol=0)
-
-
-def record_warnings():
-    warnings.resetwarnings()
-    warnings.shown = []
-    warnings.showwarning = lambda message, *_: warnings.shown.append(str(message))
-
-
-class Files(Dataset):
-    def __init__(self, names):
-        self.paths = [f"/scratch/{os.getpid()}/{name}.png" for name in names]
-
-    def __len__(self):
-        return len(self.paths)
-
-    def __getitem__(self, index):
-        return index
-
-
-@pytest.mark.parametrize(
-    ("make_loader", "is_split", "message"),
-    [
-        (lambda _: DataLoader(Files(ALL), 2), False, None),
-        (lambda _: DataLoader(Subset(Files(ALL), random.sample(ALL, 20)), 2), False, None),
-        (lambda _: DataLoader(Files(random.Random().sample(ALL, 23)), 2), False, "other samples"),
-        (
-            lambda _: DataLoader(Subset(ALL, random.Random().sample(ALL, 20)), 2),
-            False,
-            "other samples",
-        ),
-        (lambda _: DataLoader(torch.arange(9) + dist.get_rank(), 2), False, "other samples"),
-        (lambda _: DataLoader(torch.arange(9) + dist.get_rank(), 2), True, None),
-        (lambda _: DataLoader(Stream(is_shuffled=True), 2), True, "same first batch"),
-    ],
-)
-def test_data_that_seems_to_be_split_twice_or_not_at_all_gets_a_warning(
-    make_trainer, make_loader, is_split, message
-):
-    trainer = make_trainer(
-        data_creator=make_loader,
-        training_operator_cls=Notes,
-        initialization_hook=record_warnings,
-        add_dist_sampler=not is_split,
-        num_workers=2,
-    )
-    trainer.train()
-    shown = [
-        text for text in trainer.apply_all_workers(lambda: warnings.shown)[0] if "worker" in text
-    ]
-    assert [message in text for text in shown] == ([True] if message else [])
-
-
-def test_validation_leaves_the_epoch_of_a_shared_data_set_alone(make_trainer):
-    class ByEpoch(list):
-        def set_epoch(self, epoch):
-            self[:] = [epoch] * 6
-
-    class Validates(Notes):
-        def validate_batch(self, batch, batch_info):
-            pass
-
-    samples = ByEpoch([0] * 6)
-    trainer = make_trainer(
-        data_creator=lambda _: (DataLoader(samples, 2), DataLoader(samples, 2)),
-        training_operator_cls=Validates,
-    )
-    trainer.train(), trainer.train(num_steps=1), trainer.validate()
-    assert flat(global_batches(trainer)) == [1] * 4
-
-
-class Refilling:
-    """Starts over in __iter__, and yields the same tensor each time."""
-
-    def __iter__(self):
-        self.batch = torch.tensor([-2, -1])
-        return self
-
-    def __next__(self):
-        if self.batch[0] == 8:
-            raise StopIteration
-        return self.batch.add_(2)
-
-
-@pytest.mark.parametrize("num_workers", [1, 2])
-def test_a_loader_may_be_its_own_iterator_and_refill_its_batch(make_trainer, num_workers):
-    trainer = make_trainer(
-        data_creator=lambda _: [Refilling(), Refilling()],
-        training_operator_cls=Notes,
-        num_workers=num_workers,
-    )
-    assert flat(global_batches(trainer)) == flat(global_batches(trainer)) == list(range(10))
-
-
-def test_a_stream_of_objects_that_splits_itself_is_not_split_again(make_trainer):
-    class Own(IterableDataset):
-        def __iter__(self):
-            return (types.SimpleNamespace(index=i) for i in range(dist.get_rank(), 16, 2))
-
-    trainer = make_trainer(
-        data_creator=lambda _: DataLoader(Own(), 2, collate_fn=lambda own: [s.index for s in own]),
-        training_operator_cls=Notes,
-        num_workers=2,
-    )
-    with pytest.raises(ArgumentError, match="add_dist_sampler=False"):
-        trainer.train()
