@@ -60,4 +60,4 @@ def test_the_ray_jobs_pods_fit_kubernetes_schema():
 def test_the_benchmarks_clock_counts_the_timed_samples(tmp_path, run):
     run(workloads.Job("transformer", 1, "cpu", str(tmp_path), os.getpid(), share=0.025))
     (reading,) = (json.loads(path.read_text()) for path in tmp_path.iterdir())
-    assert reading["samples"] == (3 * 2 - 2) * 128 and 2 < reading["loss"] < 2.6
+    assert reading["samples"] == (2 * 2 - 2) * 128 and 2 < reading["loss"] < 2.6

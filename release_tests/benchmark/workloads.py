@@ -77,16 +77,16 @@ class Workload:
     make_model: Callable[[], nn.Module]
     make_data: Callable[[int], Any]
     steps_per_epoch: int
-    epochs: int = 3
-    warm_up_steps: int = 50
+    epochs: int = 2
+    warm_up_steps: int = 20
 
 
 WORKLOADS = {
-    "MLP": Workload(mlp, images, 200),
-    "CNN": Workload(cnn, images, 80),
-    "transformer": Workload(Transformer, Sentences, 80),
-    "MLP, 10 times the data": Workload(mlp, images, 2000, epochs=1),
-    "MLP, 10 times the parameters": Workload(partial(mlp, 2220), images, 200, epochs=1),
+    "MLP": Workload(mlp, images, 150),
+    "CNN": Workload(cnn, images, 60),
+    "transformer": Workload(Transformer, Sentences, 60),
+    "MLP, 10 times the data": Workload(mlp, images, 1500, epochs=1),
+    "MLP, 10 times the parameters": Workload(partial(mlp, 2220), images, 150, epochs=1),
 }
 
 
