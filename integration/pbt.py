@@ -43,7 +43,7 @@ def search(args: argparse.Namespace, storage_path: str) -> tune.ResultGrid:
         num_workers=args.workers,
     )
     scheduler = PBT(SPACE, quantile_fraction=0.5, perturbation_interval=2)
-    # Tune warns of each result file that it has not copied yet, though nothing is lost.
+    # Tune warns of each result file that it has not copied yet. This script reads none.
     logging.getLogger("ray.tune.logger.logger").setLevel(logging.ERROR)
     return tune.Tuner(
         trainable,
