@@ -21,7 +21,15 @@ def cluster():
     import ray  # not at the top, so that the tests of one worker run without Ray
 
     os.environ["RAY_prestart_worker_first_driver"] = "0"  # noqa: SIM112
-    ray.init("local", num_cpus=24, num_gpus=0, include_dashboard=False, logging_level=logging.ERROR)
+    # Seats let a test limit its trials, however many CPUs the pooled workers hold by then.
+    ray.init(
+        "local",
+        resources={"seat": 4},
+        num_cpus=24,
+        num_gpus=0,
+        include_dashboard=False,
+        logging_level=logging.ERROR,
+    )
     del os.environ["RAY_prestart_worker_first_driver"]  # noqa: SIM112
     yield
     ray.shutdown()

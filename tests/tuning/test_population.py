@@ -7,7 +7,6 @@ import time
 from pathlib import Path
 
 import pytest
-import ray
 from ray import tune
 
 from distrain.tuning import PBT
@@ -19,7 +18,7 @@ from tests.tuning.toy import SPACE, Toy
 
 @pytest.fixture
 def run(cluster, tmp_path):
-    def run(config, scheduler, iterations, callbacks=(), cpus=1, **keywords):
+    def run(config, scheduler, iterations, callbacks=(), seats=0, **keywords):
         collected = Collect()
         analysis = tune.run(
             Toy,
@@ -30,7 +29,7 @@ def run(cluster, tmp_path):
             stop={"training_iteration": iterations},
             callbacks=[collected, *callbacks],
             storage_path=str(tmp_path),
-            resources_per_trial={"cpu": cpus},
+            resources_per_trial={"cpu": 1, "custom_resources": {"seat": seats}},
             raise_on_failed_trial=False,
             verbose=0,
             **{"reuse_actors": True} | keywords,
@@ -56,8 +55,7 @@ def iterations(analysis):
 @pytest.mark.parametrize("synch", [True, False])
 def test_eight_trials_in_four_actors_hold_three_checkpoints_at_most(run, synch):
     counter, scheduler = CountCheckpoints(), PBT(SPACE, synch=synch, seed=0)
-    cpus = ray.available_resources()["CPU"] // 4
-    analysis, results = run(SPACE, scheduler, 30, [counter], cpus, num_samples=8)
+    analysis, results = run(SPACE, scheduler, 30, [counter], seats=1, num_samples=8)
     assert [trial.status for trial in analysis.trials] == ["TERMINATED"] * 8
     assert iterations(analysis) == [30] * 8
     assert 1 <= counter.most <= 3

@@ -13,6 +13,7 @@ import pytest
 import safetensors.torch
 import torch
 from ray import tune
+from ray.train import ScalingConfig
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from distrain import ArgumentError, RunError, cli
@@ -89,13 +90,14 @@ def test_a_sweep_leaves_the_best_epoch_of_any_trial(cluster, write_sweep, tmp_pa
 
 @pytest.mark.parametrize("name", ["asha", "hyperband", "median"])
 def test_early_stopping_ends_the_bad_trials(cluster, tmp_path, name):
+    in_turns = ScalingConfig(resources_per_worker={"seat": 4})
     result = sweep(
         creators=PARTS,
         space={"lr": [0.1, 0.05, 0.03, 0.02, 0.04, 1e-5, math.nan]},
         scheduler=name,
         epochs=9,
         out=tmp_path,
-        trainer={"num_cpus_per_worker": 13},  # so that all take turns in one actor
+        trainer={"use_gpu": "auto", "scaling_config": in_turns},
     )
     trials = history_of(tmp_path).trials
     assert {trial.status for trial in trials} == {"finished", "stopped"}
