@@ -75,9 +75,9 @@ class Schedule:
 
     def first_config(self, base: Config | None = None) -> Config:
         """The config to build the trainer with."""
-        return self.config_at(0, base or {})
+        return self._config_at(0, base or {})
 
-    def config_at(self, global_step: int, base: Config) -> Config:
+    def _config_at(self, global_step: int, base: Config) -> Config:
         stage = [stage for stage in self.stages if stage.global_step <= global_step][-1]
         try:
             return merge(base, from_storable(stage.config, base))
@@ -86,10 +86,10 @@ class Schedule:
                 f"The schedule has a value that a file cannot hold: {error}. Put it in the config."
             ) from None
 
-    def apply(self, trainer: TorchTrainer) -> int:
+    def _apply(self, trainer: TorchTrainer) -> int:
         """Give the trainer the config for its position, and return that position in batches."""
         step = trainer._status().position.global_step
-        config = self.config_at(step, trainer.config)
+        config = self._config_at(step, trainer.config)
         if changed := changed_keys(trainer.config, config):
             if not step:  # the initial weights may depend on it
                 raise ArgumentError(
@@ -102,5 +102,5 @@ class Schedule:
     def replay(self, trainer: TorchTrainer) -> None:
         """Train to the schedule's end, and change the config at the very same steps."""
         edges = [stage.global_step for stage in self.stages] + [self.num_steps]
-        while (step := self.apply(trainer)) < self.num_steps:
+        while (step := self._apply(trainer)) < self.num_steps:
             trainer.train(min(edge for edge in edges if edge > step) - step)

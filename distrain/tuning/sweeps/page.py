@@ -7,6 +7,7 @@ from typing import Any
 
 from distrain.tuning.sweeps import plots
 from distrain.tuning.sweeps.history import Epoch, History
+from distrain.tuning.sweeps.schedulers import POPULATIONS
 from distrain.tuning.sweeps.table import shown
 
 _MAX_ROWS = 200
@@ -48,7 +49,7 @@ def render(manifest: dict[str, Any], history: History) -> str:
         for facts in space:
             points = partial(plots.metric_against, history=history, metric=metric, facts=facts)
             parts.append(_image(f"{metric} against {facts['name']}", points, plots.SMALL))
-    if best is not None and manifest["scheduler"]["name"] in ("pbt", "pb2"):
+    if best is not None and manifest["scheduler"]["name"] in POPULATIONS:
         parts += _population(history, best, space)
     return "\n".join(parts) + "\n</html>\n"
 

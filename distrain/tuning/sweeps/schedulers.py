@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from itertools import chain
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +10,7 @@ from ray import tune
 from ray.tune import schedulers
 
 from distrain import tuning
-from distrain.config import nested
+from distrain.config import dotted, nested
 from distrain.errors import ArgumentError
 from distrain.tuning import mutation
 from distrain.tuning.hyperband import LimitedHyperBand
@@ -49,7 +50,7 @@ def parse(entry: Any) -> dict[str, Any]:
     """Its ``name`` and its options."""
     options = as_mapping(entry) if isinstance(entry, Mapping) else {"name": entry}
     if "name" not in options:
-        check_keys(options, ["name", *{option: 0 for o in _OPTIONS.values() for option in o}])
+        check_keys(options, ["name", *dict.fromkeys(chain(*_OPTIONS.values()))])
         raise ArgumentError(f"it needs a name, one of {', '.join(_OPTIONS)}.")
     name = one_of(options["name"], _OPTIONS)
     check_keys(options, ["name", *_OPTIONS[name]])
@@ -86,16 +87,14 @@ def _population(name: str, spec: "Spec", options: dict[str, Any]) -> Any:
     space = dict(spec.space)
     if "mutate" in options:
         with located("mutate"):
-            names = {".".join(map(str, key)): key for key in space}
             keys = [path_in(nested(dict.fromkeys(space)), key) for key in options.pop("mutate")]
-            check_keys([".".join(map(str, key)) for key in keys], names)
+            check_keys(list(map(dotted, keys)), list(map(dotted, space)))
         space = {key: _mutable(space[key]) for key in keys}
     options = {"perturbation_interval": max(1, spec.epochs // 20), "seed": spec.seed} | options
     return (tuning.PBT if name == "pbt" else tuning.PB2)(nested(space), **options)
 
 
 def _mutable(domain: Any) -> Any:
-
     return tune.choice(domain["grid_search"]) if mutation.is_grid(domain) else domain
 
 

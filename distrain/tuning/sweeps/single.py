@@ -22,7 +22,7 @@ def train(
     config = keywords["config"]
     if schedule is not None:
         step = checkpoint.read(saved)["position"]["global_step"] if saved else 0
-        config = schedule.config_at(max(0, step - 1), config)
+        config = schedule._config_at(max(0, step - 1), config)
 
     def finish_epoch(trainer: TorchTrainer, result: Result) -> bool:
         own = after_epoch(trainer, result) if after_epoch else None
@@ -35,7 +35,7 @@ def train(
         return is_done
 
     def is_over(trainer: TorchTrainer) -> bool:
-        return schedule is not None and schedule.apply(trainer) >= schedule.num_steps
+        return schedule is not None and schedule._apply(trainer) >= schedule.num_steps
 
     with TorchTrainer(**keywords | {"config": config}) as trainer:
         if saved:
