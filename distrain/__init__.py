@@ -9,7 +9,7 @@ from distrain.errors import (
     RunError,
     WorkerError,
 )
-from distrain.meters import AverageMeterCollection
+from distrain.metrics.meters import AverageMeterCollection
 from distrain.operator import TrainingOperator
 from distrain.trainer import TorchTrainer
 

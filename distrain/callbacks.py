@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from distrain.errors import ArgumentError
-from distrain.record import Record
-from distrain.results import Result
+from distrain.metrics.best import Record
+from distrain.metrics.reduction import Result
 from distrain.settings import check_count
 
 __all__ = ["Callback", "EarlyStopping"]

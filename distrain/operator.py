@@ -8,18 +8,18 @@ import torch
 
 from distrain.config import same
 from distrain.constants import NUM_SAMPLES, SCHEDULER_STEP
+from distrain.engine.loop import TrainLoop
+from distrain.engine.losses import accuracy, checked_count
 from distrain.errors import ArgumentError
-from distrain.meters import AverageMeterCollection, Deferred, Ratio, to_plain
-from distrain.replica import scores
-from distrain.replica.losses import accuracy, checked_count
-from distrain.replica.stepper import Stepper
+from distrain.metrics import torchmetrics
+from distrain.metrics.meters import AverageMeterCollection, Deferred, Ratio, to_plain
 
 
 class _GlobalStep:
     """A property without a setter's veto: a subclass that assigns the name keeps its own value."""
 
     def __get__(self, operator: Any, owner: type) -> int:
-        return 0 if operator is None else operator._distrain_stepper.position.global_step
+        return 0 if operator is None else operator._distrain_loop.position.global_step
 
 
 class TrainingOperator:
@@ -39,11 +39,11 @@ class TrainingOperator:
 
     global_step = _GlobalStep()
 
-    def __init__(self, config: dict[str, Any], stepper: Stepper, loaders: tuple[Any, Any]) -> None:
-        self._distrain_stepper = stepper
-        parts, site = stepper.parts, stepper.site
+    def __init__(self, config: dict[str, Any], loop: TrainLoop, loaders: tuple[Any, Any]) -> None:
+        self._distrain_loop = loop
+        parts, context = loop.parts, loop.context
         self.config = config
-        wrap: Any = torch.compile if site.settings.compile else lambda model: model
+        wrap: Any = torch.compile if context.settings.compile else lambda model: model
         self.models: list[Any] = [wrap(model) for model in parts.models]
         self.optimizers = list(parts.optimizers)
         self.schedulers = list(parts.schedulers)
@@ -53,70 +53,72 @@ class TrainingOperator:
         self.criterion = parts.criterion
         self.metrics = parts.metrics
         self.train_loader, self.validation_loader = loaders
-        self.device = site.device
-        self.world_rank = site.peers.rank
-        self.world_size = site.peers.size
-        self.local_rank = site.peers.local_rank
-        self.use_fp16 = site.settings.precision_name == "fp16"
-        self.use_gpu = site.device.type == "cuda"
-        self.use_tqdm = bool(site.settings.use_tqdm)
-        self.timers = site.timers
+        self.device = context.device
+        self.world_rank = context.comm.rank
+        self.world_size = context.comm.size
+        self.local_rank = context.comm.local_rank
+        self.use_fp16 = context.settings.precision_name == "fp16"
+        self.use_gpu = context.device.type == "cuda"
+        self.use_tqdm = bool(context.settings.use_tqdm)
+        self.timers = context.timers
 
     def setup(self, config: dict[str, Any]) -> None:
         """Called once the creators have run, and again whenever the config changes."""
 
     def train_epoch(self, iterator: Iterable[Any], info: dict[str, Any]) -> dict[str, Any]:
         """Train on this call's batches, step the schedulers and return the metrics."""
-        stepper = self._distrain_stepper
+        loop = self._distrain_loop
         meters = AverageMeterCollection()
         for batch in iterator:
-            position = stepper.position
+            position = loop.position
             batch_info = {**info, "batch_idx": position.batch, "global_step": position.global_step}
-            with stepper.scheduling(per_batch=info.get(SCHEDULER_STEP) == "batch"):
+            with loop.scheduling(per_batch=info.get(SCHEDULER_STEP) == "batch"):
                 returned = self.train_batch(batch, batch_info)
-            metrics = _with_count(_checked(returned, "train_batch"), stepper.updater.counted_loss)
-            meters.update(metrics, n=metrics.get(NUM_SAMPLES, stepper.num_samples))
+            metrics = _with_count(
+                _checked(returned, "train_batch"), loop.optimizer_step.counted_loss
+            )
+            meters.update(metrics, n=metrics.get(NUM_SAMPLES, loop.num_samples))
             losses = (value for name, value in metrics.items() if "loss" in str(name))
-            stepper.last_loss = next(losses, None)
-        if stepper.is_at_epoch_end:
-            stepper.end_epoch(step_schedulers=info.get(SCHEDULER_STEP) == "epoch")
+            loop.last_loss = next(losses, None)
+        if loop.is_at_epoch_end:
+            loop.end_epoch(step_schedulers=info.get(SCHEDULER_STEP) == "epoch")
         return meters.summary()
 
     def train_batch(self, batch: Any, batch_info: dict[str, Any]) -> dict[str, Any]:
         """Train on ``(*inputs, target)``, or on a mapping whose model returns its own loss."""
-        stepper = self._distrain_stepper
-        stepper.updater.clear_gradients(self.optimizers)
-        with stepper.layout.applied(), stepper.updater.lending(self.optimizers):
-            scored = stepper.forward(self.model, self.criterion, batch)
+        loop = self._distrain_loop
+        loop.optimizer_step.clear_gradients(self.optimizers)
+        with loop.layout.applied(), loop.optimizer_step.lending(self.optimizers):
+            scored = loop.forward(self.model, self.criterion, batch)
             loss = scored.reported_loss()
-            stepper.post({"train_loss": loss}, stepper.num_samples)  # to travel with the gradients
-            stepper.updater.backward(scored.loss, scored.count, scored.is_sum)
-            stepper.share_buffers_early()
-            stepper.updater.step(self.optimizers)
-        return stepper.reported({"train_loss": loss})
+            loop.post({"train_loss": loss}, loop.num_samples)  # to travel with the gradients
+            loop.optimizer_step.backward(scored.loss, scored.count, scored.is_sum)
+            loop.share_buffers_early()
+            loop.optimizer_step.step(self.optimizers)
+        return loop.reported({"train_loss": loss})
 
     def validate(self, val_iterator: Iterable[Any], info: dict[str, Any]) -> dict[str, Any]:
         """Score this worker's validation batches and return the metrics."""
-        stepper = self._distrain_stepper
+        loop = self._distrain_loop
         meters = AverageMeterCollection()
-        step = stepper.position.global_step
+        step = loop.position.global_step
         with torch.no_grad():
             for index, batch in enumerate(val_iterator):
                 batch_info = {**info, "batch_idx": index, "global_step": step}
                 metrics = _checked(self.validate_batch(batch, batch_info), "validate_batch")
-                meters.update(metrics, n=metrics.get(NUM_SAMPLES, stepper.num_samples))
+                meters.update(metrics, n=metrics.get(NUM_SAMPLES, loop.num_samples))
         return meters.summary()
 
     def validate_batch(self, batch: Any, batch_info: dict[str, Any]) -> dict[str, Any]:
         """Score one batch: ``val_loss``, and ``val_accuracy`` if the targets are classes."""
-        stepper = self._distrain_stepper
-        with stepper.layout.applied():
-            scored = stepper.forward(self.model, self.criterion, batch)
-        scores.update(stepper.parts.metrics, scored, self.criterion)
+        loop = self._distrain_loop
+        with loop.layout.applied():
+            scored = loop.forward(self.model, self.criterion, batch)
+        torchmetrics.update(loop.parts.metrics, scored, self.criterion)
         metrics = {"val_loss": scored.reported_loss()}
         if (correct := accuracy(scored, self.criterion)) is not None:
             metrics["val_accuracy"] = correct
-        return stepper.reported(metrics)
+        return loop.reported(metrics)
 
     def state_dict(self) -> Any:
         """What this operator needs in order to resume."""
@@ -127,35 +129,35 @@ class TrainingOperator:
 
     def autocast(self) -> AbstractContextManager[Any]:
         """A context for the forward pass and the loss, in the trainer's precision."""
-        return self._distrain_stepper.updater.precision.autocast()
+        return self._distrain_loop.optimizer_step.precision.autocast()
 
     def backward(self, loss: torch.Tensor, count: Any = None) -> None:
         """``loss.backward()`` with loss scaling and accumulation. Follow it with ``self.step``.
 
         ``count`` says how many things, such as tokens, the loss is a mean over, if not samples.
         """
-        self._distrain_stepper.updater.backward(
+        self._distrain_loop.optimizer_step.backward(
             loss, None if count is None else checked_count(count)
         )
 
     def step(self, optimizer: torch.optim.Optimizer) -> None:
         """Clip, step and clear the gradients, if the accumulation is full and none overflowed."""
-        self._distrain_stepper.updater.step([optimizer])
+        self._distrain_loop.optimizer_step.step([optimizer])
 
     def log_scalar(self, name: str, value: Any) -> None:
         """Log rank 0's number to the ``run_dir`` of ``fit``, if there is one."""
-        stepper = self._distrain_stepper
-        stepper.site.journal.add_scalar(name, _logged_step(stepper), value)
+        loop = self._distrain_loop
+        loop.context.log_buffer.add_scalar(name, _logged_step(loop), value)
 
     def log_image(self, name: str, image: Any) -> None:
         """Log an image or a batch of them, as bytes or in [0, 1], with the channels first."""
-        stepper = self._distrain_stepper
-        stepper.site.journal.add_image(name, _logged_step(stepper), image)
+        loop = self._distrain_loop
+        loop.context.log_buffer.add_image(name, _logged_step(loop), image)
 
 
-def _logged_step(stepper: Stepper) -> int:
+def _logged_step(loop: TrainLoop) -> int:
     """The batches done, with the one at hand."""
-    return stepper.position.global_step + stepper.has_batch
+    return loop.position.global_step + loop.has_batch
 
 
 def _checked(metrics: Any, source: str) -> Mapping[str, Any]:

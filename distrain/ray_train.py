@@ -10,11 +10,11 @@ import torch
 from distrain.config import Config, merge
 from distrain.constants import CHECKPOINT_FILE
 from distrain.errors import ArgumentError
-from distrain.results import Result
+from distrain.metrics.reduction import Result
+from distrain.runtime.environment import DriverEnvironment
+from distrain.runtime.serialization import Packed, pack, unpack
 from distrain.settings import check_count
 from distrain.trainer import TorchTrainer, checked_settings
-from distrain.workers.shipping import Packed, pack, unpack
-from distrain.workers.surroundings import Surroundings
 
 
 def make_train_loop(
@@ -22,10 +22,10 @@ def make_train_loop(
 ) -> Callable[[Config], None]:
     checked_settings(keywords).checked_config(keywords.get("config"))
     # It stays pickled until the script's import paths are in place.
-    packed, surroundings = pack((trainer_cls, keywords), keywords).data, Surroundings.here()
+    packed, environment = pack((trainer_cls, keywords), keywords).data, DriverEnvironment.here()
 
     def train_loop_per_worker(config: Config) -> None:
-        surroundings.enter()
+        environment.enter()
         trainer_cls, keywords = unpack(Packed(packed))
         _run(trainer_cls, keywords, config or {})
 

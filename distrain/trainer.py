@@ -12,24 +12,24 @@ from distrain import checkpoint
 from distrain.callbacks import Callback
 from distrain.checkpoint import PathLike
 from distrain.config import Config, Key, changed_keys, copy_config, merge, name_keys
+from distrain.distributed.rng import draw_seed
+from distrain.engine.creators import check_signature
+from distrain.engine.models import rebuilt
+from distrain.engine.state import check_format, snapshot
+from distrain.engine.worker import TrainingStatus, Worker
 from distrain.errors import ArgumentError, CheckpointError, RunError
-from distrain.fitting import Fit, checked_callbacks, goal_of, run_id_of
-from distrain.meters import to_plain
+from distrain.fit.loop import Fit, checked_callbacks, goal_of, run_id_of
+from distrain.fit.run_folder import RunFolder
+from distrain.metrics.meters import to_plain
+from distrain.metrics.progress import ProgressBar, ProgressCallback, is_interactive
+from distrain.metrics.reduction import Result, join_calls, join_workers
 from distrain.operator import TrainingOperator
-from distrain.progress import ProgressBar, Watcher, is_interactive
-from distrain.replica.creators import check_signature
-from distrain.replica.models import rebuilt
-from distrain.replica.randomness import draw_seed
-from distrain.replica.replica import Replica, Status
-from distrain.replica.state import check_format, snapshot
-from distrain.results import Result, join_calls, join_workers
-from distrain.run_folder import RunFolder
+from distrain.runtime.failures import StateLost
+from distrain.runtime.group import WorkerGroup
+from distrain.runtime.launchers import create_group
+from distrain.runtime.launchers.spmd import as_launched
+from distrain.runtime.retries import Retries, whole_state
 from distrain.settings import Creator, Settings, check_count
-from distrain.workers import create_group
-from distrain.workers.failures import LostState
-from distrain.workers.group import Group
-from distrain.workers.joined import as_launched
-from distrain.workers.retries import Retries, whole_state
 
 T = TypeVar("T")
 
@@ -94,11 +94,11 @@ class TorchTrainer:
         self._run_id: str | None = None
         own_seed = self._new_seed()
         self._last_saved: str | None = None
-        self._group: Group | None = create_group(self._settings)
+        self._group: WorkerGroup | None = create_group(self._settings)
         self._finalizer = weakref.finalize(self, _end_group, self._group, os.getpid())
         try:
             seed = self._seed = self._workers.read_once(lambda: own_seed)
-            facts = self._workers.call_all(Replica.start, self._config, seed, set())[0]
+            facts = self._workers.call_all(Worker.start, self._config, seed, set())[0]
             self._has_validation = facts.has_validation
             self._workers.keep_warm(self._config, seed)
             if facts.is_frequency_guessed:
@@ -178,7 +178,7 @@ class TorchTrainer:
         """Score the validation data from its start. Training's position is not disturbed."""
         arguments = _loop_arguments(num_steps, profile, info)
         with self._explaining_total_loss():
-            results = Retries(self._workers).repeat(Replica.validate, *arguments)
+            results = Retries(self._workers).repeat(Worker.validate, *arguments)
         return _reported([results], reduce_results)
 
     def fit(
@@ -209,24 +209,24 @@ class TorchTrainer:
 
     def update_scheduler(self, metric: Any = None) -> None:
         """Step the manual schedulers. Plateau schedulers get ``metric``."""
-        Retries(self._workers).once(Replica.update_scheduler, to_plain(metric))
+        Retries(self._workers).once(Worker.update_scheduler, to_plain(metric))
 
     def apply_all_workers(self, fn: Callable[[], T]) -> list[T]:
         """Call ``fn()`` on every worker, and return the results in rank order."""
         _check_function(fn, [])
-        return self._workers.call_all(Replica.apply, fn)
+        return self._workers.call_all(Worker.apply, fn)
 
     def apply_all_operators(self, fn: Callable[[Any], T]) -> list[T]:
         """Call ``fn(operator)`` on every worker, and return the results in rank order."""
         _check_function(fn, ["operator"])
-        return self._workers.call_all(Replica.apply_to_operator, fn)
+        return self._workers.call_all(Worker.apply_to_operator, fn)
 
     def get_model(self, to_cpu: bool = True) -> Any:
         """A copy of the model with its current weights, or a list if there are several."""
         try:
-            models = self._workers.call_leader(Replica.copy_models, to_cpu)
+            models = self._workers.call_leader(Worker.copy_models, to_cpu)
         except ArgumentError:  # torch refuses to pickle some modules, such as parametrized ones
-            models = rebuilt(self._settings, *self._workers.call_leader(Replica.model_recipe))
+            models = rebuilt(self._settings, *self._workers.call_leader(Worker.model_recipe))
         return models[0] if len(models) == 1 else models
 
     def state_dict(self) -> dict[str, Any]:
@@ -236,7 +236,7 @@ class TorchTrainer:
 
     def load_state_dict(self, state: Mapping[str, Any], blocking: bool = True) -> None:
         """Resume from a state. It always blocks, and if it fails the trainer is unchanged."""
-        self._load(Replica.load, state, "the state")
+        self._load(Worker.load, state, "the state")
 
     def save(self, path: PathLike) -> Any:
         """Write the state to one file, at a local path or an fsspec URL. Return ``path``."""
@@ -251,7 +251,7 @@ class TorchTrainer:
         ``weights_only=False`` unpickles any object, and so runs whatever code the file holds.
         """
         state = self._workers.read_once(lambda: checkpoint.read(path, weights_only))
-        self._load(Replica.load, state, path)
+        self._load(Worker.load, state, path)
 
     def reconfigure(self, changes: Mapping[str, Any]) -> None:
         """Change the config of the live run: ``trainer.reconfigure({"lr": 0.01})``.
@@ -263,7 +263,7 @@ class TorchTrainer:
             raise ArgumentError(f"changes must be a dict, not {type(changes).__name__}.")
         config = self._settings.checked_config(merge(self._config, changes))
         changed = changed_keys(self._config, config)
-        Retries(self._workers).repeat(Replica.reconfigure, config, changed)
+        Retries(self._workers).repeat(Worker.reconfigure, config, changed)
         self._config = config
         self._workers.keep_warm(config, self._seed)
         if unread := self._unread(changed):
@@ -285,7 +285,7 @@ class TorchTrainer:
         self.shutdown()
 
     @property
-    def _workers(self) -> Group:
+    def _workers(self) -> WorkerGroup:
         if self._group is None:
             raise RunError("This trainer has been shut down.")
         return self._group
@@ -311,23 +311,23 @@ class TorchTrainer:
     def _explaining_total_loss(self) -> Iterator[None]:
         try:
             yield
-        except LostState:
+        except StateLost:
             since = self._last_saved or "it was built or loaded"
-            raise LostState(
+            raise StateLost(
                 f"All workers have died or stalled. What this trainer has learned since {since} is "
                 "lost. Load a checkpoint to go on; fit(run_dir=...) does that by itself."
             ) from None
 
     # The rest is for fit and the Tune adapter.
 
-    def _train(self, num_steps: int | None, watcher: Watcher | None) -> Result:
+    def _train(self, num_steps: int | None, on_progress: ProgressCallback | None) -> Result:
         result: Result = _reported(
-            Retries(self._workers).train(num_steps, False, {}, watcher), True
+            Retries(self._workers).train(num_steps, False, {}, on_progress), True
         )
         return result
 
-    def _status(self) -> Status:
-        return self._workers.call_leader(Replica.status)
+    def _status(self) -> TrainingStatus:
+        return self._workers.call_leader(Worker.status)
 
     def _warn_of_unstepped_scheduler(self, where: str) -> None:
         if self._status().has_unstepped_scheduler:
@@ -338,14 +338,14 @@ class TorchTrainer:
             )
 
     def _prepare_to_start_over(self) -> None:
-        Retries(self._workers).repeat(Replica.remember_initial_weights)
+        Retries(self._workers).repeat(Worker.remember_initial_weights)
 
     def _start_over(self, config: Config) -> None:
         """Become a new trainer with another config, on the same workers."""
         config = self._settings.checked_config(config)
         changed = changed_keys(self._config, config)
         self._seed = self._new_seed()
-        facts = Retries(self._workers).repeat(Replica.start, config, self._seed, changed)[0]
+        facts = Retries(self._workers).repeat(Worker.start, config, self._seed, changed)[0]
         self._workers.keep_warm(config, self._seed)
         self._config, self._has_validation = config, facts.has_validation
         self._prepare_to_start_over()
@@ -358,13 +358,13 @@ class TorchTrainer:
         else:
             config = self._settings.checked_config(config)
             stale = changed_keys(self._config, config)
-        mutated = self._load(Replica.load_under_config, state, source, config, stale)
+        mutated = self._load(Worker.load_under_config, state, source, config, stale)
         self._config, self._seed = config, state["seed"]
         self._workers.keep_warm(config, self._seed)
         return mutated
 
     def _unread(self, keys: set[Key]) -> set[Key]:
-        return keys and set.intersection(*Retries(self._workers).repeat(Replica.unread, keys))
+        return keys and set.intersection(*Retries(self._workers).repeat(Worker.unread, keys))
 
 
 def checked_settings(keywords: Mapping[str, Any]) -> Settings:
@@ -400,6 +400,6 @@ def _check_function(function: Any, arguments: list[str]) -> None:
     check_signature("fn", function, arguments)
 
 
-def _end_group(group: Group, owner: int) -> None:
+def _end_group(group: WorkerGroup, owner: int) -> None:
     if os.getpid() == owner:  # and not a forked process that has inherited the trainer
         group.shutdown()

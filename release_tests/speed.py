@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from distrain import TorchTrainer
-from distrain.workers.allocator import keep_freed_memory
+from distrain.fast_paths.allocator import keep_freed_memory
 from release_tests.benchmark import workloads
 from release_tests.context import Context, expect
 

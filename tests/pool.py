@@ -1,10 +1,10 @@
 """Real Ray actors that serve one test after another, as a new one takes seconds to import torch."""
 
-from distrain.workers.actors import ActorGroup
-from distrain.workers.member import Member
+from distrain.runtime.agent import WorkerAgent
+from distrain.runtime.supervisor import Supervisor
 
 
-class LentGroup(ActorGroup):
+class LentGroup(Supervisor):
     def __init__(self, settings, idle):
         self._idle = None
         super().__init__(settings, None)
@@ -24,7 +24,7 @@ class LentGroup(ActorGroup):
 
     def shutdown(self, force=False):
         if self._idle is not None and not self._lost and not self._is_state_lost:
-            answers = self._crew.ask(self._crew.ranks, Member.close, limit_s=5)
+            answers = self._crew.ask(self._crew.ranks, WorkerAgent.close, limit_s=5)
             if len(answers.results) == self.num_workers:
                 self._idle.append(self)
                 return
@@ -37,11 +37,11 @@ class WorkerPool:
 
     def lend(self, settings):
         if settings.spare_workers or settings.min_workers < settings.max_workers:
-            return ActorGroup(settings, None)
+            return Supervisor(settings, None)
         idle = self._idle.setdefault(settings.num_workers, [])
         return idle.pop().reuse(settings) if idle else LentGroup(settings, idle)
 
     def close(self):
         for idle in self._idle.values():
             while idle:
-                ActorGroup.shutdown(idle.pop(), force=True)
+                Supervisor.shutdown(idle.pop(), force=True)

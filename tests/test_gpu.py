@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from distrain import TorchTrainer
-from distrain.replica.creators import Creators
+from distrain.engine.creators import Creators
 from distrain.settings import Settings
+from tests.engine.test_precision import NotesTypes, Overflows
 from tests.parts import PARTS, SEED, PlainLoop, assert_same, learned
-from tests.replica.test_precision import NotesTypes, Overflows
 from tests.scripts import run_python
 
 
@@ -70,7 +70,7 @@ def test_two_workers_match_a_plain_loop_through_an_exception(gpus, backend):
 import pytest, torch
 from distrain import TorchTrainer, WorkerError
 from tests.parts import PARTS, PlainLoop, assert_same
-from tests.workers.test_failures import Faulty, divide_by_zero
+from tests.runtime.test_failures import Faulty, divide_by_zero
 
 keywords = dict(use_gpu="auto", num_gpus_per_worker={gpus}, training_operator_cls=Faulty)
 with TorchTrainer(**PARTS | keywords, num_workers=2, ddp_args={{}}) as trainer:

@@ -16,10 +16,10 @@ from ray.tune.schedulers import PopulationBasedTraining, TrialScheduler
 from ray.tune.utils import flatten_dict
 
 from distrain.errors import ArgumentError
-from distrain.record import unknown_metric
-from distrain.results import Result
-from distrain.tuning import housekeeping
-from distrain.tuning.controller import Controller, adopt, copy_for, error_of, latest_saved
+from distrain.metrics.best import unknown_metric
+from distrain.metrics.reduction import Result
+from distrain.tuning import checkpoint_retention
+from distrain.tuning._tune_internals import Controller, adopt, copy_for, error_of, latest_saved
 
 T = TypeVar("T")
 
@@ -72,7 +72,7 @@ class Population(PopulationBasedTraining):
             return
         super().on_trial_add(tune_controller, trial)
         if self._deletes_checkpoints:
-            housekeeping.catch_up(trial)
+            checkpoint_retention.catch_up(trial)
         if trial.status == Trial.PENDING and self._num_with_room() >= self._max_concurrent:
             trial.set_status(Trial.PAUSED)
         saved = latest_saved(trial)
@@ -202,7 +202,7 @@ class Population(PopulationBasedTraining):
 
     def _delete_unneeded(self) -> None:
         if self._deletes_checkpoints:
-            housekeeping.delete_unneeded(list(self._members), self._score_of)
+            checkpoint_retention.delete_unneeded(list(self._members), self._score_of)
 
     def _live(self) -> list[Trial]:
         return [trial for trial in self._members if not trial.is_finished()]

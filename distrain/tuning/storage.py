@@ -9,7 +9,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from distrain.errors import ResourceError
-from distrain.workers.placement import Bundle, num_that_fit
+from distrain.runtime.launchers.ray.placement import Bundle, num_that_fit
 
 _PROBE_TIMEOUT_S = 60
 

@@ -13,19 +13,19 @@ from ray import tune
 from distrain import checkpoint
 from distrain.config import Config, Key, merge, name_keys, to_storable
 from distrain.constants import BATCH_COUNT, CHECKPOINT_FILE
+from distrain.engine.creators import check_signature
+from distrain.engine.worker import Worker
 from distrain.errors import ArgumentError, ResourceError
-from distrain.meters import to_plain
-from distrain.replica.creators import check_signature
-from distrain.replica.replica import Replica
-from distrain.results import Result, join_calls, join_validation
+from distrain.metrics.meters import to_plain
+from distrain.metrics.reduction import Result, join_calls, join_validation
+from distrain.runtime.environment import DriverEnvironment
+from distrain.runtime.group import TrialSlot, trial_slot
+from distrain.runtime.launchers.ray import placement
+from distrain.runtime.retries import whole_state
+from distrain.runtime.serialization import Packed, pack, unpack
 from distrain.settings import Settings, check_count
 from distrain.trainer import TorchTrainer, checked_settings
 from distrain.tuning.schedule import Stage
-from distrain.workers import placement
-from distrain.workers.group import TrialSlot, trial_slot
-from distrain.workers.retries import whole_state
-from distrain.workers.shipping import Packed, pack, unpack
-from distrain.workers.surroundings import Surroundings
 
 TuneStep = Callable[[TorchTrainer, dict[str, Any]], Result]
 
@@ -52,7 +52,7 @@ class TorchTrainable(tune.Trainable):
 
     # The recipe stays pickled until the script's import paths are in place.
     _packed_recipe: ClassVar[bytes] = b""
-    _surroundings: ClassVar[Surroundings]
+    _environment: ClassVar[DriverEnvironment]
     _demand: ClassVar[Settings]
 
     @classmethod
@@ -76,7 +76,7 @@ class TorchTrainable(tune.Trainable):
         self._trainer, self._next_config = trainer, None
 
     def setup(self, config: Config, **stored: bytes) -> None:
-        self._surroundings.enter()
+        self._environment.enter()
         self._recipe: _Recipe = unpack(Packed(next(iter(stored.values()), self._packed_recipe)))
         self._begin(config)
         keywords = {"use_tqdm": False, **self._recipe.keywords, "config": self._merged(config)}
@@ -99,7 +99,7 @@ class TorchTrainable(tune.Trainable):
         self._confirm_mutations()
         status = self.trainer._status()
         added: Result = {"progress": status.progress}
-        if written := self.trainer._workers.call_leader(Replica.written_config):
+        if written := self.trainer._workers.call_leader(Worker.written_config):
             added[WRITTEN_CONFIG] = written
         plain: Result = to_plain(added | dict(result))
         return plain
@@ -125,7 +125,7 @@ class TorchTrainable(tune.Trainable):
     def reset_config(self, new_config: Config) -> bool:
         # If the new trial is related to some other, a restore follows. Starting over is put off
         # until the trainer is needed, as it would draw another seed and may load the data again.
-        self._surroundings.enter()
+        self._environment.enter()
         self._next_config = self._merged(new_config)
         self._begin(new_config)
         return True
@@ -217,7 +217,7 @@ def make_trainable(
     is_small = len(packed) <= _MAX_EMBEDDED_BYTES
     attributes = {
         "_packed_recipe": packed if is_small else b"",
-        "_surroundings": Surroundings.here(),
+        "_surroundings": DriverEnvironment.here(),
         "_demand": _without_user_code(settings),
     }
     trainable = type("TorchTrainable", (base,), attributes)

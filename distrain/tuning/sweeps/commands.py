@@ -14,7 +14,8 @@ from distrain.checkpoint import PathLike
 from distrain.config import Config, changed_keys, name_keys
 from distrain.constants import CHECKPOINT_FILE
 from distrain.errors import ArgumentError, RunError
-from distrain.results import Result
+from distrain.metrics.reduction import Result
+from distrain.runtime.launchers.ray.cluster import RayLease
 from distrain.settings import check_count
 from distrain.trainer import checked_settings
 from distrain.tuning.schedule import Schedule
@@ -26,7 +27,6 @@ from distrain.tuning.sweeps.history import ENDED
 from distrain.tuning.sweeps.search import Search
 from distrain.tuning.sweeps.spec import Spec
 from distrain.tuning.sweeps.table import Table
-from distrain.workers.runtime import Lease
 
 _FIXED = ("command", "config", "space", "scheduler", "metric", "mode", "samples", "epochs", "seed")
 
@@ -108,7 +108,7 @@ class Job:
         spec, settings = self._spec, self._settings
         with spec.keywords() as (keywords, after_epoch), contextlib.ExitStack() as stack:
             if not self._is_over():
-                lease = Lease(address, settings.num_reserved * settings.num_cpus_per_worker)
+                lease = RayLease(address, settings.num_reserved * settings.num_cpus_per_worker)
                 stack.callback(lease.release)
                 Search.check_cluster(keywords, self.folder.path)
             with self._running() as table:
@@ -121,7 +121,7 @@ class Job:
     def train(self, schedule: Schedule | None, address: str | None) -> SweepResult:
         with self._spec.keywords() as (keywords, after_epoch), contextlib.ExitStack() as stack:
             if address is not None:
-                stack.callback(Lease(address).release)
+                stack.callback(RayLease(address).release)
             with self._running():
                 if not self._is_over():
                     single.train(keywords, after_epoch, self.folder, schedule)

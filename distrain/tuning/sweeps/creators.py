@@ -13,8 +13,8 @@ from typing import Any
 from ray import cloudpickle
 
 from distrain.errors import ArgumentError, did_you_mean
+from distrain.runtime.environment import is_local
 from distrain.tuning.sweeps.documents import missing_file
-from distrain.workers.surroundings import is_local
 
 REQUIRED = ("model_creator", "data_creator", "optimizer_creator")
 _NAMES = (

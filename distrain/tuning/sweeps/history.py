@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from distrain.results import Result
+from distrain.metrics.reduction import Result
 
 Values = dict[str, Any]  # a trial's searched values by dotted key, as plain data
 

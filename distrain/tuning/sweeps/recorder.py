@@ -12,10 +12,10 @@ from tensorboardX.record_writer import masked_crc32c
 from tensorboardX.summary import scalar
 
 from distrain.config import Config, dotted, nested, to_storable, value_at
-from distrain.meters import to_plain
-from distrain.record import unknown_metric
-from distrain.results import Result
-from distrain.run_folder import as_plain_data
+from distrain.fit.run_folder import as_plain_data
+from distrain.metrics.best import unknown_metric
+from distrain.metrics.meters import to_plain
+from distrain.metrics.reduction import Result
 from distrain.tuning.sweeps import space
 from distrain.tuning.sweeps.folder import SweepFolder
 from distrain.tuning.sweeps.history import Values

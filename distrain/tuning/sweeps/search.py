@@ -16,9 +16,10 @@ from ray.tune.search import BasicVariantGenerator
 
 from distrain.config import Config, Key, dotted
 from distrain.errors import ArgumentError, DistrainError
-from distrain.results import Result
+from distrain.metrics.reduction import Result
+from distrain.runtime.launchers.ray import placement
 from distrain.trainer import TorchTrainer, checked_settings
-from distrain.tuning import controller
+from distrain.tuning import _tune_internals
 from distrain.tuning.hyperband import LimitedHyperBand
 from distrain.tuning.population import Population
 from distrain.tuning.storage import check_shared
@@ -28,7 +29,6 @@ from distrain.tuning.sweeps.history import ENDED
 from distrain.tuning.sweeps.spec import Spec
 from distrain.tuning.sweeps.table import Table
 from distrain.tuning.trainable import TorchTrainable, make_trainable
-from distrain.workers import placement
 
 _METRICS, _UNREAD = "sweep_metrics", "sweep_unread"
 _WORST = 1e30  # not infinity, of which Tune's schedulers take means and percentiles
@@ -110,7 +110,7 @@ class Search(tune.Callback):
 
     def on_trial_save(self, iteration: int, trials: list[Trial], trial: Trial, **info: Any) -> None:
         """An epoch counts once its checkpoint is there, so that the best always has its weights."""
-        saved, index = controller.latest_saved(trial), self._indices[trial.trial_id]
+        saved, index = _tune_internals.latest_saved(trial), self._indices[trial.trial_id]
         known = self._folder.history.trials[index]
         if saved is None or saved.metrics["training_iteration"] <= known.num_epochs:
             return
@@ -129,8 +129,8 @@ class Search(tune.Callback):
     def on_trial_error(
         self, iteration: int, trials: list[Trial], trial: Trial, **info: Any
     ) -> None:
-        index, details = self._indices[trial.trial_id], controller.error_text(trial)
-        cause = _cause(controller.error_of(trial), details)
+        index, details = self._indices[trial.trial_id], _tune_internals.error_text(trial)
+        cause = _cause(_tune_internals.error_of(trial), details)
         self._folder.record("error", trial=index, cause=cause, details=details)
         self._table.show_failure(self._folder.history.trials[index])
 
@@ -141,7 +141,7 @@ class Search(tune.Callback):
             trial=index,
             donor=source,
             values=recorder.values_of(self._spec, trial.config),
-            checkpoint=self._folder.relative(controller.latest_saved(trial).checkpoint.path),
+            checkpoint=self._folder.relative(_tune_internals.latest_saved(trial).checkpoint.path),
         )
         self._table.show_exploit(self._folder.history.trials[index], source)
 
@@ -152,7 +152,7 @@ class Search(tune.Callback):
         trial.set_config(recorder.config_from(self._spec, known.values, self._drawn[index]))
         if known.checkpoint is not None:
             saved = tune.Checkpoint(str(self._folder.path / known.checkpoint))
-            controller.adopt(trial, saved, {"training_iteration": known.num_epochs})
+            _tune_internals.adopt(trial, saved, {"training_iteration": known.num_epochs})
 
     def _remind(self, scheduler: ASHAScheduler | MedianStoppingRule) -> None:
         """A resumed trial is compared with those from before, as it would have been."""
@@ -161,7 +161,7 @@ class Search(tune.Callback):
             (epoch.trial, epoch.number, epoch.value if math.isfinite(epoch.value) else worst)
             for epoch in self._folder.history.epochs
         ]
-        controller.replay(scheduler, schedulers.SCORE, results)
+        _tune_internals.replay(scheduler, schedulers.SCORE, results)
 
     @contextlib.contextmanager
     def _ending_all_on_error(self) -> Iterator[None]:

@@ -6,7 +6,7 @@ from distrain import checkpoint
 from distrain.config import from_storable, name_keys
 from distrain.constants import CHECKPOINT_FILE
 from distrain.errors import ArgumentError
-from distrain.results import Result
+from distrain.metrics.reduction import Result
 from distrain.trainer import TorchTrainer
 from distrain.tuning.schedule import Schedule
 from distrain.tuning.sweeps import recorder

@@ -11,8 +11,8 @@ from types import ModuleType
 from typing import Any
 
 from distrain.config import Config, copy_config, merge, overlapping, value_at, with_values
+from distrain.engine.creators import check_signature
 from distrain.errors import ArgumentError
-from distrain.replica.creators import check_signature
 from distrain.settings import KEYWORDS, check_count
 from distrain.trainer import checked_settings
 from distrain.tuning.sweeps import creators, documents, schedulers, space

@@ -1,0 +1,83 @@
+"""Feed from loaders that are already split by worker, and may end at different times."""
+
+import struct
+import warnings
+from collections.abc import Iterator
+from itertools import islice
+
+from distrain.data.batches import fingerprint
+from distrain.data.reader import BatchReader, LocalBatch, Position, Reading
+from distrain.distributed.communicator import Communicator
+from distrain.errors import ArgumentError
+
+_STATUS = struct.Struct("<q?")  # samples in this worker's batch, and whether more will follow
+
+
+class PresplitReader(BatchReader):
+    """Keeps the workers in step until the longest loader ends."""
+
+    def __init__(self, own: BatchReader, comm: Communicator, for_training: bool) -> None:
+        self._own, self._comm, self._for_training = own, comm, for_training
+        self._must_compare, self.takes_whole_batches = True, own.takes_whole_batches
+        sizes, lengths = zip(
+            *comm.gather((own.global_batch_size, own.num_batches_left(Position()))), strict=True
+        )
+        self.global_batch_size = None if None in sizes else sum(sizes)
+        self._length: int | None = None if None in lengths else max(lengths)
+
+    def num_batches_left(self, position: Position) -> int | None:
+        return None if self._length is None else max(0, self._length - position.batch)
+
+    def read(self, seed: int, position: Position) -> Reading:
+        # The position counts all workers' samples, so each finds its own place by the batches.
+        size = self._own.global_batch_size
+        start = Position(position.epoch, sample=position.batch * (size or 0))
+        local_batches = islice(
+            self._own.read(seed, start).local_batches, 0 if size else position.batch, None
+        )
+        if not self._for_training:
+            return Reading(local_batches, 0)
+        return Reading(self._in_step(local_batches, seed, position.epoch), 0)
+
+    def close(self) -> None:
+        self._own.close()
+
+    def _in_step(
+        self, local_batches: Iterator[LocalBatch], seed: int, epoch: int
+    ) -> Iterator[LocalBatch]:
+        dummy_batch = None
+        while True:
+            local_batch = next(local_batches, None)
+            status = _STATUS.pack(
+                *((local_batch.num_samples, not local_batch.is_last) if local_batch else (0, False))
+            )
+            sizes, more = zip(*map(_STATUS.unpack, self._comm.exchange(status)), strict=True)
+            if not any(sizes):
+                return
+            if self._must_compare:
+                self._compare(local_batch)
+            if local_batch is None:
+                local_batch = dummy_batch = dummy_batch or self._first(seed, epoch)
+            first_rank = next(rank for rank, size in enumerate(sizes) if size)
+            yield LocalBatch(
+                local_batch.batch, sizes[self._comm.rank], sum(sizes), not any(more), first_rank
+            )
+
+    def _compare(self, local_batch: LocalBatch | None) -> None:
+        self._must_compare = False
+        seen = self._comm.gather(local_batch and fingerprint(local_batch.batch))
+        if len(set(seen)) == 1 and seen[0] and self._comm.rank == 0:
+            warnings.warn(
+                "The training loaders count as already split, but all workers have got the same "
+                "first batch. The global generators are seeded alike for them, so a loader that "
+                "draws its samples at random must bring in torch.distributed.get_rank().",
+                stacklevel=1,
+            )
+
+    def _first(self, seed: int, epoch: int) -> LocalBatch:
+        if (local_batch := self._own.dummy_batch(seed, epoch)) is not None:
+            return local_batch
+        raise ArgumentError(
+            "data_creator's training loader is empty on this worker. Loaders that are already "
+            "split must give every worker at least one batch."
+        )

@@ -1,0 +1,126 @@
+"""What all feeds have in common: a position, a share, and how a global batch is divided."""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, TypeVar
+
+from torch.utils.data import DataLoader
+
+T = TypeVar("T")
+
+
+class LocalBatch(NamedTuple):
+    """One worker's part of one global batch."""
+
+    batch: Any
+    num_samples: int  # 0 for a stand-in, which keeps a worker in step but counts for nothing
+    num_consumed: int  # how far the global batch moves the position
+    is_last: bool
+    first_rank: int = 0  # the first worker whose batch is no stand-in
+
+
+@dataclass(frozen=True)
+class Position:
+    epoch: int = 0  # epochs finished
+    batch: int = 0  # global batches into the epoch
+    sample: int = 0  # samples into the epoch, which holds for any batch size or worker count
+    global_step: int = 0
+
+    def after(self, local_batch: LocalBatch) -> "Position":
+        sample = self.sample + local_batch.num_consumed
+        return Position(self.epoch, self.batch + 1, sample, self.global_step + 1)
+
+    def next_epoch(self) -> "Position":
+        return replace(self, epoch=self.epoch + 1, batch=0, sample=0)
+
+
+class Reading(NamedTuple):
+    local_batches: Iterator[LocalBatch]
+    fingerprint: int  # differs between workers that do not see the same data in the same order
+
+
+@dataclass(frozen=True)
+class Split:
+    """How global batches are divided among the workers."""
+
+    rank: int
+    sizes: Sequence[int]  # each worker's share of a full batch
+    for_training: bool
+
+    @property
+    def size(self) -> int:
+        return sum(self.sizes)
+
+    def take(self, samples: list[T]) -> tuple[list[T], bool]:
+        """This worker's samples, or a stand-in for them, and whether they are its own."""
+        sizes = self.sizes if len(samples) == self.size else self._shorter(len(samples))
+        start = sum(sizes[: self.rank])
+        own = samples[start : start + sizes[self.rank]]
+        return (own, True) if own else (samples[: sizes[0]], False)
+
+    def _shorter(self, total: int) -> list[int]:
+        # BatchNorm cannot train on one sample, so fewer workers take a very short batch.
+        least = min(2, *self.sizes) if self.for_training else 1
+        num_busy = max(1, min(len(self.sizes), total // least))
+        return divide(total, num_busy) + [0] * (len(self.sizes) - num_busy)
+
+
+class BatchReader(ABC):
+    """Reads a loader as a function of the seed and the position."""
+
+    global_batch_size: int | None = None
+    takes_whole_batches = False
+
+    @abstractmethod
+    def read(self, seed: int, position: Position) -> Reading:
+        """This worker's shares from ``position`` to the end of the epoch."""
+
+    @abstractmethod
+    def num_batches_left(self, position: Position) -> int | None:
+        """The global batches from ``position`` to the end of the epoch, if that is known."""
+
+    def dummy_batch(self, seed: int, epoch: int) -> LocalBatch | None:
+        """A batch to run once this worker's own have ended."""
+        return next(self.read(seed, Position(epoch)).local_batches, None)
+
+    def close(self) -> None:  # noqa: B027
+        """End the loader's processes. A later ``read`` starts new ones."""
+
+
+def divide(total: int, num_parts: int) -> list[int]:
+    return [total // num_parts + (part < total % num_parts) for part in range(num_parts)]
+
+
+def count_batches(total: int | None, size: int, drop_last: bool, done: int = 0) -> int | None:
+    if total is None:
+        return None
+    left = max(0, total - done)
+    return left // size if drop_last else -(-left // size)
+
+
+def length_of(iterable: Any) -> int | None:
+    try:
+        return len(iterable)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+def marking_last(items: Iterable[T]) -> Iterator[tuple[T, bool]]:
+    held: list[T] = []
+    for item in items:
+        if held:
+            yield held.pop(), False
+        held.append(item)
+    if held:
+        yield held.pop(), True
+
+
+def altered(loader: DataLoader[Any], **attributes: Any) -> DataLoader[Any]:
+    """A copy of the loader that keeps its class and every option but the given ones."""
+    clone = copy.copy(loader)
+    # Private in torch: DataLoader refuses these assignments, and keeps its persistent workers in
+    # `_iterator`. Calling the constructor again would not work for subclasses.
+    vars(clone).update(attributes, in_order=True, _iterator=None)
+    return clone

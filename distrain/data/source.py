@@ -1,0 +1,136 @@
+"""Choose the feed that suits a loader, and check that all workers read the same from it."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from distrain.context import WorkerContext
+from distrain.data.batches import fingerprint_of_contents
+from distrain.data.indexed import IndexedReader
+from distrain.data.loaders import Loaders, batch_size_of, is_indexed, is_presplit
+from distrain.data.presplit import PresplitReader
+from distrain.data.ray_data import RayDataReader, Stream
+from distrain.data.reader import BatchReader, LocalBatch, Position, Split, divide
+from distrain.data.streams import RoundRobinReader, StreamReader
+from distrain.distributed.communicator import Communicator
+from distrain.errors import ArgumentError
+
+
+class Source:
+    """One loader as the trainer reads it."""
+
+    def __init__(self, context: WorkerContext, loaders: Loaders, for_training: bool) -> None:
+        self.loader = loaders.train if for_training else loaders.validation
+        self._context, self._for_training = context, for_training
+        self._name = "training" if for_training else "validation"
+        comm = context.comm
+        own_size = batch_size_of(self.loader)
+        is_own = context.settings.max_workers > 1 and is_presplit(context, self.loader)
+        self._is_split_here = context.settings.max_workers > 1 and not is_own
+        is_elastic = context.settings.min_workers < context.settings.max_workers
+        if is_elastic and (is_own or (for_training and own_size is None)):
+            raise ArgumentError(
+                f"With num_workers=(min, max) the {self._name} batches must be cut afresh when "
+                "workers come and go. Use a DataLoader with a batch_size that is not split yet."
+            )
+        if self._is_split_here:
+            size = loaders.agreement.global_batch_sizes[not for_training] or comm.size
+            self._split = Split(comm.rank, divide(size, comm.size), for_training)
+            self._warn_if_data_sets_differ()
+            if own_size is None and loaders.agreement.is_unevenly_sized:
+                raise ArgumentError(
+                    f"The {self._name} loader makes its own batches, which cannot be shared out "
+                    f"in different sizes. Choose a BATCH_SIZE that {context.settings.max_workers} "
+                    "workers divide."
+                )
+        else:
+            self._split = Split(0, [own_size or 1], for_training)
+        self.reader = self._new_feed()
+        if is_own:
+            self.reader = PresplitReader(self.reader, comm, for_training)
+        if for_training and self.reader.num_batches_left(Position()) == 0:
+            raise self.empty_error()
+
+    def read(self, seed: int, position: Position) -> Iterator[LocalBatch]:
+        """This worker's shares. All workers must call this together."""
+        reading = self.reader.read(seed, position)
+        if len(set(self._context.comm.exchange(reading.fingerprint.to_bytes(4)))) > 1:
+            raise ArgumentError(
+                f"The {self._name} loader gives other data, or another order, on each worker, so "
+                "splitting it would repeat some samples and drop others. If it splits itself by "
+                "worker, pass add_dist_sampler=False. Otherwise give its random generator a "
+                "fixed seed, or draw from the global ones of torch, NumPy or `random`."
+            )
+        return reading.local_batches
+
+    def for_operator(self, current: Callable[[], tuple[int, Position]]) -> Any:
+        """The loader as an operator sees it: with this worker's batches only."""
+        if not self._is_split_here:
+            return self.loader
+
+        def batches() -> Iterator[Any]:
+            seed, position = current()
+            local_batches = self._new_feed().read(seed, Position(position.epoch)).local_batches
+            return (
+                local_batch.batch
+                for local_batch in local_batches
+                if local_batch.num_samples or self._for_training
+            )
+
+        return _OwnBatches(self.loader, batches, self.reader.num_batches_left(Position()))
+
+    def empty_error(self) -> ArgumentError:
+        hint = ""
+        if getattr(self.loader, "drop_last", False) and self.reader.global_batch_size:
+            hint = (
+                " With drop_last=True it needs at least one global batch of "
+                f"{self.reader.global_batch_size} samples."
+            )
+        return ArgumentError(f"data_creator returned a {self._name} loader that is empty.{hint}")
+
+    def _warn_if_data_sets_differ(self) -> None:
+        comm = self._context.comm
+        own = fingerprint_of_contents(self.loader.dataset) if is_indexed(self.loader) else 0
+        if len(set(comm.gather(own))) > 1 and comm.rank == 0:
+            warnings.warn(
+                f"The {self._name} data set seems to hold other samples, or another order, on "
+                "each worker, so splitting it may repeat some and drop others. Sort what comes "
+                "from a set or a folder, and give any random generator a fixed seed. If it splits "
+                "itself by worker, pass add_dist_sampler=False.",
+                stacklevel=1,
+            )
+
+    def _new_feed(self) -> BatchReader:
+        if isinstance(self.loader, Stream):
+            is_shared = self._context.settings.add_dist_sampler
+            return RayDataReader(self.loader, self._context.comm if is_shared else Communicator())
+        if is_indexed(self.loader):
+            return IndexedReader(
+                self.loader, self._split, self._context.comm.rank, self._context.settings.fast_paths
+            )
+        if batch_size_of(self.loader):
+            return StreamReader(self.loader, self._split)
+        return RoundRobinReader(self.loader, self._split)
+
+
+class _OwnBatches:
+    def __init__(
+        self, loader: Any, batches: Callable[[], Iterator[Any]], length: int | None
+    ) -> None:
+        self._loader, self._batches, self._length = loader, batches, length
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._batches()
+
+    def __len__(self) -> int:
+        if self._length is None:
+            raise TypeError("This loader has no length.")
+        return self._length
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._loader, name)

@@ -1,0 +1,1 @@
+"""Collectives and random streams: what ranks must agree on."""

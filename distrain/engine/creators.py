@@ -1,0 +1,171 @@
+"""Call the user's creators, and check what they return."""
+
+import inspect
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from distrain.config import Config
+from distrain.engine import class_creators
+from distrain.engine.config_tracker import ConfigTracker, untracked
+from distrain.errors import ArgumentError
+from distrain.settings import Settings
+
+
+@dataclass(frozen=True)
+class Components:
+    models: list[nn.Module]
+    optimizers: list[Optimizer]
+    schedulers: list[Any]
+    criterion: Any
+    metrics: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Made:
+    """What a creator returned, as it came and as a list."""
+
+    returned: Any
+    items: list[Any]
+
+
+class Creators:
+    """Runs creators under one config. What one writes into it, the later ones see."""
+
+    def __init__(self, settings: Settings, config: Config) -> None:
+        self._settings = settings
+        self.config = config
+        self.trackers: dict[str, ConfigTracker] = defaultdict(ConfigTracker)
+
+    def data(self) -> Any:
+        return self._call("data")
+
+    def models(self) -> Made:
+        made = _listed("model", self._call("model"), "a torch.nn.Module", _is_module)
+        if not any(True for model in made.items for _ in model.parameters()):
+            raise ArgumentError("model_creator returned a model with no parameters to train.")
+        if self._settings.sync_batchnorm:
+            items = [nn.SyncBatchNorm.convert_sync_batchnorm(model) for model in made.items]
+            return Made(items[0] if _is_module(made.returned) else items, items)
+        return made
+
+    def optimizers(self, models: Made) -> Made:
+        parameters = list(nn.ModuleList(models.items).parameters())
+        is_class = class_creators.is_class(self._settings.optimizer_creator)
+        returned = self._call("optimizer", model=parameters if is_class else models.returned)
+        made = _listed("optimizer", returned, "a torch.optim.Optimizer", _is_optimizer)
+        own = set(parameters)
+        for optimizer in made.items:
+            if not any(p in own for group in optimizer.param_groups for p in group["params"]):
+                raise ArgumentError(
+                    "optimizer_creator returned an optimizer that holds none of the model's "
+                    "parameters. Build it from the model that it is given."
+                )
+        return made
+
+    def schedulers(self, optimizers: Made) -> list[Any]:
+        if self._settings.scheduler_creator is None:
+            return []
+        if class_creators.is_class(self._settings.scheduler_creator):
+            returned = [self._call("scheduler", optimizer=item) for item in optimizers.items]
+        else:
+            returned = self._call("scheduler", optimizer=optimizers.returned)
+        return _listed("scheduler", returned, "a learning-rate scheduler", _is_scheduler).items
+
+    def criterion(self) -> Any:
+        if self._settings.loss_creator is None:
+            return None
+        criterion = self._call("loss")
+        if not callable(criterion) or isinstance(criterion, type):
+            raise ArgumentError(
+                "loss_creator must return a callable such as nn.MSELoss(), "
+                f"but returned {describe(criterion)}."
+            )
+        return criterion
+
+    def metrics(self) -> dict[str, Any]:
+        if self._settings.metrics_creator is None:
+            return {}
+        returned = self._call("metrics")
+        metrics = dict(returned.items()) if hasattr(returned, "items") else {}
+        if not metrics or not all(map(_is_metric, metrics.values())):
+            raise ArgumentError(
+                "metrics_creator must return a dict of torchmetrics metrics by name, but returned "
+                f"{describe(list(metrics.values()) or returned)}."
+            )
+        return metrics
+
+    def _call(self, role: str, **leading: Any) -> Any:
+        name = f"{role}_creator"
+        creator = getattr(self._settings, name)
+        view = self.trackers[role].view(self.config)
+        if role in class_creators.ROLES and class_creators.is_class(creator):
+            args, keywords = (
+                [*leading.values()],
+                class_creators.keywords_for(role, self._settings, view),
+            )
+        else:
+            args, keywords = [*leading.values(), view], {}
+            check_signature(name, creator, [*leading, "config"])
+        try:
+            returned = creator(*args, **keywords)
+        except Exception as error:
+            error.add_note(f"It was raised by {name}.")
+            raise
+        self.config = untracked(view)
+        return returned
+
+
+def check_signature(name: str, function: Callable[..., Any], arguments: list[str]) -> None:
+    try:
+        signature = inspect.signature(function)
+    except ValueError:  # some built-in functions have none
+        return
+    try:
+        signature.bind(*arguments)
+    except TypeError:
+        raise ArgumentError(
+            f"{name} is called as {name}({', '.join(arguments)}), but it takes {signature}."
+        ) from None
+
+
+def describe(value: Any) -> str:
+    if isinstance(value, type):
+        return f"the class {value.__name__}"
+    if isinstance(value, list | tuple):
+        kinds = ", ".join(dict.fromkeys(type(item).__name__ for item in value))
+        return f"a {type(value).__name__} of {len(value)}" + (f" ({kinds})" if kinds else "")
+    return "None" if value is None else f"a {type(value).__name__}"
+
+
+def _listed(role: str, returned: Any, kind: str, fits: Callable[[Any], bool]) -> Made:
+    items = list(returned) if isinstance(returned, list | tuple) else [returned]
+    if not items or not all(map(fits, items)):
+        raise ArgumentError(
+            f"{role}_creator must return {kind}, or a tuple or list of them, "
+            f"but returned {describe(returned)}."
+        )
+    return Made(returned, items)
+
+
+def _is_module(value: Any) -> bool:
+    return isinstance(value, nn.Module)
+
+
+def _is_optimizer(value: Any) -> bool:
+    return isinstance(value, Optimizer)
+
+
+def _is_scheduler(value: Any) -> bool:
+    methods = ("step", "state_dict", "load_state_dict")
+    return not isinstance(value, type | Optimizer) and all(hasattr(value, m) for m in methods)
+
+
+def _is_metric(value: Any) -> bool:
+    return _is_module(value) and all(
+        hasattr(value, name) for name in ("update", "compute", "update_count")
+    )

@@ -1,0 +1,50 @@
+"""What is learned outside the models: in the loss, and in parameters that an operator adds."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from distrain.config import same
+from distrain.engine.creators import Components
+
+
+class Extras:
+    """Build it once the operator is set up."""
+
+    def __init__(self, parts: Components) -> None:
+        in_models = set(nn.ModuleList(parts.models).parameters())
+        groups = [group for optimizer in parts.optimizers for group in optimizer.param_groups]
+        optimized = dict.fromkeys(p for group in groups for p in group["params"])
+        self.parameters: list[Tensor] = [p for p in optimized if p not in in_models]
+        # The buffers of torch's own losses, such as class weights, never change.
+        is_torchs = type(parts.criterion).__module__ == nn.MSELoss.__module__
+        is_stateful = isinstance(parts.criterion, nn.Module) and not is_torchs
+        self.loss: nn.Module = parts.criterion if is_stateful else nn.Module()
+        self._initial = {name: buffer.clone() for name, buffer in self.loss.named_buffers()}
+
+    def state_dict(self) -> dict[str, Any]:
+        """A buffer that has not moved is a setting, and stays with the config that made it."""
+        buffers = self.loss.named_buffers()
+        moved = {name: b for name, b in buffers if not same(b, self._initial.get(name))}
+        return {"parameters": self.parameters, "loss_buffers": moved}
+
+    @torch.no_grad()
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for parameter, saved in zip(self.parameters, state["parameters"], strict=True):
+            parameter.copy_(saved.view(parameter.shape))
+        for name, buffer in self.loss.named_buffers():
+            buffer.copy_(state["loss_buffers"].get(name, self._initial.get(name, buffer)))
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        # Modes are put back one by one, since a loss may hold a network that is always in eval.
+        modes = [(module, module.training) for module in self.loss.modules()]
+        self.loss.eval()
+        try:
+            yield
+        finally:
+            for module, was_training in modes:
+                module.training = was_training

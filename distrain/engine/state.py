@@ -1,0 +1,218 @@
+"""Take a run's state as plain data on the CPU, and put one back. See docs/state.md."""
+
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from distrain.checkpoint.raysgd import is_from_raysgd
+from distrain.config import same, to_storable
+from distrain.data.reader import Position
+from distrain.engine.accumulation import Accumulation, joined
+from distrain.engine.config_tracker import untracked
+from distrain.engine.session import TrainingSession
+from distrain.errors import CheckpointError
+
+State = dict[str, Any]
+
+FORMAT_VERSION = 1
+_KINDS: dict[str, Any] = {
+    "epoch": int,
+    "models": list,
+    "optimizers": list,
+    "schedulers": list,
+    "extras": dict,
+    "operator": object,
+    "amp": dict | None,
+    "seed": int,
+    "position": dict,
+    "accumulation": dict | None,
+    "scheduler_history": list,
+    "origin": dict,
+    "keys_read": list,
+}
+
+
+def check_format(state: Any) -> None:
+    if is_from_raysgd(state):
+        return
+    if not isinstance(state, Mapping) or not isinstance(state.get("format_version"), int):
+        raise CheckpointError("It is not a state of a TorchTrainer: it has no format_version.")
+    if state["format_version"] > FORMAT_VERSION:
+        raise CheckpointError(
+            f"It has format {state['format_version']}, and this release reads formats up to "
+            f"{FORMAT_VERSION}. Upgrade distrain."
+        )
+    for key, kind in _KINDS.items():
+        if key not in state or not isinstance(state[key], kind):
+            raise CheckpointError(f"Its entry `{key}` is missing or of the wrong type.")
+
+
+def origin_of(run: TrainingSession) -> dict[str, Any]:
+    """What a run's optimizer and scheduler settings were made from."""
+    parts = run.loop.parts
+    return {
+        "config": to_storable(run.config),
+        "written": to_storable(run.loaders.written),
+        "optimizers": _class_names(parts.optimizers),
+        "schedulers": _class_names(parts.schedulers),
+    }
+
+
+def capture(run: TrainingSession, origin: dict[str, Any]) -> State:
+    """The state as a view: its tensors on the CPU are the live ones. ``snapshot`` copies it."""
+    loop, parts = run.loop, run.loop.parts
+    position = asdict(loop.position) | {
+        "global_batch_size": run.training.reader.global_batch_size,
+        "batches_per_epoch": run.training.reader.num_batches_left(Position()),
+    }
+    state = {
+        "format_version": FORMAT_VERSION,
+        "epoch": position.pop("epoch"),
+        "models": [model.state_dict() for model in parts.models],
+        "optimizers": [optimizer.state_dict() for optimizer in parts.optimizers],
+        "schedulers": [scheduler_state(scheduler) for scheduler in parts.schedulers],
+        "extras": run.extras.state_dict(),
+        "operator": run.operator.state_dict(),
+        "operators": None,
+        "amp": loop.optimizer_step.precision.state_dict(),
+        "seed": loop.seed,
+        "position": position,
+        "accumulation": accumulation_of(run),
+        "scheduler_history": loop.schedule.history,
+        "origin": origin,
+        "keys_read": sorted((to_storable(key) for key in run.keys_read), key=repr),
+    }
+    captured: State = snapshot(state, copy_cpu_tensors=False)
+    return captured
+
+
+def restore(run: TrainingSession, state: State) -> None:
+    """Load ``state``, which stays untouched. A failure may leave the run half loaded."""
+    loop, parts = run.loop, run.loop.parts
+    for name in ("models", "optimizers", "schedulers"):
+        if len(state[name]) != len(getattr(parts, name)):
+            raise CheckpointError(
+                f"It holds {len(state[name])} {name}, and this trainer has "
+                f"{len(getattr(parts, name))}."
+            )
+    for name in ("optimizers", "schedulers"):  # torch takes any kind's state, and errs later
+        found, kinds = state["origin"].get(name), _class_names(getattr(parts, name))
+        if found != kinds:
+            raise CheckpointError(f"Its {name} are {found}, and this trainer's are {kinds}.")
+    for model, saved in zip(parts.models, state["models"], strict=True):
+        with _fitting("model"):
+            model.load_state_dict(saved)
+    with _fitting("loss or added parameter"):
+        run.extras.load_state_dict(state["extras"])
+    # Copies, since these keep the tensors and lists that they are given.
+    for optimizer, saved in zip(parts.optimizers, snapshot(state["optimizers"]), strict=True):
+        with _fitting("optimizer"):
+            optimizer.load_state_dict(saved)
+    for scheduler, saved in zip(parts.schedulers, snapshot(state["schedulers"]), strict=True):
+        with _fitting("scheduler"):
+            _load_scheduler(scheduler, saved)
+    with _fitting("loss scale, position or accumulation"):
+        loop.optimizer_step.precision.load_state_dict(state["amp"])
+        run.move_to(state["seed"], _position_in(run, state))
+        loop.optimizer_step.accumulation = Accumulation.from_state(
+            state["accumulation"], *_holder(run)
+        )
+    loop.schedule.history = snapshot(state["scheduler_history"])
+    run.keys_read_earlier |= set(map(tuple, state["keys_read"]))
+    operators, comm = state.get("operators") or (), run.context.comm
+    own = operators[comm.rank] if len(operators) == comm.size else None
+    if (own := state["operator"] if own is None else own) is not None:
+        run.operator.load_state_dict(snapshot(own))
+
+
+def accumulation_of(run: TrainingSession) -> dict[str, Any] | None:
+    return run.loop.optimizer_step.accumulation.state_dict(*_holder(run))
+
+
+def scheduler_state(scheduler: Any) -> dict[str, Any]:
+    # A warm-up wrapper's state often holds the scheduler that it wraps, optimizer and all.
+    return {
+        name: scheduler_state(value) if _has_state(value) else value
+        for name, value in scheduler.state_dict().items()
+    }
+
+
+def with_own_parts(state: State, by_rank: Sequence[tuple[Any, Any]]) -> State:
+    """Add each worker's accumulation, and its operator's state where that is not the leader's."""
+    accumulations, operators = zip(*by_rank, strict=True)
+    own = [None if same(operator, state["operator"]) else operator for operator in operators]
+    state = state | {"operators": own if any(entry is not None for entry in own) else None}
+    if state["accumulation"] is not None:
+        state["accumulation"] = state["accumulation"] | {"workers": joined(accumulations)}
+    return state
+
+
+def snapshot(value: Any, copy_cpu_tensors: bool = True) -> Any:
+    """A deep copy with its tensors on the CPU. Tied weights stay tied."""
+    seen: dict[Any, torch.Tensor] = {}
+
+    def copied(value: Any) -> Any:
+        value = untracked(value)
+        if isinstance(value, torch.Tensor) and not nn.parameter.is_lazy(value):
+            if value.layout != torch.strided:
+                return value.detach().to("cpu", copy=True)
+            key = (value.device, value.data_ptr(), value.dtype, value.shape, value.stride())
+            if key not in seen:
+                seen[key] = value.detach().to("cpu", copy=copy_cpu_tensors)
+            return seen[key]
+        if isinstance(value, dict):
+            result = copy.copy(value)
+            for name, item in value.items():
+                result[name] = copied(item)
+            return result
+        if type(value) in (list, tuple):
+            return type(value)(map(copied, value))
+        return copy.deepcopy(value)
+
+    try:
+        return copied(value)
+    finally:
+        seen.clear()  # the function refers to itself, and would keep the tensors alive
+
+
+def _class_names(items: list[Any]) -> list[str]:
+    return [type(item).__name__ for item in items]
+
+
+def _holder(run: TrainingSession) -> tuple[list[torch.Tensor], int, int]:
+    parameters = [*nn.ModuleList(run.loop.parts.models).parameters(), *run.extras.parameters]
+    return parameters, run.context.comm.rank, run.context.comm.size
+
+
+def _position_in(run: TrainingSession, state: State) -> Position:
+    saved = state["position"]
+    position = Position(state["epoch"], saved["batch"], saved["sample"], saved["global_step"])
+    size = run.training.reader.global_batch_size
+    if size is None or size == saved["global_batch_size"]:
+        return position
+    return replace(position, batch=position.sample // size)
+
+
+def _load_scheduler(scheduler: Any, saved: dict[str, Any]) -> None:
+    for name, value in scheduler.state_dict().items():
+        if _has_state(value):
+            _load_scheduler(value, saved[name])
+            saved[name] = value
+    scheduler.load_state_dict(saved)
+
+
+def _has_state(value: Any) -> bool:
+    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+
+
+@contextmanager
+def _fitting(part: str) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, ValueError, KeyError, TypeError) as error:
+        raise CheckpointError(f"The saved {part} does not fit this trainer's: {error}") from error

@@ -1,0 +1,98 @@
+"""Have torch's optimizers use their fused kernels, unless the user has chosen an implementation.
+
+The option is set only while a step runs, so that a state is the same with and without it.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import increment_version
+from torch.optim import SGD, Adam, AdamW, Optimizer
+
+from distrain.fast_paths.hooks import has_users_step_hooks
+
+_KINDS = (Adam, AdamW, SGD)  # exactly these, since a subclass may rely on anything
+_DTYPES = (torch.float32, torch.float64)
+_CHOICES = ("fused", "foreach")
+
+
+class FusedOptimizers:
+    def __init__(self, optimizers: Sequence[Optimizer]) -> None:
+        self.has_fused = False
+        self._switched: list[dict[str, Any]] = []
+        self._hooks = []
+        for optimizer in optimizers:
+            if type(optimizer) in _KINDS:
+                self._hooks.append(optimizer.register_step_pre_hook(self._switch_on))
+                self._hooks.append(optimizer.register_step_post_hook(self.switch_off))
+
+    def switch_off(self, *_: Any) -> None:
+        while self._switched:
+            group = self._switched.pop()
+            group["fused"] = None
+            # The kernels do not count as a change in place, which autograd and caches look for.
+            increment_version([p for p in group["params"] if p.grad is not None])
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+    def _switch_on(self, optimizer: Optimizer, args: Any, keywords: dict[str, Any]) -> None:
+        # With any of these, the gradients may yet be replaced.
+        if any(args[1:]) or keywords.get("closure") or has_users_step_hooks(optimizer):
+            return
+        for group in optimizer.param_groups:
+            if _is_left_open(group) and _prepare(optimizer, group):
+                group["fused"] = self.has_fused = True
+                self._switched.append(group)
+
+
+def only_reads_gradients(optimizer: Optimizer) -> bool:
+    """torch's SGD adds Nesterov's term into the gradients, in one of its implementations."""
+    is_nesterov = any(group.get("nesterov") for group in optimizer.param_groups)
+    return type(optimizer) in _KINDS and not is_nesterov and not has_users_step_hooks(optimizer)
+
+
+def _is_left_open(group: dict[str, Any]) -> bool:
+    if any(group.get(name) is not None for name in _CHOICES):
+        return False
+    numbers = (group["lr"], group["weight_decay"], *group.get("betas", ()))
+    is_special = group.get("differentiable") or group.get("capturable")
+    return not is_special and not any(isinstance(number, Tensor) for number in numbers)
+
+
+def _prepare(optimizer: Optimizer, group: dict[str, Any]) -> bool:
+    """The kernels take every tensor's memory to lie like its parameter's, and do not check."""
+    num_with_state = num_used = 0
+    for parameter in group["params"]:
+        if (gradient := parameter.grad) is None:
+            continue
+        if not _suits(parameter) or gradient.is_sparse or not _lie_alike(gradient, parameter):
+            return False
+        state = optimizer.state.get(parameter) or {}
+        for name, value in state.items():  # a loaded state may come from another layout
+            if name == "step" and parameter.is_cuda:
+                state[name] = value.to(parameter.device, torch.float32)
+            elif name != "step" and isinstance(value, Tensor) and not _lie_alike(value, parameter):
+                state[name] = torch.empty_like(parameter).copy_(value)
+        num_used += 1
+        num_with_state += state.get("momentum_buffer") is not None
+    return num_with_state in (0, num_used)  # SGD's kernel starts all momenta or none
+
+
+def _suits(parameter: Tensor) -> bool:
+    is_plain = type(parameter) in (torch.nn.Parameter, Tensor) and parameter.dtype in _DTYPES
+    is_plain = is_plain and parameter.layout == torch.strided
+    return is_plain and (parameter.is_cpu or parameter.is_cuda) and _is_dense(parameter)
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last)
+
+
+def _lie_alike(one: Tensor, other: Tensor) -> bool:
+    # The stride of a dimension of size 1 can be anything.
+    is_alike = one.stride() == other.stride() or (one.is_contiguous() and other.is_contiguous())
+    return is_alike and one.dtype == other.dtype

@@ -1,0 +1,1 @@
+"""`TorchTrainer.fit`: its loop, its run folder and its signal handling."""

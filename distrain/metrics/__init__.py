@@ -1,0 +1,1 @@
+"""Meters, their reduction across workers, timers and progress."""

@@ -1,0 +1,176 @@
+"""Metrics kept batch by batch, so that the workers' parts add up to one process's result."""
+
+from array import array
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from distrain.constants import BATCH_COUNT, NUM_SAMPLES
+
+_MAX_DEFERRED = 512
+
+# Set while a worker runs a batch that is not its own, so that users' meters skip it too.
+is_dummy_batch: ContextVar[bool] = ContextVar("standing_in", default=False)
+# Told of every update, so that a batch's metrics can outlive the worker that made them.
+listener: ContextVar[Callable[[dict[str, Any], int], None] | None] = ContextVar(
+    "listener", default=None
+)
+
+
+class Ratio(float):
+    """A batch's metric that is a mean over ``count`` things, or a sum if ``count`` is None."""
+
+    count: float | None
+
+    @classmethod
+    def of(cls, value: float, count: float | None) -> "Ratio":
+        ratio = cls(value)
+        ratio.count = count
+        return ratio
+
+
+class Deferred(NamedTuple):
+    """A ``Ratio`` that is still on its device, since reading it would make the CPU wait."""
+
+    value: torch.Tensor
+    denominator: float | torch.Tensor | None
+
+    def read(self) -> Ratio:
+        return Ratio.of(self.value.item(), to_plain(self.denominator))
+
+
+def settled(value: Any) -> Any:
+    return value.read() if isinstance(value, Deferred) else value
+
+
+class Series:
+    """One worker's part of one metric, with a row for each batch."""
+
+    def __init__(self) -> None:
+        self._rows = array("d")
+        self._is_sum = False
+        self.total = 0.0
+        self.num_samples = 0.0
+        self.last, self._last_batch = float("nan"), 0
+
+    def add(self, batch: int, value: float, num_samples: float) -> None:
+        count = value.count if isinstance(value, Ratio) else num_samples
+        self._is_sum = count is None
+        count = 1.0 if count is None else count
+        # A mean over nothing is NaN, and must not spoil the other workers' parts.
+        self._rows.extend((batch, value * count if count else 0.0, count, num_samples))
+        self.total += value * num_samples
+        self.num_samples += num_samples
+        if batch >= self._last_batch:  # deferred values arrive late
+            self.last, self._last_batch = float(value), batch
+
+    @staticmethod
+    def join(parts: Sequence["Series"]) -> tuple[float, float]:
+        """The sample-weighted mean over the global batches, and the last one's value."""
+        rows = np.concatenate([np.array(part._rows) for part in parts]).reshape(-1, 4)
+        _, batch = np.unique(rows[:, 0], return_inverse=True)
+        totals, counts, samples = (np.bincount(batch, rows[:, column]) for column in (1, 2, 3))
+        with np.errstate(invalid="ignore"):
+            values = totals if parts[0]._is_sum else totals / counts
+            return float(np.average(values, weights=samples)), float(values[-1])
+
+
+class Summary(float):
+    """A worker's mean or last value of a metric, which remembers the batches behind it."""
+
+    series: Series
+    is_last: bool
+
+    @classmethod
+    def of(cls, series: Series, is_last: bool) -> "Summary":
+        summary = cls(series.last if is_last else series.total / series.num_samples)
+        summary.series, summary.is_last = series, is_last
+        return summary
+
+
+class AverageMeterCollection:
+    """Sample-weighted means of named metrics, for operators with their own loop.
+
+    Example::
+
+        meters = AverageMeterCollection()
+        for inputs, target in iterator:
+            meters.update({"train_loss": loss}, n=len(target))
+        return meters.summary()
+    """
+
+    def __init__(self) -> None:
+        self._batch_count = 0
+        self._num_samples = 0
+        self._series: dict[str, Series] = {}
+        self._others: dict[str, Any] = {}
+        self._deferred: list[tuple[Series, int, Deferred, int]] = []
+
+    def update(self, metrics: Mapping[str, Any], n: int = 1) -> None:
+        """Add the metrics of one batch of ``n`` samples."""
+        self._batch_count += 1
+        if is_dummy_batch.get() or not n:
+            return
+        n = to_plain(n)
+        self._num_samples += n
+        numbers = {}
+        for name, value in metrics.items():
+            if str(name).endswith("loss_count") and name.removesuffix("_count") in metrics:
+                continue
+            count = metrics.get(f"{name}_count") if str(name).endswith("loss") else None
+            value = _as_metric(value, n, count)
+            if not isinstance(value, int | float | Deferred):
+                self._others[name] = value
+            elif name != NUM_SAMPLES:
+                self._add(name, value, n)
+                numbers[name] = value
+        if (tell := listener.get()) is not None:
+            tell(numbers, n)
+
+    def summary(self) -> dict[str, Any]:
+        """The counts, and each metric ``m`` with ``last_m`` beside it."""
+        self._read_deferred()
+        result = {BATCH_COUNT: self._batch_count, NUM_SAMPLES: self._num_samples, **self._others}
+        for name, series in self._series.items():
+            result[name] = Summary.of(series, is_last=False)
+            result[f"last_{name}"] = Summary.of(series, is_last=True)
+        return result
+
+    def _add(self, name: str, value: float | Deferred, n: int) -> None:
+        if name not in self._series:
+            self._series[name] = Series()
+        if len(self._deferred) >= _MAX_DEFERRED:
+            self._read_deferred()
+        if isinstance(value, Deferred):
+            self._deferred.append((self._series[name], self._batch_count, value, n))
+        else:
+            self._series[name].add(self._batch_count, value, n)
+
+    def _read_deferred(self) -> None:
+        for series, batch, value, n in self._deferred:
+            series.add(batch, value.read(), n)
+        self._deferred = []
+
+
+def _as_metric(value: Any, n: int, count: Any) -> Any:
+    if isinstance(value, torch.Tensor) and value.is_cuda and value.numel() == 1:
+        return Deferred(value.detach().clone(), n if count is None else to_plain(count))
+    if count is not None:
+        return Ratio.of(to_plain(settled(value)), to_plain(count))
+    return value if isinstance(value, Ratio | Deferred) else to_plain(value)
+
+
+def to_plain(value: Any) -> Any:
+    """A Python number for a tensor or NumPy value that holds one number."""
+    if isinstance(value, torch.Tensor):
+        return value.item() if value.numel() == 1 else value.detach().cpu()
+    if isinstance(value, np.generic | np.ndarray) and value.size == 1:
+        return value.item()
+    if type(value) is dict:
+        return {key: to_plain(item) for key, item in value.items()}
+    if type(value) is list:
+        return [to_plain(item) for item in value]
+    return float(value) if isinstance(value, float) else value

@@ -1,0 +1,51 @@
+"""The progress bar, which is drawn by the calling process wherever the workers are."""
+
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+
+class Progress(NamedTuple):
+    epoch: int
+    num_batches_done: int
+    num_batches: int | None
+    loss: float | None
+    is_divisible: bool  # whether the call can be cut in two without the operator noticing
+
+
+ProgressCallback = Callable[[Progress], bool | None]  # True asks for a stop at the next step
+
+
+def is_interactive() -> bool:
+    return sys.stderr.isatty() or "ipykernel" in sys.modules
+
+
+class ProgressBar:
+    def __init__(self, is_shown: bool) -> None:
+        self.is_shown = is_shown
+        self._bar: Any = None
+
+    def show(self, progress: Progress) -> None:
+        if self._bar is None:
+            from tqdm.auto import tqdm  # slow to import in a notebook
+
+            # Batches that were done before the bar appeared do not count for its speed.
+            done, total = progress.num_batches_done, progress.num_batches
+            self._bar = tqdm(unit="batch", initial=done, total=total, dynamic_ncols=True)
+        bar = self._bar
+        bar.total = progress.num_batches
+        bar.set_description(f"epoch {progress.epoch}", refresh=False)
+        if progress.loss is not None:
+            bar.set_postfix(loss=f"{progress.loss:.4g}", refresh=False)
+        bar.update(progress.num_batches_done - bar.n)
+
+    def print(self, line: str) -> None:
+        (print if self._bar is None else self._bar.write)(line)
+        sys.stdout.flush()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._bar is not None:
+            self._bar.close()

@@ -1,0 +1,103 @@
+"""The interface between the trainer and its workers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from distrain.config import Config
+from distrain.engine.recovery_state import WorkerStatus
+from distrain.metrics.progress import ProgressCallback
+from distrain.metrics.reduction import Result
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class TrialSlot:
+    """The resources that Tune has reserved for the trial in whose actor a trainer is built."""
+
+    placement_group: Any
+    gpus_per_worker: float
+
+
+# Passed beside the constructor and not through it, since subclasses may have their own.
+trial_slot: ContextVar[TrialSlot | None] = ContextVar("trial_slot", default=None)
+
+
+@dataclass
+class Recovery:
+    """What the survivors knew of the call that failed."""
+
+    standings: list[WorkerStatus] = field(default_factory=list)
+    facts: Result = field(default_factory=dict)
+    went_back: bool = False
+
+
+class WorkerGroup(ABC):
+    """Carries out commands, which are methods of ``Replica``, and turns failures into errors.
+
+    The defaults are those of a single worker, which is never lost.
+    """
+
+    may_hide_state = False  # whether other workers' operators may have one if the leader's has none
+
+    @property
+    def num_workers(self) -> int:
+        return 1
+
+    @property
+    def max_workers(self) -> int:
+        return 1
+
+    @property
+    def awaits_workers(self) -> bool:
+        """Whether a recovery is stuck for want of a replacement."""
+        return False
+
+    @property
+    def is_leader(self) -> bool:
+        """Whether this process shows and writes. Under a launcher, many run the same script."""
+        return True
+
+    def any_of(self, flag: bool) -> bool:
+        """Whether it holds in any process that runs the script."""
+        return flag
+
+    def read_once(self, read: Callable[[], T]) -> T:
+        """What the leader reads, in every process."""
+        return read()
+
+    def write_once(self, write: Callable[[], Any]) -> None:
+        """Have the leader write. The others return once it has."""
+        write()
+
+    def announce(self, error: Exception) -> None:  # noqa: B027
+        """Have the other processes raise it too, rather than wait for this one."""
+
+    def recover(self) -> Recovery:
+        """Make the group whole again, if a call has failed."""
+        return Recovery()
+
+    def keep_warm(self, config: Config, seed: int) -> None:  # noqa: B027
+        """Tell the reserves what to prepare for."""
+
+    def can_grow(self) -> bool:
+        return False
+
+    def grow(self) -> None:  # noqa: B027
+        """Take in the reserves that are ready, up to ``max_workers``."""
+
+    @abstractmethod
+    def call_all(
+        self, command: Callable[..., T], *args: Any, on_progress: ProgressCallback | None = None
+    ) -> list[T]:
+        """The results of every worker, in rank order."""
+
+    @abstractmethod
+    def call_leader(self, command: Callable[..., T], *args: Any) -> T:
+        """The result of the worker that has come furthest. This works after a failure too."""
+
+    @abstractmethod
+    def shutdown(self, force: bool = False) -> None: ...

@@ -1,0 +1,54 @@
+"""One worker, in the calling process."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from distrain.distributed.communicator import Communicator
+from distrain.distributed.rng import globals_preserved
+from distrain.engine.worker import Worker
+from distrain.errors import DistrainError
+from distrain.metrics.progress import ProgressCallback
+from distrain.runtime.failures import Failure
+from distrain.runtime.group import T, TrialSlot, WorkerGroup
+from distrain.runtime.process import new_worker
+from distrain.settings import Settings
+
+
+class InProcessGroup(WorkerGroup):
+    def __init__(self, settings: Settings, slot: TrialSlot | None) -> None:
+        gpus = slot.gpus_per_worker if slot else settings.gpus_per_worker(torch.cuda.is_available())
+        with _as_worker(torch.device("cpu")):
+            self._worker: Worker | None = new_worker(
+                settings, gpus, Communicator(), "actor" if slot else "caller"
+            )
+
+    def call_all(
+        self, command: Callable[..., T], *args: Any, on_progress: ProgressCallback | None = None
+    ) -> list[T]:
+        assert self._worker is not None
+        self._worker.on_progress = on_progress
+        with _as_worker(self._worker.context.device):
+            return [command(self._worker, *args)]
+
+    def call_leader(self, command: Callable[..., T], *args: Any) -> T:
+        return self.call_all(command, *args)[0]
+
+    def shutdown(self, force: bool = False) -> None:
+        if self._worker is not None:
+            self._worker.close()
+        self._worker = None
+
+
+@contextmanager
+def _as_worker(device: torch.device) -> Iterator[None]:
+    """Leave the caller's random state alone, and raise what a worker in an actor would."""
+    try:
+        with globals_preserved(device):
+            yield
+    except DistrainError:
+        raise
+    except Exception as error:
+        raise Failure.from_exception(0, False, error, is_first=True).error from error
