@@ -11,11 +11,12 @@ from typing import Any, Literal, Self, TypeVar
 from distrain import checkpoint
 from distrain.callbacks import Callback
 from distrain.checkpoint import PathLike
+from distrain.checkpoint.format import check_format
 from distrain.config import Config, Key, changed_keys, copy_config, merge, name_keys
 from distrain.distributed.rng import draw_seed
 from distrain.engine.creators import check_signature
 from distrain.engine.models import rebuilt
-from distrain.engine.state import check_format, snapshot
+from distrain.engine.state import snapshot
 from distrain.engine.worker import TrainingStatus, Worker
 from distrain.errors import ArgumentError, CheckpointError, RunError
 from distrain.fit.loop import Fit, checked_callbacks, goal_of, run_id_of

@@ -1,5 +1,6 @@
 """Checkpoint formats, and how they are written and read."""
 
-from distrain.checkpoint.file import PathLike, read, write
+from distrain.checkpoint.atomic import PathLike
+from distrain.checkpoint.file import read, write
 
 __all__ = ["PathLike", "read", "write"]

@@ -1,22 +1,18 @@
 """Write a state to one file and read it back, without ever running code from the file."""
 
-import contextlib
 import copy
 import io
 import os
 import pickle
-import uuid
 import zipfile
-from collections.abc import Iterator
 from typing import IO, Any
 
 import fsspec
 import numpy as np
 import torch
 
+from distrain.checkpoint.atomic import PathLike, replacing
 from distrain.errors import ArgumentError, CheckpointError
-
-PathLike = str | os.PathLike[str]
 
 _ARRAY = "__ndarray__"
 _OLD_MAGIC = bytes.fromhex("6cfc9c46f9206aa85019")
@@ -24,14 +20,12 @@ _PLAIN = (type(None), bool, int, float, str, torch.Tensor)
 
 
 def write(state: dict[str, Any], path: PathLike) -> None:
-    """Replace ``path`` in one move, so that it never holds half a checkpoint."""
+    """Write atomically, so that ``path`` never holds half a checkpoint."""
     location = _location(path)
     stored = _encode(state, "state")
     try:
-        if "://" in location:
-            _write_url(stored, location)
-        else:
-            _write_file(stored, location)
+        with replacing(location) as file:
+            torch.save(stored, file)
     # torch's writer reports a full disk as a RuntimeError.
     except (OSError, RuntimeError, ImportError, ValueError) as error:
         raise CheckpointError(f"Cannot write {location}: {error.__context__ or error}") from error
@@ -79,67 +73,6 @@ def _verify(file: IO[bytes]) -> bool:
         raise zipfile.BadZipFile(damaged)
     file.seek(0)
     return is_archive
-
-
-def _write_file(stored: Any, path: str) -> None:
-    path = os.path.realpath(path)
-    folder, partial = os.path.dirname(path), _partial_name(path)
-    os.makedirs(folder, exist_ok=True)
-    try:
-        with _appearing_when_whole(partial) as file:
-            torch.save(stored, file)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial, path)
-    finally:
-        with contextlib.suppress(FileNotFoundError):
-            os.remove(partial)
-    with contextlib.suppress(OSError), _opened(folder) as descriptor:  # not all systems can
-        os.fsync(descriptor)  # or a power cut could undo the rename
-
-
-@contextlib.contextmanager
-def _appearing_when_whole(path: str) -> Iterator[IO[bytes]]:
-    """On Linux the file has no name while it is written, so that a kill leaves no debris."""
-    folder, name = os.path.split(path)
-    try:
-        os.stat("/proc/self/fd")
-        nameless = os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666)
-    except (OSError, AttributeError):
-        with open(path, "wb") as file:
-            yield file
-        return
-    with open(nameless, "wb") as file, _opened(folder) as descriptor:
-        yield file
-        os.link(f"/proc/self/fd/{nameless}", name, dst_dir_fd=descriptor)
-
-
-@contextlib.contextmanager
-def _opened(folder: str) -> Iterator[int]:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
-
-
-def _write_url(stored: Any, url: str) -> None:
-    filesystem, path = fsspec.core.url_to_fs(url)
-    if "file" in filesystem.protocol:
-        _write_file(stored, path)
-        return
-    partial = _partial_name(path)
-    try:
-        with filesystem.open(partial, "wb") as file:
-            torch.save(stored, file)
-        filesystem.mv(partial, path)
-    finally:
-        if filesystem.exists(partial):
-            filesystem.rm_file(partial)
-
-
-def _partial_name(path: str) -> str:
-    return f"{path}.{uuid.uuid4().hex[:8]}.partial"
 
 
 def _encode(value: Any, where: str) -> Any:

@@ -1,0 +1,41 @@
+"""The entries that a state must have. docs/state.md describes each."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from distrain.checkpoint.raysgd import is_from_raysgd
+from distrain.errors import CheckpointError
+
+State = dict[str, Any]
+
+FORMAT_VERSION = 1
+_KINDS: dict[str, Any] = {
+    "epoch": int,
+    "models": list,
+    "optimizers": list,
+    "schedulers": list,
+    "extras": dict,
+    "operator": object,
+    "amp": dict | None,
+    "seed": int,
+    "position": dict,
+    "accumulation": dict | None,
+    "scheduler_history": list,
+    "origin": dict,
+    "keys_read": list,
+}
+
+
+def check_format(state: Any) -> None:
+    if is_from_raysgd(state):
+        return
+    if not isinstance(state, Mapping) or not isinstance(state.get("format_version"), int):
+        raise CheckpointError("It is not a state of a TorchTrainer: it has no format_version.")
+    if state["format_version"] > FORMAT_VERSION:
+        raise CheckpointError(
+            f"It has format {state['format_version']}, and this release reads formats up to "
+            f"{FORMAT_VERSION}. Upgrade distrain."
+        )
+    for key, kind in _KINDS.items():
+        if key not in state or not isinstance(state[key], kind):
+            raise CheckpointError(f"Its entry `{key}` is missing or of the wrong type.")
