@@ -217,7 +217,7 @@ def make_trainable(
     is_small = len(packed) <= _MAX_EMBEDDED_BYTES
     attributes = {
         "_packed_recipe": packed if is_small else b"",
-        "_surroundings": DriverEnvironment.here(),
+        "_environment": DriverEnvironment.here(),
         "_demand": _without_user_code(settings),
     }
     trainable = type("TorchTrainable", (base,), attributes)
