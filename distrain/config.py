@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from distrain.containers import is_dict_or_list, map_leaves
+
 Config = dict[str, Any]
 Key = tuple[Any, ...]  # a path into a nested config
 
@@ -16,10 +18,8 @@ MISSING = object()
 
 def copy_config(value: Any) -> Any:
     """Copy the containers and share the leaves, which may be whole data sets."""
-    if type(value) is dict:
-        return {key: copy_config(item) for key, item in value.items()}
-    if type(value) is list:
-        return [copy_config(item) for item in value]
+    if is_dict_or_list(type(value)):
+        return map_leaves(copy_config, value, is_dict_or_list)
     return copy.deepcopy(value) if isinstance(value, dict) else value
 
 

@@ -1,16 +1,16 @@
 """Look into batches of any shape: move them, count their samples, tell them apart."""
 
-import copy
-import dataclasses
 import functools
 import os
 import zlib
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 import torch
+
+from distrain.containers import leaves, map_leaves
 
 _NUM_PROBES = 16
 
@@ -32,7 +32,7 @@ def move(batch: Any, device: torch.device, on_side_stream: bool = False) -> Any:
             return _copied_beside_the_work(leaf, device)
         return leaf.to(device, non_blocking=True)
 
-    return _mapped(batch, moved)
+    return map_leaves(moved, batch)
 
 
 def _copied_beside_the_work(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -59,32 +59,12 @@ def detached_from_source(batch: Any) -> Any:
             return leaf.clone()
         return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
 
-    return _mapped(batch, copied)
-
-
-def _mapped(batch: Any, change: Callable[[Any], Any]) -> Any:
-    if isinstance(batch, MutableMapping):
-        result = copy.copy(batch)
-        for key, value in batch.items():
-            result[key] = _mapped(value, change)
-        return result
-    if isinstance(batch, Mapping):
-        kind: Any = type(batch)
-        return kind({key: _mapped(value, change) for key, value in batch.items()})
-    if isinstance(batch, list | tuple) and not hasattr(batch, "to"):  # as PackedSequence has
-        items = [_mapped(item, change) for item in batch]
-        return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
-    if _is_dataclass_instance(batch):
-        result = copy.copy(batch)
-        for field in dataclasses.fields(batch):  # object's own setter, as it may be frozen
-            object.__setattr__(result, field.name, _mapped(getattr(batch, field.name), change))
-        return result
-    return change(batch)
+    return map_leaves(copied, batch)
 
 
 def count_samples(batch: Any) -> int:
     """The length of the batch's first tensor or array, or else of its first list of values."""
-    for leaf in _leaves(batch):
+    for leaf in leaves(batch):
         if isinstance(leaf, torch.Tensor | np.ndarray) and leaf.ndim:
             return len(leaf)
     while isinstance(batch, Mapping | list | tuple) and batch:
@@ -98,7 +78,7 @@ def count_samples(batch: Any) -> int:
 def fingerprint(value: Any, depth: int = 2) -> int:
     """A checksum of the tensors, arrays, numbers and strings in ``value``."""
     checksum = 0
-    for leaf in _leaves(value):
+    for leaf in leaves(value):
         if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided and not leaf.is_nested:
             leaf = leaf.detach().cpu().reshape(-1).contiguous().view(torch.uint8).numpy()
         if isinstance(leaf, np.ndarray | np.generic) and leaf.dtype != object:
@@ -136,19 +116,3 @@ def fingerprint_of_contents(dataset: Any, depth: int = 4) -> int:
 
 def _probes(items: Any) -> range:
     return range(0, len(items), len(items) // _NUM_PROBES + 1)
-
-
-def _leaves(value: Any) -> Iterator[Any]:
-    if isinstance(value, Mapping):
-        value = list(value.values())
-    elif _is_dataclass_instance(value):
-        value = [getattr(value, field.name) for field in dataclasses.fields(value)]
-    if isinstance(value, list | tuple):
-        for item in value:
-            yield from _leaves(item)
-    else:
-        yield value
-
-
-def _is_dataclass_instance(value: Any) -> bool:
-    return dataclasses.is_dataclass(value) and not isinstance(value, type)

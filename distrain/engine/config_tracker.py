@@ -12,10 +12,10 @@ class ConfigTracker:
 
     def __init__(self) -> None:
         self.reads: set[Key] = set()
-        self._views: list[weakref.ref[_View]] = []
+        self._views: list[weakref.ref[TrackedConfig]] = []
 
     def view(self, config: Config, path: Key = ()) -> Config:
-        view = _View(self.reads, path)
+        view = TrackedConfig(self.reads, path)
         self._views.append(weakref.ref(view))
         for key, value in config.items():
             view[key] = (
@@ -43,17 +43,17 @@ class ConfigTracker:
 
 def untracked(value: Any) -> Any:
     """A view's present values as a plain dict. This counts as no read."""
-    if isinstance(value, _View):
+    if isinstance(value, TrackedConfig):
         return {key: untracked(item) for key, item in dict.items(value)}
     return value
 
 
-class _View(dict[str, Any]):
+class TrackedConfig(dict[str, Any]):
     def __init__(self, reads: set[Key], path: Key) -> None:
         self._reads, self.path = reads, path
 
     def _note(self, key: Any) -> None:
-        if not isinstance(dict.get(self, key), _View):  # a section notes its own reads
+        if not isinstance(dict.get(self, key), TrackedConfig):  # a section notes its own reads
             self._reads.add((*self.path, key))
 
     def _note_all(self) -> None:

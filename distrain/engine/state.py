@@ -4,6 +4,7 @@ import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,9 +12,10 @@ from torch import nn
 
 from distrain.checkpoint.format import FORMAT_VERSION, State
 from distrain.config import same, to_storable
+from distrain.containers import map_leaves
 from distrain.data.reader import Position
 from distrain.engine.accumulation import Accumulation, joined
-from distrain.engine.config_tracker import untracked
+from distrain.engine.config_tracker import TrackedConfig, untracked
 from distrain.engine.session import TrainingSession
 from distrain.errors import CheckpointError
 
@@ -120,30 +122,25 @@ def with_own_parts(state: State, by_rank: Sequence[tuple[Any, Any]]) -> State:
 
 def snapshot(value: Any, copy_cpu_tensors: bool = True) -> Any:
     """A deep copy with its tensors on the CPU. Tied weights stay tied."""
-    seen: dict[Any, torch.Tensor] = {}
+    return map_leaves(partial(_copy_leaf, {}, copy_cpu_tensors), value, _is_state_container)
 
-    def copied(value: Any) -> Any:
-        value = untracked(value)
-        if isinstance(value, torch.Tensor) and not nn.parameter.is_lazy(value):
-            if value.layout != torch.strided:
-                return value.detach().to("cpu", copy=True)
-            key = (value.device, value.data_ptr(), value.dtype, value.shape, value.stride())
-            if key not in seen:
-                seen[key] = value.detach().to("cpu", copy=copy_cpu_tensors)
-            return seen[key]
-        if isinstance(value, dict):
-            result = copy.copy(value)
-            for name, item in value.items():
-                result[name] = copied(item)
-            return result
-        if type(value) in (list, tuple):
-            return type(value)(map(copied, value))
+
+def _is_state_container(kind: type) -> bool:
+    return kind in (list, tuple) or (issubclass(kind, dict) and kind is not TrackedConfig)
+
+
+def _copy_leaf(seen: dict[Any, torch.Tensor], copy_cpu_tensors: bool, value: Any) -> Any:
+    if isinstance(value, TrackedConfig):  # copying it directly would count as reading every key
+        copy_leaf = partial(_copy_leaf, seen, copy_cpu_tensors)
+        return map_leaves(copy_leaf, untracked(value), _is_state_container)
+    if not isinstance(value, torch.Tensor) or nn.parameter.is_lazy(value):
         return copy.deepcopy(value)
-
-    try:
-        return copied(value)
-    finally:
-        seen.clear()  # the function refers to itself, and would keep the tensors alive
+    if value.layout != torch.strided:
+        return value.detach().to("cpu", copy=True)
+    key = (value.device, value.data_ptr(), value.dtype, value.shape, value.stride())
+    if key not in seen:
+        seen[key] = value.detach().to("cpu", copy=copy_cpu_tensors)
+    return seen[key]
 
 
 def _class_names(items: list[Any]) -> list[str]:

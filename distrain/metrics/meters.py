@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from distrain.constants import BATCH_COUNT, NUM_SAMPLES
+from distrain.containers import is_dict_or_list, map_leaves
 
 _MAX_DEFERRED = 512
 
@@ -169,8 +170,6 @@ def to_plain(value: Any) -> Any:
         return value.item() if value.numel() == 1 else value.detach().cpu()
     if isinstance(value, np.generic | np.ndarray) and value.size == 1:
         return value.item()
-    if type(value) is dict:
-        return {key: to_plain(item) for key, item in value.items()}
-    if type(value) is list:
-        return [to_plain(item) for item in value]
+    if is_dict_or_list(type(value)):
+        return map_leaves(to_plain, value, is_dict_or_list)
     return float(value) if isinstance(value, float) else value
