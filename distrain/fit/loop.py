@@ -16,7 +16,7 @@ from distrain.engine.worker import TrainingStatus, Worker
 from distrain.errors import ArgumentError, ResourceError
 from distrain.fit.run_folder import RunFolder, as_plain_data
 from distrain.fit.signals import Interrupts
-from distrain.metrics.best import Record, check_mode
+from distrain.metrics.best import BestMetric, check_mode
 from distrain.metrics.meters import to_plain
 from distrain.metrics.progress import Progress, ProgressBar, ProgressCallback
 from distrain.metrics.reduction import Result, join_calls, join_validation
@@ -178,7 +178,7 @@ class Fit:
         is_best = False
         try:
             if metric is not None:
-                is_best = Record(metric, mode, history=self._history[:-1]).is_broken_by(result)
+                is_best = BestMetric(metric, mode, history=self._history[:-1]).update(result)
         finally:
             folder.save(self._state(), is_best)
 

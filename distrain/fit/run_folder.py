@@ -13,6 +13,7 @@ import numpy as np
 from distrain import checkpoint
 from distrain.checkpoint import PathLike
 from distrain.errors import ArgumentError
+from distrain.loggers import TensorBoardLogger
 from distrain.metrics.log_buffer import Entry
 from distrain.metrics.reduction import Result
 
@@ -49,13 +50,11 @@ class RunFolder:
         """Drop what was logged after the checkpoint, since those steps are about to run again."""
         if not self._is_written_here:
             return
-        from tensorboardX import SummaryWriter  # takes a while to import
-
         _replace(self._metrics, map(json_line, history))
         if self._scalars.exists():
             with self._scalars.open() as lines:
                 _replace(self._scalars, (line for line in lines if _is_up_to(line, step)))
-        self._board = SummaryWriter(str(self._path / "tensorboard"), purge_step=step + 1)
+        self._board = TensorBoardLogger(self._path / "tensorboard", purge_step=step + 1)
 
     def log_epoch(self, result: Result) -> None:
         if not self._is_written_here:
@@ -64,7 +63,7 @@ class RunFolder:
             file.write(json_line(result))
         for name, value in result.items():
             if isinstance(value, int | float) and name != "global_step":
-                self._board.add_scalar(name, value, result["global_step"])
+                self._board.log_scalars({name: value}, result["global_step"])
 
     def log_entries(self, entries: Sequence[Entry]) -> None:
         if not self._is_written_here:
@@ -72,9 +71,9 @@ class RunFolder:
         lines = []
         for name, step, value in entries:
             if isinstance(value, np.ndarray):
-                self._board.add_images(name, value, step)
+                self._board.log_images(name, value, step)
             else:
-                self._board.add_scalar(name, value, step)
+                self._board.log_scalars({name: value}, step)
                 lines.append(json_line({"name": name, "global_step": step, "value": value}))
         if lines:
             with self._scalars.open("a") as file:

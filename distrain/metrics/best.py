@@ -1,33 +1,51 @@
-"""The best value of a metric so far."""
+"""Which value of a metric is best: for ``best.pt``, early stopping, sweeps and PBT alike."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import TypeVar
 
 from distrain.errors import ArgumentError, did_you_mean
 from distrain.metrics.reduction import Result
 
+K = TypeVar("K")
 
-class Record:
+
+def sort_key(value: float | None, mode: str) -> float:
+    """Lower is better. A value that is missing or not finite comes last, and is never best."""
+    if value is None or not math.isfinite(value):
+        return math.inf
+    return value if mode == "min" else -value
+
+
+def best_of(values: Mapping[K, float | None], mode: str) -> K | None:
+    """The key of the best value, or None if none is finite. The first wins a tie."""
+    finite = [key for key in values if sort_key(values[key], mode) < math.inf]
+    return min(finite, key=lambda key: sort_key(values[key], mode), default=None)
+
+
+class BestMetric:
+    """Owns the best value so far in a series of results, which begins with ``history``."""
+
     def __init__(
-        self, metric: str, mode: str, margin: float = 0.0, history: Sequence[Result] = ()
+        self, metric: str, mode: str, min_delta: float = 0.0, history: Sequence[Result] = ()
     ) -> None:
         check_mode(mode)
-        self._metric, self._sign, self._margin = metric, 1 if mode == "min" else -1, margin
-        self._best = math.inf
-        self.num_epochs_since = 0
+        self._metric, self._mode, self._min_delta = metric, mode, min_delta
+        self._best_key = math.inf
+        self.num_results_since = 0
         for result in history:
             if metric in result:
-                self.is_broken_by(result)
+                self.update(result)
 
-    def is_broken_by(self, result: Result) -> bool:
-        """Take in the next epoch. NaN breaks no record."""
+    def update(self, result: Result) -> bool:
+        """Take in the next result, and return whether it beats the best by over ``min_delta``."""
         if not isinstance(result.get(self._metric), int | float):
             raise unknown_metric(self._metric, result)
-        value = self._sign * result[self._metric]
-        if value < self._best - self._margin:
-            self._best, self.num_epochs_since = value, 0
+        key = sort_key(result[self._metric], self._mode)
+        if key < self._best_key - self._min_delta:
+            self._best_key, self.num_results_since = key, 0
             return True
-        self.num_epochs_since += 1
+        self.num_results_since += 1
         return False
 
 
