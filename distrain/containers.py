@@ -11,6 +11,20 @@ from lightning_utilities.core.apply_func import apply_to_collection, is_dataclas
 
 TypeTest = Callable[[type], bool]
 
+_TARGET_COLUMNS = ("target", "label", "labels", "y")
+
+
+class Columns(dict[str, Any]):
+    """A batch of a Ray Dataset, by column name."""
+
+    @property
+    def num_rows(self) -> int:
+        return len(next(iter(self.values())))
+
+    def as_inputs_and_target(self) -> list[Any]:
+        target = next((name for name in _TARGET_COLUMNS if name in self), list(self)[-1])
+        return [*(value for name, value in self.items() if name != target), self[target]]
+
 
 def is_container(kind: type) -> bool:
     """Mappings, lists, tuples and dataclasses, except a sequence that moves itself with ``to``."""

@@ -8,22 +8,32 @@ import torch
 
 from distrain.config import same
 from distrain.constants import NUM_SAMPLES, SCHEDULER_STEP
-from distrain.engine.loop import TrainLoop
-from distrain.engine.losses import accuracy, checked_count
+from distrain.context import StepContext
 from distrain.errors import ArgumentError
-from distrain.metrics import torchmetrics
+from distrain.metrics import losses, torchmetrics
 from distrain.metrics.meters import AverageMeterCollection, Deferred, Ratio, to_plain
 
 
 class _GlobalStep:
-    """A property without a setter's veto: a subclass that assigns the name keeps its own value."""
+    """A non-data descriptor, so that a subclass may assign ``global_step``."""
 
     def __get__(self, operator: Any, owner: type) -> int:
-        return 0 if operator is None else operator._distrain_loop.position.global_step
+        return 0 if operator is None else operator._distrain_step.global_step
 
 
 class TrainingOperator:
     """Runs the batches on one worker. Subclass it and pass it as ``training_operator_cls``.
+
+    Attributes:
+        config: The trainer's config, with what the creators wrote into it.
+        models, optimizers, schedulers: Lists of what the creators returned.
+        model, optimizer, scheduler: The first of each. ``scheduler`` may be None.
+        criterion, metrics: What ``loss_creator`` and ``metrics_creator`` returned.
+        train_loader, validation_loader: Loaders that yield this rank's batches.
+        device, world_rank, world_size, local_rank: Where this worker runs.
+        global_step: The number of batches trained so far.
+        timers: ``with self.timers.record(name):`` adds a block to the profile.
+        use_fp16, use_gpu, use_tqdm: The trainer's settings.
 
     Example::
 
@@ -39,19 +49,18 @@ class TrainingOperator:
 
     global_step = _GlobalStep()
 
-    def __init__(self, config: dict[str, Any], loop: TrainLoop, loaders: tuple[Any, Any]) -> None:
-        self._distrain_loop = loop
-        parts, context = loop.parts, loop.context
+    def __init__(self, config: dict[str, Any], step: StepContext, loaders: tuple[Any, Any]) -> None:
+        self._distrain_step = step
+        components, context = step.components, step.context
         self.config = config
-        wrap: Any = torch.compile if context.settings.compile else lambda model: model
-        self.models: list[Any] = [wrap(model) for model in parts.models]
-        self.optimizers = list(parts.optimizers)
-        self.schedulers = list(parts.schedulers)
+        self.models: list[Any] = list(components.wrapped_models)
+        self.optimizers = list(components.optimizers)
+        self.schedulers = list(components.schedulers)
         self.model: Any = self.models[0]
         self.optimizer = self.optimizers[0]
         self.scheduler: Any = self.schedulers[0] if self.schedulers else None
-        self.criterion = parts.criterion
-        self.metrics = parts.metrics
+        self.criterion = components.criterion
+        self.metrics = components.metrics
         self.train_loader, self.validation_loader = loaders
         self.device = context.device
         self.world_rank = context.comm.rank
@@ -63,101 +72,153 @@ class TrainingOperator:
         self.timers = context.timers
 
     def setup(self, config: dict[str, Any]) -> None:
-        """Called once the creators have run, and again whenever the config changes."""
+        """Called after the creators have run, and again whenever the config changes.
+
+        Args:
+            config: The same dict as ``self.config``.
+        """
 
     def train_epoch(self, iterator: Iterable[Any], info: dict[str, Any]) -> dict[str, Any]:
-        """Train on this call's batches, step the schedulers and return the metrics."""
-        loop = self._distrain_loop
-        meters = AverageMeterCollection()
+        """Train on this call's batches, step the schedulers and return the metrics.
+
+        Args:
+            iterator: This rank's batches, on its device. Taking one commits the previous step.
+            info: The ``info`` given to ``train``, with the scheduler's frequency added.
+        """
+        step, meters = self._distrain_step, AverageMeterCollection()
         for batch in iterator:
-            position = loop.position
-            batch_info = {**info, "batch_idx": position.batch, "global_step": position.global_step}
-            with loop.scheduling(per_batch=info.get(SCHEDULER_STEP) == "batch"):
+            batch_info = {**info, "batch_idx": step.batch_index, "global_step": step.global_step}
+            with step.stepping_schedulers(info.get(SCHEDULER_STEP) == "batch"):
                 returned = self.train_batch(batch, batch_info)
-            metrics = _with_count(
-                _checked(returned, "train_batch"), loop.optimizer_step.counted_loss
-            )
-            meters.update(metrics, n=metrics.get(NUM_SAMPLES, loop.num_samples))
-            losses = (value for name, value in metrics.items() if "loss" in str(name))
-            loop.last_loss = next(losses, None)
-        if loop.is_at_epoch_end:
-            loop.end_epoch(step_schedulers=info.get(SCHEDULER_STEP) == "epoch")
+            metrics = _with_count(_checked(returned, "train_batch"), step.counted_loss)
+            meters.update(metrics, n=metrics.get(NUM_SAMPLES, step.num_samples))
+            step.show_loss(next((v for name, v in metrics.items() if "loss" in str(name)), None))
+        step.end_epoch_if_done(step_schedulers=info.get(SCHEDULER_STEP) == "epoch")
         return meters.summary()
 
     def train_batch(self, batch: Any, batch_info: dict[str, Any]) -> dict[str, Any]:
-        """Train on ``(*inputs, target)``, or on a mapping whose model returns its own loss."""
-        loop = self._distrain_loop
-        loop.optimizer_step.clear_gradients(self.optimizers)
-        with loop.layout.applied(), loop.optimizer_step.lending(self.optimizers):
-            scored = loop.forward(self.model, self.criterion, batch)
-            loss = scored.reported_loss()
-            loop.post({"train_loss": loss}, loop.num_samples)  # to travel with the gradients
-            loop.optimizer_step.backward(scored.loss, scored.count, scored.is_sum)
-            loop.share_buffers_early()
-            loop.optimizer_step.step(self.optimizers)
-        return loop.reported({"train_loss": loss})
+        """Run forward, backward and the optimizers on one batch, and return its metrics.
+
+        Args:
+            batch: ``(*inputs, target)``, or a mapping for a model that returns its own loss.
+            batch_info: The epoch's ``info``, with ``batch_idx`` and ``global_step``.
+        """
+        step = self._distrain_step
+        step.zero_grad(self.optimizers)
+        with step.channels_last(), step.gradient_views(self.optimizers):
+            output = _forward(step, self.model, self.criterion, batch)
+            metrics = {"train_loss": output.reported_loss()}
+            step.record_metrics(metrics, step.num_samples)
+            step.backward(output.loss, output.count, output.is_sum)
+            step.broadcast_buffers()
+            step.step(self.optimizers)
+        return _reported(step, metrics)
 
     def validate(self, val_iterator: Iterable[Any], info: dict[str, Any]) -> dict[str, Any]:
-        """Score this worker's validation batches and return the metrics."""
-        loop = self._distrain_loop
-        meters = AverageMeterCollection()
-        step = loop.position.global_step
+        """Evaluate this rank's validation batches and return the metrics.
+
+        Args:
+            val_iterator: This rank's batches, on its device.
+            info: The ``info`` given to the trainer's ``validate``.
+        """
+        step, meters = self._distrain_step, AverageMeterCollection()
         with torch.no_grad():
             for index, batch in enumerate(val_iterator):
-                batch_info = {**info, "batch_idx": index, "global_step": step}
+                batch_info = {**info, "batch_idx": index, "global_step": step.global_step}
                 metrics = _checked(self.validate_batch(batch, batch_info), "validate_batch")
-                meters.update(metrics, n=metrics.get(NUM_SAMPLES, loop.num_samples))
+                meters.update(metrics, n=metrics.get(NUM_SAMPLES, step.num_samples))
         return meters.summary()
 
     def validate_batch(self, batch: Any, batch_info: dict[str, Any]) -> dict[str, Any]:
-        """Score one batch: ``val_loss``, and ``val_accuracy`` if the targets are classes."""
-        loop = self._distrain_loop
-        with loop.layout.applied():
-            scored = loop.forward(self.model, self.criterion, batch)
-        torchmetrics.update(loop.parts.metrics, scored, self.criterion)
-        metrics = {"val_loss": scored.reported_loss()}
-        if (correct := accuracy(scored, self.criterion)) is not None:
-            metrics["val_accuracy"] = correct
-        return loop.reported(metrics)
+        """Return one batch's ``val_loss``, and ``val_accuracy`` if its targets are classes.
+
+        Args:
+            batch: As for ``train_batch``.
+            batch_info: The call's ``info``, with ``batch_idx`` and ``global_step``.
+        """
+        step = self._distrain_step
+        with step.channels_last():
+            output = _forward(step, self.model, self.criterion, batch)
+        torchmetrics.update(step.components.metrics, output, self.criterion)
+        metrics = {"val_loss": output.reported_loss()}
+        if (accuracy := losses.accuracy(output, self.criterion)) is not None:
+            metrics["val_accuracy"] = accuracy
+        return _reported(step, metrics)
 
     def state_dict(self) -> Any:
-        """What this operator needs in order to resume."""
+        """Return whatever this operator needs in order to resume. Checkpoints include it."""
         return None
 
     def load_state_dict(self, state: Any) -> None:
-        """Take back what ``state_dict`` returned."""
+        """Restore the operator after a load, a recovery or a change of config.
+
+        Args:
+            state: What ``state_dict`` returned.
+        """
 
     def autocast(self) -> AbstractContextManager[Any]:
-        """A context for the forward pass and the loss, in the trainer's precision."""
-        return self._distrain_loop.optimizer_step.precision.autocast()
+        """Return a context for the forward pass and the loss, in the trainer's precision."""
+        return self._distrain_step.autocast()
 
-    def backward(self, loss: torch.Tensor, count: Any = None) -> None:
+    def backward(self, loss: torch.Tensor, count: float | torch.Tensor | None = None) -> None:
         """``loss.backward()`` with loss scaling and accumulation. Follow it with ``self.step``.
 
-        ``count`` says how many things, such as tokens, the loss is a mean over, if not samples.
+        Args:
+            loss: A mean over this rank's batch.
+            count: How many items, such as tokens, it is a mean over. By default the samples.
         """
-        self._distrain_loop.optimizer_step.backward(
-            loss, None if count is None else checked_count(count)
-        )
+        self._distrain_step.backward(loss, None if count is None else losses.checked_count(count))
 
     def step(self, optimizer: torch.optim.Optimizer) -> None:
-        """Clip, step and clear the gradients, if the accumulation is full and none overflowed."""
-        self._distrain_loop.optimizer_step.step([optimizer])
+        """Clip, update and clear the gradients, unless they overflowed or are still accumulating.
+
+        Args:
+            optimizer: One of ``self.optimizers``.
+        """
+        self._distrain_step.step([optimizer])
 
     def log_scalar(self, name: str, value: Any) -> None:
-        """Log rank 0's number to the ``run_dir`` of ``fit``, if there is one."""
-        loop = self._distrain_loop
-        loop.context.log_buffer.add_scalar(name, _logged_step(loop), value)
+        """Log rank 0's value to the ``run_dir`` of ``fit``, if there is one.
+
+        Args:
+            name: The tag in TensorBoard.
+            value: A number, or a tensor that holds one.
+        """
+        step = self._distrain_step
+        step.context.log_buffer.add_scalar(name, step.global_step + step.has_batch, value)
 
     def log_image(self, name: str, image: Any) -> None:
-        """Log an image or a batch of them, as bytes or in [0, 1], with the channels first."""
-        loop = self._distrain_loop
-        loop.context.log_buffer.add_image(name, _logged_step(loop), image)
+        """Log rank 0's image, or batch of images, to the same place as ``log_scalar``.
+
+        Args:
+            name: The tag in TensorBoard.
+            image: H x W, C x H x W or N x C x H x W, as uint8 or as floats in [0, 1].
+        """
+        step = self._distrain_step
+        step.context.log_buffer.add_image(name, step.global_step + step.has_batch, image)
 
 
-def _logged_step(loop: TrainLoop) -> int:
-    """The batches done, with the one at hand."""
-    return loop.position.global_step + loop.has_batch
+def overrides(operator: TrainingOperator, method: str) -> bool:
+    return getattr(type(operator), method) is not getattr(TrainingOperator, method)
+
+
+def has_custom_loop(operator: TrainingOperator) -> bool:
+    return overrides(operator, "train_epoch") or overrides(operator, "train_batch")
+
+
+def uses_defaults(operator: TrainingOperator, methods: Iterable[str]) -> bool:
+    """Whether none of the methods is replaced, in the class or on the instance."""
+    return not any(overrides(operator, name) or name in vars(operator) for name in methods)
+
+
+def _forward(step: StepContext, model: Any, criterion: Any, batch: Any) -> losses.LossOutput:
+    with step.context.timers.record("forward"), step.autocast():
+        return losses.forward(model, criterion, batch, step.host_copy(batch), step.num_samples)
+
+
+def _reported(step: StepContext, metrics: dict[str, Deferred]) -> dict[str, Any]:
+    values = metrics if step.defers_metrics else {k: v.read() for k, v in metrics.items()}
+    return {**values, NUM_SAMPLES: step.num_samples}
 
 
 def _checked(metrics: Any, source: str) -> Mapping[str, Any]:
@@ -171,7 +232,7 @@ def _checked(metrics: Any, source: str) -> Mapping[str, Any]:
 def _with_count(
     metrics: Mapping[str, Any], counted: tuple[torch.Tensor, float] | None
 ) -> Mapping[str, Any]:
-    """Give its count to the metric that is the loss, so that the workers' means join exactly."""
+    """Attach the loss's count to the metric that reports it, so that the ranks reduce exactly."""
     if counted is None or any(isinstance(value, Ratio | Deferred) for value in metrics.values()):
         return metrics
     loss = Ratio.of(counted[0].item(), counted[1])

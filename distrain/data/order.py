@@ -27,7 +27,7 @@ def layers_of(loader: Any) -> list[Any]:
     return layers
 
 
-def tell_epoch(loader: Any, epoch: int) -> None:
+def set_epoch(loader: Any, epoch: int) -> None:
     layers: list[Any] = [*layers_of(loader), getattr(loader, "dataset", None)]
     for layer in layers:
         if callable(getattr(layer, "set_epoch", None)):
@@ -36,7 +36,7 @@ def tell_epoch(loader: Any, epoch: int) -> None:
 
 def start_epoch(loader: Any, seed: int, epoch: int) -> None:
     """Tell the epoch to whatever asks for it, and seed the generators that samplers hold."""
-    tell_epoch(loader, epoch)
+    set_epoch(loader, epoch)
     for depth, layer in enumerate(layers_of(loader)):
         if isinstance(getattr(layer, "generator", None), torch.Generator):
             layer.generator.manual_seed(derive(seed, "generator", epoch, depth))

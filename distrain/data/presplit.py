@@ -33,7 +33,7 @@ class PresplitReader(BatchReader):
         size = self._own.global_batch_size
         start = Position(position.epoch, sample=position.batch * (size or 0))
         local_batches = islice(
-            self._own.read(seed, start).local_batches, 0 if size else position.batch, None
+            self._own.read(seed, start).batches, 0 if size else position.batch, None
         )
         if not self._for_training:
             return Reading(local_batches, 0)
@@ -60,12 +60,12 @@ class PresplitReader(BatchReader):
                 local_batch = dummy_batch = dummy_batch or self._first(seed, epoch)
             first_rank = next(rank for rank, size in enumerate(sizes) if size)
             yield LocalBatch(
-                local_batch.batch, sizes[self._comm.rank], sum(sizes), not any(more), first_rank
+                local_batch.data, sizes[self._comm.rank], sum(sizes), not any(more), first_rank
             )
 
     def _compare(self, local_batch: LocalBatch | None) -> None:
         self._must_compare = False
-        seen = self._comm.gather(local_batch and fingerprint(local_batch.batch))
+        seen = self._comm.gather(local_batch and fingerprint(local_batch.data))
         if len(set(seen)) == 1 and seen[0] and self._comm.rank == 0:
             warnings.warn(
                 "The training loaders count as already split, but all workers have got the same "

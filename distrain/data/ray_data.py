@@ -7,23 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from distrain.containers import Columns
 from distrain.data.reader import BatchReader, LocalBatch, Position, Reading, marking_last
 from distrain.distributed.communicator import Communicator
 from distrain.errors import ArgumentError
-
-_TARGETS = ("target", "label", "labels", "y")
-
-
-class Columns(dict[str, Any]):
-    """A batch by column."""
-
-    @property
-    def num_rows(self) -> int:
-        return len(next(iter(self.values())))
-
-    def as_inputs_and_target(self) -> list[Any]:
-        target = next((name for name in _TARGETS if name in self), list(self)[-1])
-        return [*(value for name, value in self.items() if name != target), self[target]]
 
 
 def is_dataset(value: Any) -> bool:

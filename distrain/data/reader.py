@@ -14,7 +14,7 @@ T = TypeVar("T")
 class LocalBatch(NamedTuple):
     """One worker's part of one global batch."""
 
-    batch: Any
+    data: Any
     num_samples: int  # 0 for a stand-in, which keeps a worker in step but counts for nothing
     num_consumed: int  # how far the global batch moves the position
     is_last: bool
@@ -37,7 +37,7 @@ class Position:
 
 
 class Reading(NamedTuple):
-    local_batches: Iterator[LocalBatch]
+    batches: Iterator[LocalBatch]
     fingerprint: int  # differs between workers that do not see the same data in the same order
 
 
@@ -83,7 +83,7 @@ class BatchReader(ABC):
 
     def dummy_batch(self, seed: int, epoch: int) -> LocalBatch | None:
         """A batch to run once this worker's own have ended."""
-        return next(self.read(seed, Position(epoch)).local_batches, None)
+        return next(self.read(seed, Position(epoch)).batches, None)
 
     def close(self) -> None:  # noqa: B027
         """End the loader's processes. A later ``read`` starts new ones."""

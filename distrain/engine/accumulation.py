@@ -23,6 +23,13 @@ class Accumulation:
         self._sums: dict[Tensor, Tensor] = {}
         self._counts: dict[Tensor, float] = {}
 
+    def begin_batch(self, position: Position) -> None:
+        if not self.num_batches:
+            self.start = position
+
+    def end_batch(self, is_open: bool) -> None:
+        self.num_batches = self.num_batches + 1 if is_open else 0
+
     def add(self, parameters: Sequence[Tensor], count: float, factor: float) -> None:
         """Take over the gradients of a batch of ``count`` things, times ``factor``."""
         for parameter in parameters:

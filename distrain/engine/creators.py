@@ -17,16 +17,7 @@ from distrain.settings import Settings
 
 
 @dataclass(frozen=True)
-class Components:
-    models: list[nn.Module]
-    optimizers: list[Optimizer]
-    schedulers: list[Any]
-    criterion: Any
-    metrics: dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Made:
+class Created:
     """What a creator returned, as it came and as a list."""
 
     returned: Any
@@ -44,30 +35,30 @@ class Creators:
     def data(self) -> Any:
         return self._call("data")
 
-    def models(self) -> Made:
-        made = _listed("model", self._call("model"), "a torch.nn.Module", _is_module)
-        if not any(True for model in made.items for _ in model.parameters()):
+    def models(self) -> Created:
+        created = _listed("model", self._call("model"), "a torch.nn.Module", _is_module)
+        if not any(True for model in created.items for _ in model.parameters()):
             raise ArgumentError("model_creator returned a model with no parameters to train.")
         if self._settings.sync_batchnorm:
-            items = [nn.SyncBatchNorm.convert_sync_batchnorm(model) for model in made.items]
-            return Made(items[0] if _is_module(made.returned) else items, items)
-        return made
+            items = [nn.SyncBatchNorm.convert_sync_batchnorm(model) for model in created.items]
+            return Created(items[0] if _is_module(created.returned) else items, items)
+        return created
 
-    def optimizers(self, models: Made) -> Made:
+    def optimizers(self, models: Created) -> Created:
         parameters = list(nn.ModuleList(models.items).parameters())
         is_class = class_creators.is_class(self._settings.optimizer_creator)
         returned = self._call("optimizer", model=parameters if is_class else models.returned)
-        made = _listed("optimizer", returned, "a torch.optim.Optimizer", _is_optimizer)
+        created = _listed("optimizer", returned, "a torch.optim.Optimizer", _is_optimizer)
         own = set(parameters)
-        for optimizer in made.items:
+        for optimizer in created.items:
             if not any(p in own for group in optimizer.param_groups for p in group["params"]):
                 raise ArgumentError(
                     "optimizer_creator returned an optimizer that holds none of the model's "
                     "parameters. Build it from the model that it is given."
                 )
-        return made
+        return created
 
-    def schedulers(self, optimizers: Made) -> list[Any]:
+    def schedulers(self, optimizers: Created) -> list[Any]:
         if self._settings.scheduler_creator is None:
             return []
         if class_creators.is_class(self._settings.scheduler_creator):
@@ -142,14 +133,14 @@ def describe(value: Any) -> str:
     return "None" if value is None else f"a {type(value).__name__}"
 
 
-def _listed(role: str, returned: Any, kind: str, fits: Callable[[Any], bool]) -> Made:
+def _listed(role: str, returned: Any, kind: str, fits: Callable[[Any], bool]) -> Created:
     items = list(returned) if isinstance(returned, list | tuple) else [returned]
     if not items or not all(map(fits, items)):
         raise ArgumentError(
             f"{role}_creator must return {kind}, or a tuple or list of them, "
             f"but returned {describe(returned)}."
         )
-    return Made(returned, items)
+    return Created(returned, items)
 
 
 def _is_module(value: Any) -> bool:

@@ -8,21 +8,21 @@ import torch
 from torch import Tensor, nn
 
 from distrain.config import same
-from distrain.engine.creators import Components
+from distrain.context import Components
 
 
 class Extras:
     """Build it once the operator is set up."""
 
-    def __init__(self, parts: Components) -> None:
-        in_models = set(nn.ModuleList(parts.models).parameters())
-        groups = [group for optimizer in parts.optimizers for group in optimizer.param_groups]
+    def __init__(self, components: Components) -> None:
+        in_models = set(nn.ModuleList(components.models).parameters())
+        groups = [group for optimizer in components.optimizers for group in optimizer.param_groups]
         optimized = dict.fromkeys(p for group in groups for p in group["params"])
         self.parameters: list[Tensor] = [p for p in optimized if p not in in_models]
         # The buffers of torch's own losses, such as class weights, never change.
-        is_torchs = type(parts.criterion).__module__ == nn.MSELoss.__module__
-        is_stateful = isinstance(parts.criterion, nn.Module) and not is_torchs
-        self.loss: nn.Module = parts.criterion if is_stateful else nn.Module()
+        is_torchs = type(components.criterion).__module__ == nn.MSELoss.__module__
+        is_stateful = isinstance(components.criterion, nn.Module) and not is_torchs
+        self.loss: nn.Module = components.criterion if is_stateful else nn.Module()
         self._initial = {name: buffer.clone() for name, buffer in self.loss.named_buffers()}
 
     def state_dict(self) -> dict[str, Any]:

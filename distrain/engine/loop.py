@@ -1,203 +1,413 @@
-"""One training step, from the batch's arrival to its commit or its rollback."""
+"""One rank's training loop. ``TrainLoop.train`` shows a step from its batch to its commit."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+import time
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
+from typing import Any
 
-import torch
+from torch import Tensor
+from torch.optim import Optimizer
 
-from distrain.constants import NUM_SAMPLES
-from distrain.context import WorkerContext
+from distrain.constants import SCHEDULER_STEP
+from distrain.context import Components, WorkerContext
+from distrain.data.loader import DistributedLoader
 from distrain.data.reader import LocalBatch, Position
 from distrain.distributed.rng import derive, seed_globals
-from distrain.engine import losses
-from distrain.engine.accumulation import Accumulation
-from distrain.engine.creators import Components
 from distrain.engine.extras import Extras
-from distrain.engine.losses import LossOutput
-from distrain.engine.optimizer import OptimizerStep
-from distrain.engine.schedulers import Schedule
+from distrain.engine.iterators import BatchIterator, fetch
+from distrain.engine.optimizer import OptimizerStep, Outcome
+from distrain.engine.schedulers import SchedulerStepper
+from distrain.engine.step import CallState, RollbackPoint, StepState
 from distrain.fast_paths.channels_last import ChannelsLast
-from distrain.metrics.meters import Deferred, is_dummy_batch
-from distrain.parallel import GradientSync, connect
+from distrain.metrics.meters import is_dummy_batch, listener, resolve, to_plain
+from distrain.metrics.progress import Progress, ProgressCallback
+from distrain.operator import TrainingOperator, has_custom_loop, overrides, uses_defaults
+from distrain.parallel import ParallelStrategy, create_strategy
 from distrain.parallel.buffers import Buffers
 
-
-class RollbackPoint(NamedTuple):
-    """The last moment at which the workers are known to have been level."""
-
-    position: Position
-    buffers: list[torch.Tensor]
-    accumulation: Accumulation
+_LOSS_READING_INTERVAL_S = 0.5
 
 
 class TrainLoop:
-    def __init__(self, context: WorkerContext, parts: Components, seed: int) -> None:
-        self.context, self.parts, self.seed = context, parts, seed
-        self.position = Position()
-        self.optimizer_step = OptimizerStep(context, parts.optimizers)
-        self.schedule = Schedule(parts.schedulers, context.settings.scheduler_step_freq)
-        self.num_samples = 0  # this worker's share of the batch at hand
-        self.is_at_epoch_end = False
-        self.has_own_loop = False
-        self.defers_metrics = False  # only while the default loop is the one to read them
-        self.arrival: tuple[Any, Any] = (None, None)  # the batch at hand, moved and as it came
-        is_eager_cpu = context.device.type == "cpu" and not context.settings.compile
-        may_convert = context.settings.fast_paths and is_eager_cpu
-        self.layout = ChannelsLast(
-            parts.models if may_convert and context.settings.precision_name == "fp32" else []
-        )
+    """Owns the position in the data and the outcome of each step. It is the ``StepContext``."""
+
+    def __init__(
+        self, context: WorkerContext, components: Components, strategy: ParallelStrategy, seed: int
+    ) -> None:
+        self.context, self.components, self.strategy = context, components, strategy
+        self.seed, self.position = seed, Position()
+        self._step = StepState()
+        self._hooks = []
+        for optimizer in components.optimizers:  # before the fused optimizer's hooks
+            self._hooks.append(optimizer.register_step_pre_hook(self._before_update))
+            self._hooks.append(optimizer.register_step_post_hook(self._after_update))
+        self.optimizer_step = OptimizerStep(context, components.optimizers)
+        frequency = context.settings.scheduler_step_freq
+        self.schedulers = SchedulerStepper(components.schedulers, frequency)
+        self.layout = ChannelsLast(components.models, context)
+        self.defers_metrics = False  # true only while the default loop is their sole reader
+        self.failed_mid_update = False  # whether the last call failed after an optimizer stepped
         self.num_skipped_steps = 0
-        self.last_loss: Any = None
         self.last_lr = self._current_lr()
-        self._local_batch: LocalBatch | None = None
+        self._is_at_epoch_end = False
+        self._open_batches: Iterator[LocalBatch] | None = None  # so that a stream is read once
         self._buffers = Buffers([])
-        self._buffers_before: list[torch.Tensor] = []
-        self._level: RollbackPoint | None = None
+        self._rollback_point: RollbackPoint | None = None
+        self._shown_loss: float | None = None
+        self._next_loss_reading = 0.0
+
+    def train(
+        self,
+        operator: TrainingOperator,
+        loader: DistributedLoader,
+        limit: int | None,
+        info: dict[str, Any],
+        on_progress: ProgressCallback | None,
+    ) -> tuple[Any, CallState]:
+        """Run ``operator.train_epoch``, and return its result with the call's counts.
+
+        Asking for the next batch commits the previous one, so custom loops get the same steps.
+        """
+        is_custom, is_divisible = has_custom_loop(operator), not overrides(operator, "train_epoch")
+        call = self._begin_call(loader, limit)
+
+        def steps(is_replay: bool) -> Generator[Any]:
+            if is_replay:
+                self._rewind(call, loader, is_custom)
+            for batch, data in fetch(self.context, call):
+                step = self._begin(call, batch, data)
+                yield data  # the operator runs forward, then calls self.backward and self.step
+                self._commit(is_custom)
+                if self._should_stop(call, step, on_progress, is_divisible):
+                    call.limit = call.num_in_pass
+                    break
+            if call.num_in_pass == 0 and call.start.sample == 0:
+                raise loader.empty_error()
+            self._is_at_epoch_end |= call.num_in_pass != call.limit
+
+        listening = listener.set(self.record_metrics)
+        try:
+            with (
+                self._running(operator, "train_epoch", "train_batch"),
+                BatchIterator(steps, call.length, lambda: self._has_ended_epoch(call)) as iterator,
+                self.context.timers.record("train_epoch"),
+            ):
+                returned = operator.train_epoch(iterator, info)
+            self._commit(is_custom)  # a custom loop may leave before its iterator ends
+            self._end_call(call)
+        except BaseException:
+            self._rollback()
+            if is_divisible:
+                self.end_epoch_if_done(step_schedulers=info[SCHEDULER_STEP] == "epoch")
+            raise
+        finally:
+            listener.reset(listening)
+            call.batches = iter(())  # a traceback may keep `call`, but must not keep the loader
+        return returned, call
+
+    def validate(
+        self,
+        operator: TrainingOperator,
+        loader: DistributedLoader,
+        limit: int | None,
+        info: dict[str, Any],
+    ) -> tuple[Any, CallState]:
+        """Run ``operator.validate``, and return its result with the call's counts."""
+        start = Position()
+        call = CallState(start, limit, loader.length(start, limit), loader.read_nonempty(self.seed))
+
+        def batches(is_replay: bool) -> Generator[Any]:
+            if is_replay:
+                call.batches = loader.reader.read(self.seed, start).batches
+            for index, (batch, data) in enumerate(fetch(self.context, call)):
+                # A loop that gets no batch at all tends to divide by zero, so it gets one dummy.
+                if not (batch.num_samples or index == 0 or self.strategy.is_forward_collective):
+                    return
+                self._seed("validate", self.global_step, index)
+                self._step = StepState(batch.num_samples, device_and_host=(data, batch.data))
+                is_dummy_batch.set(batch.num_samples == 0)
+                call.num_batches += 1
+                call.num_samples += batch.num_samples
+                yield data
+
+        try:
+            with (
+                self._running(operator, "validate", "validate_batch"),
+                BatchIterator(batches, call.length) as iterator,
+                self.context.timers.record("validation"),
+                self.strategy.no_sync(),
+            ):
+                return operator.validate(iterator, info), call
+        finally:
+            self._step, call.batches = StepState(self.num_samples), iter(())
+            is_dummy_batch.set(False)
+
+    def _begin(self, call: CallState, batch: LocalBatch, data: Any) -> StepState:
+        self._seed("step", self.global_step)
+        accumulates, ends = self.optimizer_step.begin_batch(self.position, batch.is_last)
+        step = StepState(
+            batch.num_samples, batch, (data, batch.data), self._buffers.pack(), accumulates, ends
+        )
+        # Ranks do not wait for each other while they accumulate, so this may cover several batches.
+        self._rollback_point = self._rollback_point or RollbackPoint(
+            self.position, step.buffers_before, self.optimizer_step.accumulation.copy()
+        )
+        self._step, self.last_lr = step, self._current_lr()
+        self.context.step_log.record(self.global_step, batch.num_samples, {})
+        self.strategy.set_step(self.global_step, batch.num_samples)
+        is_dummy_batch.set(batch.num_samples == 0)
+        call.num_in_pass += 1
+        call.num_batches += 1
+        call.num_samples += batch.num_samples
+        return step
+
+    def _commit(self, is_custom: bool) -> None:
+        """Count the current batch as done, and leave all ranks with the same buffers."""
+        step = self._step
+        if step.batch is None:
+            return
+        self._advance(step.batch)
+        if not self.strategy.is_syncing:
+            if step.num_samples == 0:
+                self._buffers.unpack(step.buffers_before)
+        elif is_custom and (step.buffers_before or not step.deferred):
+            # A custom loop may run forward again after its update, and reports its metrics last.
+            self._broadcast_buffers(step.batch.first_rank)
+        self.strategy.set_step(self.global_step, 1)
+
+    def _rollback(self) -> None:
+        """Return to the rollback point, or count the batch if all its updates have been made."""
+        step = self._step
+        self.failed_mid_update = self.has_batch and step.num_updates > 0
+        if step.batch is not None and self._is_fully_updated():
+            self._advance(step.batch)
+        elif self._rollback_point is not None:
+            self.position, buffers, accumulation = self._rollback_point
+            self.optimizer_step.set_accumulation(accumulation)
+            self._buffers.unpack(buffers)
+            for model in self.components.models:
+                model.zero_grad()
+            self._is_at_epoch_end = False
+            self._end_step(step.num_updates)  # recovery compares the ranks by this count
+        self._rollback_point = None
+
+    def _advance(self, batch: LocalBatch) -> None:
+        self.position, self._is_at_epoch_end = self.position.after(batch), batch.is_last
+        self.num_skipped_steps += bool(self._step.skipped)
+        self.optimizer_step.count_batch(self._step)
+        self._end_step()
+        if not self.optimizer_step.accumulation.num_batches:
+            self._rollback_point = None
+
+    def _end_step(self, num_updates: int = 0) -> None:
+        self._step = StepState(self.num_samples, num_updates=num_updates)
+        self.optimizer_step.end_batch()
+        is_dummy_batch.set(False)
+
+    def _begin_call(self, loader: DistributedLoader, limit: int | None) -> CallState:
+        self.failed_mid_update, self._next_loss_reading = False, 0.0
+        self.context.step_log.open(is_shared=self.strategy.is_syncing)
+        batches, self._open_batches = self._open_batches, None
+        batches = batches or loader.read(self.seed, self.position)
+        return CallState(self.position, limit, loader.length(self.position, limit), batches)
+
+    def _end_call(self, call: CallState) -> None:
+        is_cut_short = call.num_in_pass == call.limit and not self._is_at_epoch_end
+        if self.position.epoch == call.start.epoch and not is_cut_short:
+            self._is_at_epoch_end = True
+            self.end_epoch_if_done(step_schedulers=False)
+        self.optimizer_step.end_batch()  # for an update that came after the last batch
+        self.strategy.end_call()
+        self._rollback_point = None
+        self._open_batches = call.batches if self.position.epoch == call.start.epoch else None
+
+    def _has_ended_epoch(self, call: CallState) -> bool:
+        return self._is_at_epoch_end or self.position.epoch > call.start.epoch
+
+    def _rewind(self, call: CallState, loader: DistributedLoader, is_custom: bool) -> None:
+        """Start another pass over the call's batches. A batch that was only peeked at is undone."""
+        step = self._step
+        if self.has_batch and not (step.num_updates or step.deferred):
+            call.num_batches -= 1
+            call.num_samples -= step.num_samples
+            self._buffers.unpack(step.buffers_before)
+            self._end_step()
+        self._commit(is_custom)
+        self.position = replace(call.start, global_step=self.global_step)
+        self._is_at_epoch_end, call.num_in_pass = False, 0
+        call.batches = loader.read(self.seed, self.position)
+
+    def _should_stop(
+        self, call: CallState, step: StepState, report: ProgressCallback | None, is_divisible: bool
+    ) -> bool:
+        """Report progress. A stop that it requests takes effect once all ranks have heard of it."""
+        log = self.context.step_log
+        if report is not None:
+            # Reading the loss makes the host wait for a GPU, so it is done only now and then.
+            if self.context.device.type == "cpu" or time.monotonic() > self._next_loss_reading:
+                loss = to_plain(resolve(step.shown_loss))
+                self._shown_loss = loss if isinstance(loss, float) else None
+                self._next_loss_reading = time.monotonic() + _LOSS_READING_INTERVAL_S
+            epoch, done = call.start.epoch + 1, call.num_in_pass
+            if report(Progress(epoch, done, call.length, self._shown_loss, is_divisible)):
+                log.request_stop()
+        return log.must_stop or (log.wants_stop and self.context.comm.size == 1)
+
+    @contextmanager
+    def _running(self, operator: TrainingOperator, *methods: str) -> Iterator[None]:
+        self._seed("call", self.global_step)  # for what the operator draws before its first batch
+        self.defers_metrics = self.context.settings.fast_paths and uses_defaults(operator, methods)
+        try:
+            yield
+        finally:
+            self.defers_metrics = False
+
+    # The StepContext, for operators.
+
+    @property
+    def global_step(self) -> int:
+        return self.position.global_step
+
+    @property
+    def batch_index(self) -> int:
+        return self.position.batch
+
+    @property
+    def num_samples(self) -> int:
+        """The samples in this rank's latest batch."""
+        return self._step.num_samples
 
     @property
     def has_batch(self) -> bool:
-        return self._local_batch is not None
+        """Whether a training batch has begun and is not yet committed."""
+        return self._step.batch is not None
 
-    def connect(self, extras: Extras) -> None:
-        """Start syncing with the other workers, all of which must call this too."""
-        self._buffers = Buffers([*self.parts.models, extras.loss])
-        self.optimizer_step.sync = connect(self.context, self.parts.models, extras.parameters)
+    @property
+    def counted_loss(self) -> tuple[Tensor, float] | None:
+        """The step's latest loss that ``backward`` was given a count for, with that count."""
+        return self._step.counted_loss
 
-    def reconnect(self, extras: Extras) -> None:
-        """Like ``connect``, after a failure that may have kept a commit from sharing buffers."""
-        self.connect(extras)
-        self.optimizer_step.num_updates = 0
-        self._share_buffers(source=0)
+    def host_copy(self, batch: Any) -> Any:
+        """The batch as it was on the host, if it is the current one and cannot have changed."""
+        on_device, on_host = self._step.device_and_host
+        return on_host if batch is on_device and self.defers_metrics else batch
 
-    def disconnect(self) -> None:
-        self.optimizer_step.sync.close()
-        self.optimizer_step.sync = GradientSync()
+    def autocast(self) -> AbstractContextManager[Any]:
+        return self.optimizer_step.precision.autocast()
 
-    def close(self) -> None:
-        """Break the reference cycles, so that the model's memory is free at once."""
-        self.schedule.close()
-        self.optimizer_step.close()
+    def channels_last(self) -> AbstractContextManager[None]:
+        return self.layout.applied()
 
-    def begin(self, local_batch: LocalBatch) -> None:
-        step, accumulation = self.position.global_step, self.optimizer_step.accumulation
-        seed_globals(derive(self.seed, "step", step, self.context.comm.rank), self.context.device)
-        self._buffers_before = self._buffers.pack()
-        if not accumulation.num_batches:
-            accumulation.start = self.position
-        self._level = self._level or RollbackPoint(
-            self.position, self._buffers_before, accumulation.copy()
-        )
-        self.num_samples, self.last_lr = local_batch.num_samples, self._current_lr()
-        self.context.step_log.post(step, local_batch.num_samples, {})
-        self.optimizer_step.begin(step, local_batch.num_samples, local_batch.is_last)
-        is_dummy_batch.set(local_batch.num_samples == 0)
-        self._local_batch = local_batch
-
-    def forward(self, model: Any, criterion: Any, batch: Any) -> LossOutput:
-        """The default loops' forward pass and loss."""
-        moved, on_host = self.arrival
-        on_host = on_host if batch is moved and self.defers_metrics else batch
-        timer, autocast = (
-            self.context.timers.record("forward"),
-            self.optimizer_step.precision.autocast(),
-        )
-        with timer, autocast:
-            return losses.forward(model, criterion, batch, on_host, self.num_samples)
-
-    def reported(self, metrics: dict[str, Deferred]) -> dict[str, Any]:
-        """What the default ``train_batch`` and ``validate_batch`` return."""
-        values = metrics if self.defers_metrics else {k: v.read() for k, v in metrics.items()}
-        return {**values, NUM_SAMPLES: self.num_samples}
-
-    def post(self, metrics: dict[str, Any], num_samples: int) -> None:
-        if self._local_batch is not None and self.num_samples:
-            self.context.step_log.post(self.position.global_step, num_samples, metrics)
-
-    def share_buffers_early(self) -> None:
-        """Before the update, so that no finished step is without rank 0's buffers."""
-        if (
-            self._local_batch is not None
-            and self.optimizer_step.sync.is_active
-            and self._buffers_before
-        ):
-            self._share_buffers(self._local_batch.first_rank)
+    def gradient_views(self, optimizers: Sequence[Optimizer]) -> AbstractContextManager[None]:
+        """Wraps a backward pass and a step that have no user code between them."""
+        is_allowed = self.context.settings.fast_paths and not self._step.accumulates
+        is_safe = is_allowed and self.optimizer_step.only_reads(optimizers)
+        return self.strategy.gradient_views(is_safe)
 
     @contextmanager
-    def scheduling(self, per_batch: bool) -> Iterator[None]:
-        """Step the schedulers after an update, also in a batch that failed too late to undo."""
-        finished, optimizer_step = False, self.optimizer_step
+    def stepping_schedulers(self, is_enabled: bool) -> Iterator[None]:
+        """Step the schedulers after the block, even if it failed too late for a rollback."""
+        finished = False
         try:
             yield
             finished = True
         finally:
-            if per_batch and (finished or optimizer_step.is_past_undoing):
-                self.schedule.step(waiting=optimizer_step.skipped | optimizer_step.deferred)
+            if is_enabled and (finished or self._is_fully_updated()):
+                self.schedulers.step(waiting=self._step.skipped | self._step.deferred)
 
-    def commit(self) -> None:
-        """Count the batch at hand as done, and give every worker the same buffers."""
-        if (local_batch := self._local_batch) is None:
-            return
-        self._advance(local_batch)
-        if not self.optimizer_step.sync.is_active:
-            if local_batch.num_samples == 0:
-                self._buffers.unpack(self._buffers_before)
-        elif self.has_own_loop and (self._buffers_before or not self.optimizer_step.deferred):
-            # It may have run the model again after its update, and has only now told its metrics.
-            self._share_buffers(local_batch.first_rank)
-        self.optimizer_step.sync.begin(self.position.global_step, 1)
+    def zero_grad(self, optimizers: Sequence[Optimizer]) -> None:
+        self.optimizer_step.zero_grad(optimizers)
 
-    def finish(self) -> None:
-        """End a call, at the same step on all workers."""
-        self.optimizer_step.precision.end_batch()  # for a step that came after the last batch
-        self.optimizer_step.sync.finish()
-        self._level = None
+    def backward(self, loss: Tensor, count: float | None, is_sum: bool = False) -> None:
+        """Backpropagate a sum, or a mean over ``count`` items: by default the batch's samples."""
+        step = self._step
+        if count is not None and not is_sum:
+            step.counted_loss = (loss.detach(), count)
+        step.weight = self.optimizer_step.backward(self.strategy, step, loss, count, is_sum)
+        step.awaits_step = step.accumulates
 
-    def put_back(self) -> None:
-        """Forget the batch at hand, which has only been looked at."""
-        self._buffers.unpack(self._buffers_before)
-        self._end_batch(is_done=False)
+    def broadcast_buffers(self) -> None:
+        """Called before the update, so that every step that counts has synced its buffers."""
+        step = self._step
+        if step.batch is not None and step.buffers_before and self.strategy.is_syncing:
+            self._broadcast_buffers(step.batch.first_rank)
 
-    def abandon(self) -> None:
-        """Go back to where the workers were level, or count the batch if the weights have moved.
+    def step(self, optimizers: Sequence[Optimizer]) -> None:
+        """Update with these optimizers together, unless gradients overflowed or must accumulate."""
+        step = self._step
+        step.awaits_step = False
+        outcome = self.optimizer_step.step(self.strategy, step, optimizers)
+        if outcome is not Outcome.UPDATED:
+            (step.skipped if outcome is Outcome.SKIPPED else step.deferred).update(optimizers)
 
-        Workers do not wait for each other while they accumulate, so that may be several batches.
-        """
-        if self._local_batch is not None and self.optimizer_step.is_past_undoing:
-            self._advance(self._local_batch)
-        elif self._level is not None:
-            self.position, buffers, self.optimizer_step.accumulation = self._level
-            self._buffers.unpack(buffers)
-            for model in self.parts.models:
-                model.zero_grad()
-            self.is_at_epoch_end = False
-            self._end_batch(is_done=False)
-        self._level = None
+    def record_metrics(self, metrics: dict[str, Any], num_samples: int) -> None:
+        """Send the batch's metrics with the next collective, so that they outlive this rank."""
+        if self.has_batch and self.num_samples:
+            self.context.step_log.record(self.global_step, num_samples, metrics)
 
-    def end_epoch(self, step_schedulers: bool = False) -> None:
-        self.position, self.is_at_epoch_end = self.position.next_epoch(), False
-        if step_schedulers:
-            self.schedule.step()
+    def show_loss(self, loss: Any) -> None:
+        self._step.shown_loss = loss
+
+    def end_epoch_if_done(self, step_schedulers: bool) -> None:
+        if self._is_at_epoch_end:
+            self.position, self._is_at_epoch_end = self.position.next_epoch(), False
+            if step_schedulers:
+                self.schedulers.step()
+
+    # Between calls.
+
+    @property
+    def num_uncommitted_updates(self) -> int:
+        return self._step.num_updates
+
+    def seek(self, seed: int, position: Position) -> None:
+        self.seed, self.position = seed, position
+        self._is_at_epoch_end, self._open_batches = False, None
+
+    def connect(self, extras: Extras) -> None:
+        """Start syncing with the other ranks. Collective."""
+        self._buffers = Buffers([*self.components.models, extras.loss])
+        self.strategy = self.strategy.connect(self.components.models, extras.parameters)
+
+    def reconnect(self, extras: Extras) -> None:
+        """Connect after a failure, which may have kept a commit from broadcasting the buffers."""
+        self.strategy = create_strategy(self.context)
+        self.connect(extras)
+        self._step = StepState(self.num_samples)
+        self._broadcast_buffers(source=self.strategy.replica_ranks[0])
+
+    def disconnect(self) -> None:
+        self.strategy.disconnect()
+        self._open_batches = None
+
+    def close(self) -> None:
+        """Also break the reference cycles, so that the model's memory is freed at once."""
+        self.disconnect()
+        self.schedulers.close()
+        self.optimizer_step.close()
+        for hook in self._hooks:
+            hook.remove()
+
+    def _seed(self, *path: int | str) -> None:
+        seed_globals(derive(self.seed, *path, self.context.comm.rank), self.context.device)
 
     def _current_lr(self) -> float | None:
-        lr = self.parts.optimizers[0].param_groups[0].get("lr")
+        lr = self.components.optimizers[0].param_groups[0].get("lr")
         return None if lr is None else float(lr)
 
-    def _share_buffers(self, source: int) -> None:
+    def _is_fully_updated(self) -> bool:
+        return (self._step.updated | self._step.skipped).issuperset(self.components.optimizers)
+
+    def _broadcast_buffers(self, source: int) -> None:
         packed = self._buffers.pack()
-        self.optimizer_step.sync.share(packed, source)
+        self.strategy.broadcast_buffers(packed, source)
         if self.context.comm.rank != source:
             self._buffers.unpack(packed)
 
-    def _advance(self, local_batch: LocalBatch) -> None:
-        self.position = self.position.after(local_batch)
-        self.is_at_epoch_end = local_batch.is_last
-        self.num_skipped_steps += bool(self.optimizer_step.skipped)
-        self._end_batch(is_done=True)
-        if not self.optimizer_step.accumulation.num_batches:
-            self._level = None
+    def _before_update(self, *_: Any) -> None:
+        self.optimizer_step.check_direct_step(self._step)
 
-    def _end_batch(self, is_done: bool) -> None:
-        self._local_batch = None
-        self.optimizer_step.end_batch(is_done)
-        is_dummy_batch.set(False)
+    def _after_update(self, optimizer: Optimizer, *_: Any) -> None:
+        self._step.updated.add(optimizer)
+        self._step.num_updates += 1

@@ -9,24 +9,10 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from distrain.config import Config
-from distrain.context import WorkerContext
 from distrain.distributed.rng import globals_preserved
 from distrain.engine.creators import Creators
 from distrain.fast_paths import hooks
 from distrain.settings import Settings
-
-
-def place(model: nn.Module, context: WorkerContext) -> None:
-    has_several_gpus = (context.settings.num_gpus_per_worker or 0) > 1
-    if not (has_several_gpus and any(parameter.is_cuda for parameter in model.parameters())):
-        model.to(context.device)
-
-
-def take_from_rank_0(model: nn.Module, context: WorkerContext) -> None:
-    """The seed does not reach a creator that has a generator of its own."""
-    for tensor in (*model.parameters(), *model.buffers()):
-        if not nn.parameter.is_lazy(tensor) and not tensor.is_sparse:
-            context.comm.broadcast(tensor, source=0)
 
 
 def rebuilt(settings: Settings, config: Config, weights: list[Any]) -> list[nn.Module]:
@@ -37,12 +23,12 @@ def rebuilt(settings: Settings, config: Config, weights: list[Any]) -> list[nn.M
     return models
 
 
-def hook_mark() -> int:
+def next_hook_id() -> int:
     """Every hook that is registered from now on has at least this number."""
     return RemovableHandle.next_id
 
 
-def bare_copies(models: list[nn.Module], mark: int) -> list[nn.Module]:
+def bare_copies(models: list[nn.Module], first_dropped_id: int) -> list[nn.Module]:
     """Copies without the hooks since ``mark``, which would drag the operator along."""
     memo: dict[int, Any] = {}
     hook_tables = []
@@ -55,6 +41,6 @@ def bare_copies(models: list[nn.Module], mark: int) -> list[nn.Module]:
     memo |= {id(table): OrderedDict() for table in hook_tables}
     copies = copy.deepcopy(models, memo)
     for table in hook_tables:
-        earlier = {number: hook for number, hook in table.items() if number < mark}
+        earlier = {number: hook for number, hook in table.items() if number < first_dropped_id}
         memo[id(table)].update(copy.deepcopy(earlier, memo))
     return copies

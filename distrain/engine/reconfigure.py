@@ -26,7 +26,7 @@ from distrain.config import (
 from distrain.data.reader import Position
 from distrain.distributed.rng import seed_globals
 from distrain.engine.creators import Creators
-from distrain.engine.schedulers import History, replay, stretched
+from distrain.engine.schedulers import SchedulerHistory, replay, rescale_history
 from distrain.engine.session import TrainingSession
 from distrain.engine.state import State, origin_of, scheduler_state
 from distrain.errors import ArgumentError
@@ -38,9 +38,9 @@ _SWITCHES = ("momentum", "amsgrad", "centered")
 class _Throwaway:
     """The settings of a run that began with ``config`` and took the steps in ``history``."""
 
-    def __init__(self, run: TrainingSession, config: Config, history: History) -> None:
-        creators = Creators(run.context.settings, config)
-        seed_globals(run.loop.seed, run.context.device)
+    def __init__(self, session: TrainingSession, config: Config, history: SchedulerHistory) -> None:
+        creators = Creators(session.context.settings, config)
+        seed_globals(session.loop.seed, session.context.device)
         models = creators.models()
         optimizers = creators.optimizers(models)
         schedulers = creators.schedulers(optimizers)
@@ -50,28 +50,28 @@ class _Throwaway:
         self.schedulers = [scheduler_state(scheduler) for scheduler in schedulers]
 
 
-def carry_over(state: State, run: TrainingSession, known: Config, changed: set[Key]) -> State:
+def carry_over(state: State, session: TrainingSession, known: Config, changed: set[Key]) -> State:
     """``state`` as it would be under the config of ``run``, which is newly built.
 
     ``known`` supplies the old config's values that a state cannot hold, such as functions.
     ``changed`` lists keys that are known to differ, beyond those that the state shows.
     """
-    origin, new_origin = state["origin"], origin_of(run)
+    origin, new_origin = state["origin"], origin_of(session)
     for name in ("config", "written"):
         changed = changed | changed_keys(origin[name], new_origin[name])
-    with _refusing(run, changed, "model"):
-        _check_models(state, run)
-    with _refusing(run, changed, "optimizer"):
-        _check_optimizers(state, run)
-    history = _history(state, run, changed)
-    with _refusing(run, changed, "optimizer", "scheduler"):
-        new = _Throwaway(run, merge(run.config, run.loaders.written), history)
+    with _refusing(session, changed, "model"):
+        _check_models(state, session)
+    with _refusing(session, changed, "optimizer"):
+        _check_optimizers(state, session)
+    history = _history(state, session, changed)
+    with _refusing(session, changed, "optimizer", "scheduler"):
+        new = _Throwaway(session, merge(session.config, session.loaders.written), history)
     try:
         old_config = from_storable(merge(origin["config"], origin["written"]), known)
     except LookupError:  # so every setting is taken from the new config
         old = None
     else:
-        old = _Throwaway(run, old_config, state["scheduler_history"])
+        old = _Throwaway(session, old_config, state["scheduler_history"])
     old_schedulers = (
         old.schedulers if old and origin["schedulers"] == new_origin["schedulers"] else None
     )
@@ -105,7 +105,7 @@ def three_way(saved: Any, old: Any, new: Any) -> Any:
     return new
 
 
-def _check_models(state: State, run: TrainingSession) -> None:
+def _check_models(state: State, session: TrainingSession) -> None:
     def shapes(weights: dict[str, Any]) -> dict[str, Any]:
         return {
             name: value.shape
@@ -113,7 +113,7 @@ def _check_models(state: State, run: TrainingSession) -> None:
             if isinstance(value, torch.Tensor) and not torch.nn.parameter.is_lazy(value)
         }
 
-    models = run.loop.parts.models
+    models = session.components.models
     if len(models) != len(state["models"]):
         raise ValueError("there would be another number of models")
     for model, saved in zip(models, state["models"], strict=True):
@@ -122,34 +122,34 @@ def _check_models(state: State, run: TrainingSession) -> None:
             raise ValueError("the trained weights would no longer fit the model")
 
 
-def _check_optimizers(state: State, run: TrainingSession) -> None:
-    old, new = state["origin"]["optimizers"], origin_of(run)["optimizers"]
+def _check_optimizers(state: State, session: TrainingSession) -> None:
+    old, new = state["origin"]["optimizers"], origin_of(session)["optimizers"]
     if old != new:
         raise ValueError(f"what {', '.join(old)} has learned is of no use to {', '.join(new)}")
-    for optimizer, saved in zip(run.loop.parts.optimizers, state["optimizers"], strict=True):
+    for optimizer, saved in zip(session.components.optimizers, state["optimizers"], strict=True):
         sizes = [len(group["params"]) for group in optimizer.param_groups]
         if sizes != [len(group["params"]) for group in saved["param_groups"]]:
             raise ValueError("the optimizer would hold other parameters")
 
 
-def _history(state: State, run: TrainingSession, changed: set[Key]) -> History:
+def _history(state: State, session: TrainingSession, changed: set[Key]) -> SchedulerHistory:
     """The scheduler steps that a run with the new batch size would have taken by now.
 
     A schedule that does not depend on the batch size counts steps, and keeps its count.
     """
-    saved, reader = state["position"], run.training.reader
-    history: History = state["scheduler_history"]
-    data_keys = run.loaders.tracker.reads | {(name,) for name in run.loaders.written}
-    depends = overlapping(overlapping(changed, data_keys), run.trackers["scheduler"].reads)
+    saved, reader = state["position"], session.training.reader
+    history: SchedulerHistory = state["scheduler_history"]
+    data_keys = session.loaders.tracker.reads | {(name,) for name in session.loaders.written}
+    depends = overlapping(overlapping(changed, data_keys), session.trackers["scheduler"].reads)
     old_size, new_size = saved["global_batch_size"], reader.global_batch_size
-    if not depends or run.loop.schedule.frequency == "epoch" or not (old_size and new_size):
+    if not depends or session.loop.schedulers.frequency == "epoch" or not (old_size and new_size):
         return history
     old_length, new_length = saved["batches_per_epoch"], reader.num_batches_left(Position())
     if not (old_length and new_length):
-        return stretched(history, Fraction(old_size, new_size))
+        return rescale_history(history, Fraction(old_size, new_size))
     old_steps = state["epoch"] * old_length + saved["batch"]
     new_steps = state["epoch"] * new_length + saved["sample"] // new_size
-    return stretched(history, Fraction(new_steps, old_steps or 1))
+    return rescale_history(history, Fraction(new_steps, old_steps or 1))
 
 
 def _with_new_constants(saved: Any, old: dict[str, Any], new: dict[str, Any]) -> Any:
@@ -188,10 +188,10 @@ def _blank_state(optimizer: Optimizer) -> dict[Any, Any]:
 
 
 @contextmanager
-def _refusing(run: TrainingSession, changed: set[Key], *roles: str) -> Iterator[None]:
+def _refusing(session: TrainingSession, changed: set[Key], *roles: str) -> Iterator[None]:
     try:
         yield
     except (ValueError, IndexError, TypeError) as error:
-        reads = set().union(*(run.trackers[role].reads for role in roles))
+        reads = set().union(*(session.trackers[role].reads for role in roles))
         keys = name_keys(overlapping(changed, reads) or changed)
         raise ArgumentError(f"Cannot change {keys} in a live run: {error}.") from error

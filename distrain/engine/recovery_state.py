@@ -4,17 +4,19 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from distrain.config import Config
-from distrain.data.loaders import Agreement
+from distrain.engine.loaders import LoaderInfo
 from distrain.metrics.reduction import Result
 from distrain.metrics.step_log import Records
 
-Mark = tuple[int, int, int]  # step, epoch, updates in an unfinished batch: the greatest leads
+RankProgress = tuple[
+    int, int, int
+]  # step, epoch, updates in an unfinished batch: the greatest leads
 
 
 class WorkerStatus(NamedTuple):
     """Where one worker stands after a failure, and what it knows of the failed call."""
 
-    mark: Mark
+    mark: RankProgress
     records: Records
     facts: Result
 
@@ -23,5 +25,5 @@ class WorkerStatus(NamedTuple):
 class RecoveryState:
     config: Config
     state: dict[str, Any]
-    agreement: Agreement
-    mark: Mark | None  # None if the state is an earlier one, as the last step was torn
+    agreement: LoaderInfo
+    mark: RankProgress | None  # None if the state is an earlier one, as the last step was torn

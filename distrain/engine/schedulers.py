@@ -11,10 +11,10 @@ from distrain.metrics.meters import to_plain
 
 # A round is a list of calls [scheduler's index, args, kwargs], in which the indices rise.
 # A history is a list of [round, repeats], so that a million plain steps take one entry.
-History = list[list[Any]]
+SchedulerHistory = list[list[Any]]
 
 
-class Schedule:
+class SchedulerStepper:
     def __init__(self, schedulers: Sequence[Any], frequency: str | None) -> None:
         self._schedulers = schedulers
         self._automatic = [scheduler for scheduler in schedulers if not _needs_metric(scheduler)]
@@ -30,7 +30,7 @@ class Schedule:
             s for s in schedulers if self.frequency == "manual" or s not in self._automatic
         ]
         self.is_frequency_guessed = frequency is None and bool(self._automatic)
-        self.history: History = []
+        self.history: SchedulerHistory = []
         for index, scheduler in enumerate(schedulers):
             # On the instance, so that an operator's own calls are recorded too.
             scheduler.step = self._recording(index, scheduler.step)
@@ -59,6 +59,9 @@ class Schedule:
         for scheduler in self._manual:
             scheduler.step(*([] if scheduler in self._automatic else [metric]))
 
+    def load_history(self, history: SchedulerHistory) -> None:
+        self.history = history
+
     def close(self) -> None:
         for scheduler in self._schedulers:
             del scheduler.step, scheduler.state_dict
@@ -72,7 +75,7 @@ class Schedule:
         return recorded_step
 
 
-def replay(history: History, schedulers: Sequence[Any]) -> None:
+def replay(history: SchedulerHistory, schedulers: Sequence[Any]) -> None:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch warns that the optimizer has not stepped
         for calls, repeats in history:
@@ -81,9 +84,9 @@ def replay(history: History, schedulers: Sequence[Any]) -> None:
                     schedulers[index].step(*args, **kwargs)
 
 
-def stretched(history: History, factor: Fraction) -> History:
+def rescale_history(history: SchedulerHistory, factor: Fraction) -> SchedulerHistory:
     """The history of a run that took ``factor`` times as many plain steps to get as far."""
-    result: History = []
+    result: SchedulerHistory = []
     owed = Fraction(0)
     for calls, repeats in history:
         if not any(args or kwargs for _, args, kwargs in calls):
@@ -93,7 +96,7 @@ def stretched(history: History, factor: Fraction) -> History:
     return result
 
 
-def _append(history: History, call: list[Any]) -> None:
+def _append(history: SchedulerHistory, call: list[Any]) -> None:
     # The newest round stays open, with one repeat, until a call shows that it has ended.
     if history and history[-1][1] == 1 and history[-1][0][-1][0] < call[0]:
         history[-1][0] = [*history[-1][0], call]

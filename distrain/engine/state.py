@@ -20,86 +20,85 @@ from distrain.engine.session import TrainingSession
 from distrain.errors import CheckpointError
 
 
-def origin_of(run: TrainingSession) -> dict[str, Any]:
+def origin_of(session: TrainingSession) -> dict[str, Any]:
     """What a run's optimizer and scheduler settings were made from."""
-    parts = run.loop.parts
+    components = session.components
     return {
-        "config": to_storable(run.config),
-        "written": to_storable(run.loaders.written),
-        "optimizers": _class_names(parts.optimizers),
-        "schedulers": _class_names(parts.schedulers),
+        "config": to_storable(session.config),
+        "written": to_storable(session.loaders.written),
+        "optimizers": _class_names(components.optimizers),
+        "schedulers": _class_names(components.schedulers),
     }
 
 
-def capture(run: TrainingSession, origin: dict[str, Any]) -> State:
+def capture(session: TrainingSession, origin: dict[str, Any]) -> State:
     """The state as a view: its tensors on the CPU are the live ones. ``snapshot`` copies it."""
-    loop, parts = run.loop, run.loop.parts
+    loop, components = session.loop, session.components
     position = asdict(loop.position) | {
-        "global_batch_size": run.training.reader.global_batch_size,
-        "batches_per_epoch": run.training.reader.num_batches_left(Position()),
+        "global_batch_size": session.training.reader.global_batch_size,
+        "batches_per_epoch": session.training.reader.num_batches_left(Position()),
     }
     state = {
         "format_version": FORMAT_VERSION,
         "epoch": position.pop("epoch"),
-        "models": [model.state_dict() for model in parts.models],
-        "optimizers": [optimizer.state_dict() for optimizer in parts.optimizers],
-        "schedulers": [scheduler_state(scheduler) for scheduler in parts.schedulers],
-        "extras": run.extras.state_dict(),
-        "operator": run.operator.state_dict(),
+        "models": [loop.strategy.model_state(model) for model in components.models],
+        "optimizers": list(map(loop.strategy.optimizer_state, components.optimizers)),
+        "schedulers": [scheduler_state(scheduler) for scheduler in components.schedulers],
+        "extras": session.extras.state_dict(),
+        "operator": session.operator.state_dict(),
         "operators": None,
         "amp": loop.optimizer_step.precision.state_dict(),
         "seed": loop.seed,
         "position": position,
-        "accumulation": accumulation_of(run),
-        "scheduler_history": loop.schedule.history,
+        "accumulation": accumulation_of(session),
+        "scheduler_history": loop.schedulers.history,
         "origin": origin,
-        "keys_read": sorted((to_storable(key) for key in run.keys_read), key=repr),
+        "keys_read": sorted((to_storable(key) for key in session.keys_read), key=repr),
     }
     captured: State = snapshot(state, copy_cpu_tensors=False)
     return captured
 
 
-def restore(run: TrainingSession, state: State) -> None:
+def restore(session: TrainingSession, state: State) -> None:
     """Load ``state``, which stays untouched. A failure may leave the run half loaded."""
-    loop, parts = run.loop, run.loop.parts
+    loop, components = session.loop, session.components
     for name in ("models", "optimizers", "schedulers"):
-        if len(state[name]) != len(getattr(parts, name)):
+        if len(state[name]) != len(getattr(components, name)):
             raise CheckpointError(
                 f"It holds {len(state[name])} {name}, and this trainer has "
-                f"{len(getattr(parts, name))}."
+                f"{len(getattr(components, name))}."
             )
     for name in ("optimizers", "schedulers"):  # torch takes any kind's state, and errs later
-        found, kinds = state["origin"].get(name), _class_names(getattr(parts, name))
+        found, kinds = state["origin"].get(name), _class_names(getattr(components, name))
         if found != kinds:
             raise CheckpointError(f"Its {name} are {found}, and this trainer's are {kinds}.")
-    for model, saved in zip(parts.models, state["models"], strict=True):
+    for model, saved in zip(components.models, state["models"], strict=True):
         with _fitting("model"):
-            model.load_state_dict(saved)
+            loop.strategy.load_model_state(model, saved)
     with _fitting("loss or added parameter"):
-        run.extras.load_state_dict(state["extras"])
+        session.extras.load_state_dict(state["extras"])
     # Copies, since these keep the tensors and lists that they are given.
-    for optimizer, saved in zip(parts.optimizers, snapshot(state["optimizers"]), strict=True):
+    for optimizer, saved in zip(components.optimizers, snapshot(state["optimizers"]), strict=True):
         with _fitting("optimizer"):
-            optimizer.load_state_dict(saved)
-    for scheduler, saved in zip(parts.schedulers, snapshot(state["schedulers"]), strict=True):
+            loop.strategy.load_optimizer_state(optimizer, saved)
+    for scheduler, saved in zip(components.schedulers, snapshot(state["schedulers"]), strict=True):
         with _fitting("scheduler"):
             _load_scheduler(scheduler, saved)
     with _fitting("loss scale, position or accumulation"):
         loop.optimizer_step.precision.load_state_dict(state["amp"])
-        run.move_to(state["seed"], _position_in(run, state))
-        loop.optimizer_step.accumulation = Accumulation.from_state(
-            state["accumulation"], *_holder(run)
-        )
-    loop.schedule.history = snapshot(state["scheduler_history"])
-    run.keys_read_earlier |= set(map(tuple, state["keys_read"]))
-    operators, comm = state.get("operators") or (), run.context.comm
+        loop.seek(state["seed"], _position_in(session, state))
+        accumulation = Accumulation.from_state(state["accumulation"], *_holder(session))
+        loop.optimizer_step.set_accumulation(accumulation)
+    loop.schedulers.load_history(snapshot(state["scheduler_history"]))
+    session.add_keys_read(set(map(tuple, state["keys_read"])))
+    operators, comm = state.get("operators") or (), session.context.comm
     own = operators[comm.rank] if len(operators) == comm.size else None
     if (own := state["operator"] if own is None else own) is not None:
-        run.operator.load_state_dict(snapshot(own))
+        session.operator.load_state_dict(snapshot(own))
 
 
-def accumulation_of(run: TrainingSession) -> dict[str, Any] | None:
-    return run.loop.optimizer_step.accumulation.state_dict(*_holder(run))
+def accumulation_of(session: TrainingSession) -> dict[str, Any] | None:
+    return session.loop.optimizer_step.accumulation.state_dict(*_holder(session))
 
 
 def scheduler_state(scheduler: Any) -> dict[str, Any]:
@@ -147,15 +146,18 @@ def _class_names(items: list[Any]) -> list[str]:
     return [type(item).__name__ for item in items]
 
 
-def _holder(run: TrainingSession) -> tuple[list[torch.Tensor], int, int]:
-    parameters = [*nn.ModuleList(run.loop.parts.models).parameters(), *run.extras.parameters]
-    return parameters, run.context.comm.rank, run.context.comm.size
+def _holder(session: TrainingSession) -> tuple[list[torch.Tensor], int, int]:
+    parameters = [
+        *nn.ModuleList(session.components.models).parameters(),
+        *session.extras.parameters,
+    ]
+    return parameters, session.context.comm.rank, session.context.comm.size
 
 
-def _position_in(run: TrainingSession, state: State) -> Position:
+def _position_in(session: TrainingSession, state: State) -> Position:
     saved = state["position"]
     position = Position(state["epoch"], saved["batch"], saved["sample"], saved["global_step"])
-    size = run.training.reader.global_batch_size
+    size = session.training.reader.global_batch_size
     if size is None or size == saved["global_batch_size"]:
         return position
     return replace(position, batch=position.sample // size)

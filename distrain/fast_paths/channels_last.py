@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from distrain.context import WorkerContext
 from distrain.fast_paths import hooks
 
 _ACTIVATIONS = (nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid)
@@ -21,10 +22,15 @@ _BLIND_TO_LAYOUT = {nn.Conv2d, nn.BatchNorm2d, *_ACTIVATIONS, *_POOLS}
 
 
 class ChannelsLast:
-    def __init__(self, models: list[nn.Module]) -> None:
+    """Owns the list of ``nn.Sequential`` modules that gain from it, in eager fp32 on the CPU."""
+
+    def __init__(self, models: list[nn.Module], context: WorkerContext) -> None:
+        settings = context.settings
+        is_eager_cpu = context.device.type == "cpu" and not settings.compile
+        is_enabled = settings.fast_paths and is_eager_cpu and settings.precision_name == "fp32"
         self._sequences = [
             module
-            for module in nn.ModuleList(models).modules()
+            for module in nn.ModuleList(models if is_enabled else []).modules()
             if isinstance(module, nn.Sequential)
             and type(module).forward is nn.Sequential.forward
             and _gains(module)

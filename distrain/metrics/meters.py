@@ -43,7 +43,7 @@ class Deferred(NamedTuple):
         return Ratio.of(self.value.item(), to_plain(self.denominator))
 
 
-def settled(value: Any) -> Any:
+def resolve(value: Any) -> Any:
     return value.read() if isinstance(value, Deferred) else value
 
 
@@ -160,7 +160,7 @@ def _as_metric(value: Any, n: int, count: Any) -> Any:
     if isinstance(value, torch.Tensor) and value.is_cuda and value.numel() == 1:
         return Deferred(value.detach().clone(), n if count is None else to_plain(count))
     if count is not None:
-        return Ratio.of(to_plain(settled(value)), to_plain(count))
+        return Ratio.of(to_plain(resolve(value)), to_plain(count))
     return value if isinstance(value, Ratio | Deferred) else to_plain(value)
 
 

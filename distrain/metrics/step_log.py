@@ -7,7 +7,7 @@ import pickle
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from distrain.metrics.meters import AverageMeterCollection, Deferred, settled
+from distrain.metrics.meters import AverageMeterCollection, Deferred, resolve
 from distrain.metrics.reduction import Result
 
 Record = tuple[int, dict[str, Any]]  # a share's samples and metrics
@@ -25,18 +25,21 @@ class StepMetricsLog:
         self._received: list[Sequence[bytes]] = []  # unpickled only after a failure
         self.wants_stop = self.must_stop = self._is_held_back = False
 
-    def post(self, step: int, num_samples: int, metrics: Mapping[str, Any]) -> None:
+    def record(self, step: int, num_samples: int, metrics: Mapping[str, Any]) -> None:
         if self._is_shared:
             _, earlier = self._unsent.get(step, (0, {}))
             self._unsent[step] = (num_samples, {**earlier, **metrics})
 
-    def outgoing(self, may_wait: bool) -> bytes:
+    def request_stop(self) -> None:
+        self.wants_stop = True
+
+    def serialize_unsent(self, may_block: bool) -> bytes:
         """The note to send. Metrics on a GPU are held back until its work is waited for anyway."""
         values = (value for _, metrics in self._unsent.values() for value in metrics.values())
-        self._is_held_back = not may_wait and any(
+        self._is_held_back = not may_block and any(
             isinstance(value, Deferred) and value.value.is_cuda for value in values
         )
-        return pickle.dumps({} if self._is_held_back else self._settled())
+        return pickle.dumps({} if self._is_held_back else self._resolved())
 
     def receive(self, notes: Sequence[bytes], one_wants_stop: bool) -> None:
         self.must_stop |= one_wants_stop
@@ -51,11 +54,11 @@ class StepMetricsLog:
             for notes in self._received
             for sender, note in enumerate(notes)
         ]
-        return merged([*found, {(step, rank): record for step, record in self._settled().items()}])
+        return merged([*found, {(step, rank): record for step, record in self._resolved().items()}])
 
-    def _settled(self) -> dict[int, Record]:
+    def _resolved(self) -> dict[int, Record]:
         return {
-            step: (num_samples, {name: settled(value) for name, value in metrics.items()})
+            step: (num_samples, {name: resolve(value) for name, value in metrics.items()})
             for step, (num_samples, metrics) in self._unsent.items()
         }
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from distrain.distributed.communicator import Communicator
-from distrain.engine.losses import LossOutput
 from distrain.errors import ArgumentError
+from distrain.metrics.losses import LossOutput
 
 
 def update(metrics: Mapping[str, Any], scored: LossOutput, criterion: Any) -> None:

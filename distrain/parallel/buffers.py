@@ -9,16 +9,16 @@ from torch import nn
 
 class Buffers:
     def __init__(self, models: Sequence[nn.Module]) -> None:
-        # A module may assign a new tensor to a buffer, so remember places and not tensors.
-        places: dict[object, list[tuple[nn.Module, str]]] = defaultdict(list)
+        # A module may assign a new tensor to a buffer, so remember slots and not tensors.
+        slots: dict[object, list[tuple[nn.Module, str]]] = defaultdict(list)
         for model in models:
             saved = model.state_dict(keep_vars=True)
             for name, buffer in model.named_buffers():
                 if name in saved and not nn.parameter.is_lazy(buffer) and not buffer.is_sparse:
                     owner, _, attribute = name.rpartition(".")
                     place = (model.get_submodule(owner), attribute)
-                    places[buffer.dtype, buffer.device].append(place)
-        self._groups = list(places.values())
+                    slots[buffer.dtype, buffer.device].append(place)
+        self._groups = list(slots.values())
 
     def pack(self) -> list[torch.Tensor]:
         return [

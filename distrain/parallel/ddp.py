@@ -1,108 +1,110 @@
-"""Gradient sync by torch's DistributedDataParallel, over gloo or NCCL."""
+"""Data parallelism with torch's DistributedDataParallel, over gloo or NCCL."""
 
 import inspect
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from distrain.context import WorkerContext
 from distrain.errors import ArgumentError
-from distrain.parallel.base import HookedSync, scale_
+from distrain.parallel.data_parallel import DataParallelStrategy, Phase, parameters_to_sync, scale_
 
 
 class _LossCarrier(nn.Module):
-    """Owns the models and passes the loss through, so that DDP wraps it in place of them.
+    """Holds the models and returns its input, so that DDP can wrap it instead of them.
 
-    DDP needs only to see the loss before backward. The models stay bare, and may be called
+    DDP only needs to see the loss before backward. The models stay unwrapped, and may be called
     any number of times and in any way.
     """
 
     def __init__(self, models: nn.Module, device: torch.device, finds_unused: bool) -> None:
         super().__init__()
         self.models = models
-        if finds_unused:  # or DDP advises every user to turn the search off
+        if finds_unused:  # otherwise DDP warns that find_unused_parameters is not needed
             self.never_used = nn.Parameter(torch.zeros(1, device=device))
 
     def forward(self, loss: Tensor) -> Tensor:
         return loss
 
 
-class DdpSync(HookedSync):
-    """``backward`` overlaps with the reduction. A plain ``loss.backward()`` is reduced after."""
+class DDPStrategy(DataParallelStrategy):
+    """Owns a DDP wrapper, which overlaps the all-reduce with ``backward``.
+
+    A plain ``loss.backward()`` bypasses the wrapper, and is reduced when it has finished.
+    """
 
     name = "ddp"
+    _ddp: DistributedDataParallel | None = None
+    _must_check_graph = False
 
-    def __init__(
-        self, context: WorkerContext, models: nn.Module, parameters: Sequence[Tensor]
-    ) -> None:
-        # The search for unused parameters also stops DDP from rebuilding its buckets after the
-        # first step, which would change the rounding of a resumed run.
+    def connect(self, models: Sequence[nn.Module], extra: Sequence[Tensor]) -> Self:
+        context, parameters = self._context, parameters_to_sync(models, extra)
+        # find_unused_parameters also stops DDP from rebuilding its buckets after the first step,
+        # which would change the rounding of a resumed run.
         options: dict[str, Any] = {
             "find_unused_parameters": True,
             "init_sync": False,
             **_without_buffer_sync(),
         }
         options["process_group"] = context.comm.group
-        # An operator of the user's own may keep a gradient beyond its step.
+        # A custom operator may keep a gradient beyond its step.
         if context.settings.fast_paths and context.settings.training_operator_cls is None:
             options["gradient_as_bucket_view"] = True
         options |= context.settings.ddp_args or {}
-        self.has_lent = bool(options.get("gradient_as_bucket_view"))
+        self.has_used_gradient_views = bool(options.get("gradient_as_bucket_view"))
         finds_unused = options["find_unused_parameters"] and not options.get("static_graph")
-        carrier = _LossCarrier(models, parameters[0].device, bool(finds_unused))
+        carrier = _LossCarrier(nn.ModuleList(models), parameters[0].device, bool(finds_unused))
         try:
             inspect.signature(DistributedDataParallel).bind(carrier, **options)
         except TypeError as error:
             raise ArgumentError(f"ddp_args do not fit DistributedDataParallel: {error}.") from None
-        self._weight = [1.0]  # a cell, since DDP's C++ half would never let go of `self`
+        self._weight = [1.0]  # a list, since DDP's C++ reducer would never release `self`
         ddp = DistributedDataParallel(carrier, **options)
         ddp.register_comm_hook((self._weight, context.comm.group), _weighted_sum)
-        knows_all = len(parameters) == len(list(models.parameters()))
-        self._ddp = ddp if knows_all else None
+        self._ddp = None if extra else ddp  # it knows only the models' parameters
         self._trainable = [parameter.requires_grad for parameter in parameters]
         self._must_check_graph = bool(finds_unused)
-        super().__init__(context, parameters)
+        self._register_hooks(parameters)
+        return self
 
-    def close(self) -> None:
-        super().close()
-        self._ddp = None
+    def disconnect(self) -> None:
+        super().disconnect()
+        self._ddp, self._must_check_graph = None, False
 
     def _backward(self, loss: Tensor) -> None:
-        if self._trainable != [parameter.requires_grad for parameter in self._parameters]:
+        if self._ddp and self._trainable != [p.requires_grad for p in self._parameters]:
             self._ddp = None  # it knows only the parameters that were trainable at its start
         if self._must_check_graph and not self._is_paused:
             self._must_check_graph = False
             if any(self._context.comm.gather(_recomputes_reentrantly(loss))):
-                self._ddp = None  # it would take the parameters of those blocks for unused
+                self._ddp = None  # it would mark the recomputed blocks' parameters as unused
         if self._ddp is None or self._is_paused:
             super()._backward(loss)
             return
-        weights, _ = self._meet(b"d")
+        weights, _ = self._all_gather_status(Phase.DDP_BACKWARD)
         self._weight[0] = weights[self._context.comm.rank]
-        with self.paused():
+        with self.no_sync():
             self._ddp(loss).backward()
-        self._confirm()
+        self._wait_for_nccl()
 
-    def _reduce(self, used: bytes, weights: list[float], is_offered: bool) -> None:
-        # DDP has seen a backward pass that was not its own, and its record of used parameters
-        # is now wrong for good.
+    def _reduce(self, used: bytes, weights: list[float], is_staged: bool, may_alias: bool) -> None:
+        # After a backward pass that bypassed it, DDP's map of used parameters stays wrong.
         self._ddp = None
-        super()._reduce(used, weights, is_offered)
-        self._confirm()
+        super()._reduce(used, weights, is_staged, may_alias)
+        self._wait_for_nccl()
 
-    def _confirm(self) -> None:
-        """Raise unless all have finished the reductions so far.
+    def _wait_for_nccl(self) -> None:
+        """Raise unless every rank has finished its all-reduces.
 
-        The CPU does not wait for NCCL, and would go on to apply what an aborted one has left.
-        This is a step's one wait for the GPU, so its metrics are read and exchanged here.
+        The host does not wait for NCCL, and would apply the output of an aborted all-reduce.
+        This is the step's only device synchronization, so its metrics are exchanged here too.
         """
         if self._context.device.type == "cuda":
             torch.cuda.synchronize(self._context.device)
-            self._meet(b"c")
+            self._all_gather_status(Phase.AFTER_BACKWARD)
 
 
 def _weighted_sum(state: Any, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
@@ -124,6 +126,6 @@ def _recomputes_reentrantly(loss: Tensor) -> bool:
 
 
 def _without_buffer_sync() -> dict[str, bool]:
-    """Buffers are shared when a step commits. torch 2.13 renamed the keyword."""
+    """The loop broadcasts the buffers itself. torch 2.13 renamed the keyword."""
     is_renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
     return {"forward_sync_buffers" if is_renamed else "broadcast_buffers": False}

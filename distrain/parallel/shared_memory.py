@@ -1,93 +1,101 @@
-"""Gradient sync through shared memory, for CPU workers on one Linux host.
+"""Data parallelism through shared memory, for CPU workers on one Linux host.
 
-The memory holds a row for each worker and one for the result, and each worker owns a slice of all
-rows. It writes the gradients for the others' slices into its row, and then sums its own slice.
+The memory has one row for each rank and one for the result, and each rank owns a slice of the
+columns. A rank stages the other ranks' slices in its row, then sums its own: a reduce-scatter.
 """
 
 import mmap
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from distrain.context import WorkerContext
-from distrain.parallel.base import DENSE, UNUSED, HookedSync
+from distrain.parallel.data_parallel import DENSE, UNUSED, DataParallelStrategy, parameters_to_sync
+from distrain.parallel.ddp import DDPStrategy
 from distrain.parallel.sockets import MAX_MESSAGE_BYTES, PeerSockets
+from distrain.parallel.strategy import ParallelStrategy
 
 _ALIGNMENT = 64  # a cache line
 
 
-class _Place(NamedTuple):
-    """Where a parameter's gradient lies in the memory."""
+class _GradientSlot(NamedTuple):
+    """Views of one parameter's gradient in the shared memory."""
 
-    outbox: list[tuple[slice | None, Tensor]]  # elements that others sum, or all, and their place
-    own: slice | None  # those that this worker sums
-    own_by_row: list[Tensor]  # empty if there are none
+    outgoing: list[tuple[slice | None, Tensor]]  # what other ranks sum (None: all), and its target
+    own: slice | None  # the elements that this rank sums
+    own_by_row: list[Tensor]  # those elements in each row; empty if there are none
     result: Tensor
 
 
-class SharedMemorySync(HookedSync):
-    name = "shared_memory"
+class SharedMemoryStrategy(DataParallelStrategy):
+    """Owns the shared memory, and the sockets that serve as its barrier."""
 
-    def __init__(
-        self,
-        context: WorkerContext,
-        parameters: Sequence[Tensor],
-        links: PeerSockets,
-        memory: mmap.mmap,
-    ) -> None:
-        super().__init__(context, parameters)
-        self._links = links
-        rank, size = context.comm.rank, context.comm.size
+    name = "shared_memory"
+    _sockets: PeerSockets
+    _views_allowed = False
+
+    def connect(self, models: Sequence[nn.Module], extra: Sequence[Tensor]) -> ParallelStrategy:
+        parameters = parameters_to_sync(models, extra)
+        if (memory := self._try_map(parameters)) is None:
+            return DDPStrategy(self._context).connect(models, extra)
+        rank, size = self._context.comm.rank, self._context.comm.size
         rows = torch.frombuffer(memory, dtype=torch.uint8).view(size + 1, -1)
         low, high = (
             rows.shape[1] * edge // size // _ALIGNMENT * _ALIGNMENT for edge in (rank, rank + 1)
         )
-        self._places = {
-            index: _place(parameters[index], rows[:, offset:], rank, low - offset, high - offset)
+        self._slots = {
+            index: _make_slot(
+                parameters[index], rows[:, offset:], rank, low - offset, high - offset
+            )
             for index, offset in _lay_out(parameters)[0].items()
         }
-        self._lent: list[tuple[Tensor, Tensor]] = []
+        self._register_hooks(parameters)
+        return self
 
-    @classmethod
-    def try_connect(
-        cls, context: WorkerContext, parameters: Sequence[Tensor]
-    ) -> "SharedMemorySync | None":
-        """Return None on every worker if the host cannot provide the links or the memory."""
-        comm = context.comm
-        if sys.platform != "linux" or len(parameters) > MAX_MESSAGE_BYTES // 2:
+    def disconnect(self) -> None:
+        if self.is_syncing:
+            self._sockets.close()
+        self._slots = {}  # the memory is unmapped with its last view
+        super().disconnect()
+
+    @contextmanager
+    def gradient_views(self, is_safe: bool) -> Iterator[None]:
+        self._views_allowed = is_safe
+        self._aliased: list[tuple[Tensor, Tensor]] = []
+        try:
+            yield
+        finally:
+            # An update clears its gradients, but not those of parameters that no optimizer holds.
+            for parameter, view in self._aliased:
+                if parameter.grad is view:
+                    parameter.grad = view.clone()
+            self._views_allowed, self._aliased = False, []
+
+    def _try_map(self, parameters: Sequence[Tensor]) -> mmap.mmap | None:
+        """Connect the sockets and map the memory. If that is impossible, all ranks get None."""
+        comm, timeout_s = self._context.comm, self._context.settings.stall_timeout_s
+        on_cpu = all(parameter.device.type == "cpu" for parameter in parameters)
+        if not on_cpu or sys.platform != "linux" or len(parameters) > MAX_MESSAGE_BYTES // 2:
             return None
-        if (links := PeerSockets.try_connect(comm, context.settings.stall_timeout_s)) is None:
+        if (sockets := PeerSockets.try_connect(comm, timeout_s)) is None:
             return None
         size = _lay_out(parameters)[1] * (comm.size + 1)
         descriptor = _try_allocate(size) if comm.rank == 0 else None
         if not comm.gather(descriptor is not None)[0]:
-            links.close()
+            sockets.close()
             return None
-        descriptor = links.share_descriptor(descriptor)
+        descriptor, self._sockets = sockets.broadcast_descriptor(descriptor), sockets
         try:
-            return cls(context, parameters, links, mmap.mmap(descriptor, size))
+            return mmap.mmap(descriptor, size)
         finally:
             os.close(descriptor)
 
-    def close(self) -> None:
-        super().close()
-        self._links.close()
-        self._places = {}  # the last tensor takes the mapping along
-
-    def take_back(self) -> None:
-        """A step clears its gradients, but not those of parameters that no optimizer holds."""
-        super().take_back()
-        for parameter, lent in self._lent:
-            if parameter.grad is lent:
-                parameter.grad = lent.clone()
-        self._lent = []
-
-    def _exchange(self, message: bytes) -> list[bytes]:
-        return self._links.exchange(message)
+    def _all_gather_bytes(self, message: bytes) -> list[bytes]:
+        return self._sockets.all_gather(message)
 
     def _broadcast(self, tensor: Tensor, source: int) -> None:
         if not 0 < tensor.nbytes <= MAX_MESSAGE_BYTES:
@@ -95,72 +103,72 @@ class SharedMemorySync(HookedSync):
             return
         raw = tensor.view(torch.uint8).numpy().data
         is_source = self._context.comm.rank == source
-        raw[:] = self._links.exchange(bytes(raw) if is_source else b".")[source]
+        raw[:] = self._sockets.all_gather(bytes(raw) if is_source else b".")[source]
 
-    def _offer(self, kinds: bytes) -> None:
-        for index, place in self._places.items():
-            for elements, target in place.outbox if kinds[index] == DENSE else ():
-                target.copy_(_part(self._parameters[index], elements, place))
+    def _stage(self, kinds: bytes) -> None:
+        for index, slot in self._slots.items():
+            for elements, target in slot.outgoing if kinds[index] == DENSE else ():
+                target.copy_(_part(self._parameters[index], elements, slot))
 
-    def _reduce(self, used: bytes, weights: list[float], is_offered: bool) -> None:
-        if not is_offered:
-            self._offer(used)
-            self._links.exchange()
-        places = {index: place for index, place in self._places.items() if used[index] == DENSE}
-        for index, place in places.items():
-            if place.own_by_row:
-                *parts, result = place.own_by_row
-                parts[self._context.comm.rank] = _part(self._parameters[index], place.own, place)
+    def _reduce(self, used: bytes, weights: list[float], is_staged: bool, may_alias: bool) -> None:
+        if not is_staged:
+            self._stage(used)
+            self._sockets.all_gather()  # a barrier
+        slots = {index: slot for index, slot in self._slots.items() if used[index] == DENSE}
+        for index, slot in slots.items():
+            if slot.own_by_row:
+                *parts, result = slot.own_by_row
+                parts[self._context.comm.rank] = _part(self._parameters[index], slot.own, slot)
                 _weighted_sum(parts, weights, self._is_sum, result)
-        self._links.exchange()
+        self._sockets.all_gather()  # a barrier
         others = bytearray(used)  # sparse, or unfrozen since the memory was laid out
-        for index, place in places.items():
+        for index, slot in slots.items():
             others[index] = UNUSED
-            self._receive(self._parameters[index], place.result)
+            self._receive(self._parameters[index], slot.result, may_alias)
         if any(others):
-            super()._reduce(bytes(others), weights, is_offered)
+            super()._reduce(bytes(others), weights, is_staged, may_alias)
 
-    def _receive(self, parameter: Tensor, result: Tensor) -> None:
-        # No worker writes the next result before all have come to the next meeting.
+    def _receive(self, parameter: Tensor, result: Tensor, may_alias: bool) -> None:
         assert parameter.grad is not None
-        if self._is_lending:
-            parameter.grad, self.has_lent = result, True
-            self._lent.append((parameter, result))
+        if may_alias and self._views_allowed:
+            # Safe to alias: no rank overwrites the result before the next barrier.
+            parameter.grad, self.has_used_gradient_views = result, True
+            self._aliased.append((parameter, result))
         else:
             parameter.grad.copy_(result)
 
 
-def _place(parameter: Tensor, rows: Tensor, rank: int, low: int, high: int) -> _Place:
-    """``rows`` begin at the parameter. This worker owns their bytes from ``low`` to ``high``."""
+def _make_slot(parameter: Tensor, rows: Tensor, rank: int, low: int, high: int) -> _GradientSlot:
+    """``rows`` begin at the parameter. This rank owns their bytes from ``low`` to ``high``."""
     size = parameter.numel()
     rows = rows[:, : parameter.nbytes].view(parameter.dtype)
     start, stop = (min(max(edge // parameter.element_size(), 0), size) for edge in (low, high))
     strides = torch.empty_like(parameter, device="meta").stride()
     shaped = [row.as_strided(parameter.shape, strides) for row in rows]
     if start == stop:
-        return _Place([(None, shaped[rank])], None, [], shaped[-1])
+        return _GradientSlot([(None, shaped[rank])], None, [], shaped[-1])
     if stop - start == size:
-        return _Place([], None, shaped, shaped[-1])
+        return _GradientSlot([], None, shaped, shaped[-1])
     others = [part for part in (slice(0, start), slice(stop, size)) if part.start < part.stop]
-    outbox: Any = [(part, rows[rank, part]) for part in others]
-    return _Place(outbox, slice(start, stop), list(rows[:, start:stop]), shaped[-1])
+    outgoing: Any = [(part, rows[rank, part]) for part in others]
+    return _GradientSlot(outgoing, slice(start, stop), list(rows[:, start:stop]), shaped[-1])
 
 
-def _part(parameter: Tensor, elements: slice | None, place: _Place) -> Tensor:
+def _part(parameter: Tensor, elements: slice | None, slot: _GradientSlot) -> Tensor:
     """The gradient, or some of its elements in the order of the result's memory."""
     gradient = parameter.grad
     assert gradient is not None
     if elements is None:
         return gradient
-    if gradient.stride() != place.result.stride():
-        gradient = torch.empty_like(place.result).copy_(gradient)
+    if gradient.stride() != slot.result.stride():
+        gradient = torch.empty_like(slot.result).copy_(gradient)
     start = int(gradient.storage_offset()) + elements.start
     return gradient.as_strided((elements.stop - elements.start,), (1,), start)
 
 
 def _weighted_sum(parts: list[Tensor], weights: list[float], is_sum: bool, out: Tensor) -> None:
-    """Rank order fixes the rounding, so a resumed run repeats the same bits."""
-    # A gradient of weight zero may hold NaN, which a product would keep.
+    """Summing in rank order fixes the rounding, so a resumed run gives the same bits."""
+    # A gradient of weight zero may hold NaN, which multiplying by zero would keep.
     first, *rest = [(part, weight) for part, weight in zip(parts, weights, strict=True) if weight]
     if rest and first[1] + rest[0][1] == 1 and not is_sum:  # a mean of two, in one pass
         torch.lerp(first[0], *rest.pop(0), out=out)
@@ -171,7 +179,7 @@ def _weighted_sum(parts: list[Tensor], weights: list[float], is_sum: bool, out: 
 
 
 def _lay_out(parameters: Sequence[Tensor]) -> tuple[dict[int, int], int]:
-    """Each trainable parameter's offset in a row, with types kept together, and the row's size."""
+    """Each trainable parameter's offset in a row, grouped by dtype, and the row's size."""
     trainable = [index for index, parameter in enumerate(parameters) if parameter.requires_grad]
     offsets, size = {}, 0
     for index in sorted(trainable, key=lambda index: str(parameters[index].dtype)):
@@ -181,11 +189,11 @@ def _lay_out(parameters: Sequence[Tensor]) -> tuple[dict[int, int], int]:
 
 
 def _try_allocate(size: int) -> int | None:
-    """Memory without a name: it needs no room in /dev/shm, and ends with its last user."""
+    """Anonymous memory: it needs no room in /dev/shm, and is freed with its last user."""
     descriptor = None
     try:
         descriptor = os.memfd_create("distrain")
-        os.posix_fallocate(descriptor, 0, size)  # a shortage shows now, not as SIGBUS in a step
+        os.posix_fallocate(descriptor, 0, size)  # fail now, not with SIGBUS during a step
     except (OSError, AttributeError):  # some builds of Python lack memfd_create
         if descriptor is not None:
             os.close(descriptor)

@@ -58,7 +58,7 @@ class PeerSockets:
                     link.close()
         return cls(comm.rank, sockets, timeout_s)
 
-    def exchange(self, message: bytes = b".") -> list[bytes]:
+    def all_gather(self, message: bytes = b".") -> list[bytes]:
         """Every worker's message in rank order. No worker returns before all have called."""
         for link in self._sockets.values():
             with contextlib.suppress(ConnectionError):  # reading will tell who has left
@@ -68,7 +68,7 @@ class PeerSockets:
             messages[rank] = self._receive(rank, link)
         return messages
 
-    def share_descriptor(self, descriptor: int | None) -> int:
+    def broadcast_descriptor(self, descriptor: int | None) -> int:
         """Pass rank 0's open file to the others."""
         if descriptor is None:
             self._wait(0, self._sockets[0])

@@ -33,7 +33,7 @@ class Notes(TrainingOperator):
         return super().train_epoch(iterator, info)
 
     def train_batch(self, batch, batch_info):
-        is_own = self._distrain_loop.num_samples > 0
+        is_own = self._distrain_step.num_samples > 0
         self.seen.append(torch.as_tensor(batch).tolist() if is_own else [])
 
 

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 from distrain import BATCH_SIZE, RunError, TrainingOperator
-from distrain.parallel.base import weigh
+from distrain.parallel.data_parallel import gradient_weights
 from tests.parts import (
     SEED,
     SYNCS,
@@ -293,6 +293,6 @@ def test_without_shared_memory_the_workers_fall_back_to_ddp(make_trainer):
 
 
 def test_weights_follow_the_counts():
-    assert weigh([3, 1, 0], is_sum=False) == [0.75, 0.25, 0]
-    assert weigh([3, 1, 0], is_sum=True) == [1, 1, 0]
-    assert weigh([0, 0], is_sum=False) == [0.5, 0.5]
+    assert gradient_weights([3, 1, 0], is_sum=False) == [0.75, 0.25, 0]
+    assert gradient_weights([3, 1, 0], is_sum=True) == [1, 1, 0]
+    assert gradient_weights([0, 0], is_sum=False) == [0.5, 0.5]

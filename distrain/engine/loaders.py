@@ -6,14 +6,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
 
 from distrain.config import Config, Key, changed_keys, merge, overlapping, same, to_storable
 from distrain.constants import BATCH_SIZE
 from distrain.context import WorkerContext
 from distrain.data import ray_data
-from distrain.data.indexed import index_source
-from distrain.data.order import layers_of
+from distrain.data.loader import DistributedLoader, batch_size_of, is_presplit
 from distrain.data.reader import divide
 from distrain.distributed.rng import derive, global_state, seed_globals
 from distrain.engine.config_tracker import ConfigTracker
@@ -23,11 +22,11 @@ from distrain.errors import ArgumentError
 
 
 @dataclass(frozen=True)
-class Agreement:
+class LoaderInfo:
     """What holds on every worker, and goes on holding when workers come and go."""
 
     reads: set[Key]
-    plainly_written: Config
+    common_writes: Config
     is_random: bool  # whether the creator draws from the global generators
     is_unevenly_sized: bool  # whether it sees another BATCH_SIZE on some workers
     is_presplit: bool
@@ -43,15 +42,25 @@ class Loaders:
     tracker: ConfigTracker
     written: Config  # what the creator put into the config
     seed: int
-    agreement: Agreement
+    info: LoaderInfo
 
     def are_valid_for(self, changed: set[Key], seed: int) -> bool:
-        is_same_draw = seed == self.seed or not self.agreement.is_random
+        is_same_draw = seed == self.seed or not self.info.is_random
         return is_same_draw and not overlapping(changed, self.tracker.reads)
 
-    def under(self, agreement: Agreement) -> "Loaders":
-        self.tracker.reads |= agreement.reads
-        return replace(self, written=self.written | agreement.plainly_written, agreement=agreement)
+    def with_info(self, info: LoaderInfo) -> "Loaders":
+        self.tracker.reads |= info.reads
+        return replace(self, written=self.written | info.common_writes, info=info)
+
+    def distribute(
+        self, context: WorkerContext
+    ) -> tuple[DistributedLoader, DistributedLoader | None]:
+        """The training and validation loaders, split among the current ranks. Collective."""
+        sizes, is_uneven = self.info.global_batch_sizes, self.info.is_unevenly_sized
+        train = DistributedLoader(context, self.train, sizes[0], is_uneven, for_training=True)
+        if self.validation is None:
+            return train, None
+        return train, DistributedLoader(context, self.validation, sizes[1], is_uneven, False)
 
     @property
     def may_read_unseen(self) -> bool:
@@ -71,18 +80,18 @@ def create_loaders(context: WorkerContext, config: Config, seed: int) -> Loaders
         comm.barrier()
     preload_optimizers()
     # One worker may take another branch than the next, but all must rerun the creator together.
-    found = comm.gather(loaders.agreement)
+    found = comm.gather(loaders.info)
     sizes = [
         _global_size(context, config, [own.global_batch_sizes[index] for own in found])
         for index in range(2)
     ]
-    agreement = replace(
+    info = replace(
         found[0],
         reads=set().union(*(own.reads for own in found)),
         is_random=any(own.is_random for own in found),
         global_batch_sizes=(sizes[0], sizes[1]),
     )
-    return loaders.under(agreement)
+    return loaders.with_info(info)
 
 
 def create_own_loaders(context: WorkerContext, config: Config, seed: int) -> Loaders:
@@ -95,17 +104,17 @@ def create_own_loaders(context: WorkerContext, config: Config, seed: int) -> Loa
     train, validation = _checked_pair(creators.data())
     tracker = creators.trackers["data"]
     train, validation = (
-        _streamed(loader, creators.config, tracker) for loader in (train, validation)
+        _wrap_ray_dataset(loader, creators.config, tracker) for loader in (train, validation)
     )
     names = {key[0] for key in changed_keys(seen, creators.config)} - {BATCH_SIZE}
     written = {name: value for name, value in creators.config.items() if name in names}
     is_uneven = (
         config.get(BATCH_SIZE, 0) % context.settings.max_workers and (BATCH_SIZE,) in tracker.reads
     )
-    draft = Agreement(
+    draft = LoaderInfo(
         reads=tracker.reads,
         # Or a len(loader) that differs by worker would give each its own schedule.
-        plainly_written={k: v for k, v in written.items() if is_uneven and same(v, to_storable(v))},
+        common_writes={k: v for k, v in written.items() if is_uneven and same(v, to_storable(v))},
         is_random=not same(random_before, global_state()),
         is_unevenly_sized=bool(is_uneven),
         is_presplit=is_presplit(context, train) or is_presplit(context, validation),
@@ -117,11 +126,11 @@ def create_own_loaders(context: WorkerContext, config: Config, seed: int) -> Loa
 def as_seen_by_data(context: WorkerContext, config: Config) -> Config:
     if BATCH_SIZE not in config:
         return config
-    shares = divide(config[BATCH_SIZE], context.settings.max_workers)
-    return merge(config, {BATCH_SIZE: shares[context.comm.rank % len(shares)]})
+    sizes = divide(config[BATCH_SIZE], context.settings.max_workers)
+    return merge(config, {BATCH_SIZE: sizes[context.comm.rank % len(sizes)]})
 
 
-def _streamed(loader: Any, config: Config, tracker: ConfigTracker) -> Any:
+def _wrap_ray_dataset(loader: Any, config: Config, tracker: ConfigTracker) -> Any:
     if not ray_data.is_dataset(loader):
         return loader
     if BATCH_SIZE not in config:
@@ -138,31 +147,6 @@ def _global_size(context: WorkerContext, config: Config, sizes: list[Any]) -> in
     if sizes == divide(config.get(BATCH_SIZE, 0), most)[: len(sizes)]:
         return int(config[BATCH_SIZE])
     return int(sum(sizes) + sizes[-1] * (most - len(sizes)))
-
-
-def _is_stock(loader: Any) -> bool:
-    """Whether its batches come about in DataLoader's own way, which can be steered."""
-    return isinstance(loader, DataLoader) and type(loader).__iter__ is DataLoader.__iter__
-
-
-def is_indexed(loader: Any) -> bool:
-    return _is_stock(loader) and not isinstance(loader.dataset, IterableDataset)
-
-
-def batch_size_of(loader: Any) -> int | None:
-    """The loader's batch size, if its batches can be cut afresh."""
-    if is_indexed(loader):
-        source = index_source(loader)
-        return source.batch_size if type(source) is BatchSampler else None
-    return loader.batch_size if _is_stock(loader) else None
-
-
-def is_presplit(context: WorkerContext, loader: Any) -> bool:
-    is_split = not context.settings.add_dist_sampler or isinstance(loader, ray_data.Stream)
-    return is_split or any(
-        isinstance(layer, DistributedSampler) and layer.num_replicas > 1
-        for layer in layers_of(loader)
-    )
 
 
 def _checked_pair(returned: Any) -> tuple[Any, Any]:

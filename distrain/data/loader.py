@@ -2,12 +2,15 @@
 
 import warnings
 from collections.abc import Callable, Iterator
+from itertools import chain, islice
 from typing import Any
+
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
 from distrain.context import WorkerContext
 from distrain.data.batches import fingerprint_of_contents
-from distrain.data.indexed import IndexedReader
-from distrain.data.loaders import Loaders, batch_size_of, is_indexed, is_presplit
+from distrain.data.indexed import IndexedReader, index_source
+from distrain.data.order import layers_of
 from distrain.data.presplit import PresplitReader
 from distrain.data.ray_data import RayDataReader, Stream
 from distrain.data.reader import BatchReader, LocalBatch, Position, Split, divide
@@ -16,11 +19,18 @@ from distrain.distributed.communicator import Communicator
 from distrain.errors import ArgumentError
 
 
-class Source:
-    """One loader as the trainer reads it."""
+class DistributedLoader:
+    """Owns the reader that splits one of the user's loaders among the ranks."""
 
-    def __init__(self, context: WorkerContext, loaders: Loaders, for_training: bool) -> None:
-        self.loader = loaders.train if for_training else loaders.validation
+    def __init__(
+        self,
+        context: WorkerContext,
+        loader: Any,
+        global_batch_size: int | None,
+        is_unevenly_sized: bool,
+        for_training: bool,
+    ) -> None:
+        self.loader = loader
         self._context, self._for_training = context, for_training
         self._name = "training" if for_training else "validation"
         comm = context.comm
@@ -34,10 +44,10 @@ class Source:
                 "workers come and go. Use a DataLoader with a batch_size that is not split yet."
             )
         if self._is_split_here:
-            size = loaders.agreement.global_batch_sizes[not for_training] or comm.size
+            size = global_batch_size or comm.size
             self._split = Split(comm.rank, divide(size, comm.size), for_training)
             self._warn_if_data_sets_differ()
-            if own_size is None and loaders.agreement.is_unevenly_sized:
+            if own_size is None and is_unevenly_sized:
                 raise ArgumentError(
                     f"The {self._name} loader makes its own batches, which cannot be shared out "
                     f"in different sizes. Choose a BATCH_SIZE that {context.settings.max_workers} "
@@ -45,7 +55,7 @@ class Source:
                 )
         else:
             self._split = Split(0, [own_size or 1], for_training)
-        self.reader = self._new_feed()
+        self.reader = self._new_reader()
         if is_own:
             self.reader = PresplitReader(self.reader, comm, for_training)
         if for_training and self.reader.num_batches_left(Position()) == 0:
@@ -61,7 +71,20 @@ class Source:
                 "worker, pass add_dist_sampler=False. Otherwise give its random generator a "
                 "fixed seed, or draw from the global ones of torch, NumPy or `random`."
             )
-        return reading.local_batches
+        return reading.batches
+
+    def read_nonempty(self, seed: int) -> Iterator[LocalBatch]:
+        """Read from the start, and raise on all ranks if none has a batch. Collective."""
+        batches = self.read(seed, Position())
+        first = list(islice(batches, 1))
+        if not any(self._context.comm.gather(bool(first))):
+            raise self.empty_error()
+        return chain(first, batches)
+
+    def length(self, start: Position, limit: int | None) -> int | None:
+        """The batches from ``start`` to the end of the epoch or to ``limit``, if that is known."""
+        left = self.reader.num_batches_left(start)
+        return left if left is None or limit is None else min(left, limit)
 
     def for_operator(self, current: Callable[[], tuple[int, Position]]) -> Any:
         """The loader as an operator sees it: with this worker's batches only."""
@@ -70,9 +93,9 @@ class Source:
 
         def batches() -> Iterator[Any]:
             seed, position = current()
-            local_batches = self._new_feed().read(seed, Position(position.epoch)).local_batches
+            local_batches = self._new_reader().read(seed, Position(position.epoch)).batches
             return (
-                local_batch.batch
+                local_batch.data
                 for local_batch in local_batches
                 if local_batch.num_samples or self._for_training
             )
@@ -100,7 +123,7 @@ class Source:
                 stacklevel=1,
             )
 
-    def _new_feed(self) -> BatchReader:
+    def _new_reader(self) -> BatchReader:
         if isinstance(self.loader, Stream):
             is_shared = self._context.settings.add_dist_sampler
             return RayDataReader(self.loader, self._context.comm if is_shared else Communicator())
@@ -111,6 +134,31 @@ class Source:
         if batch_size_of(self.loader):
             return StreamReader(self.loader, self._split)
         return RoundRobinReader(self.loader, self._split)
+
+
+def _is_stock(loader: Any) -> bool:
+    """Whether its batches come about in DataLoader's own way, which can be steered."""
+    return isinstance(loader, DataLoader) and type(loader).__iter__ is DataLoader.__iter__
+
+
+def is_indexed(loader: Any) -> bool:
+    return _is_stock(loader) and not isinstance(loader.dataset, IterableDataset)
+
+
+def batch_size_of(loader: Any) -> int | None:
+    """The loader's batch size, if its batches can be cut afresh."""
+    if is_indexed(loader):
+        source = index_source(loader)
+        return source.batch_size if type(source) is BatchSampler else None
+    return loader.batch_size if _is_stock(loader) else None
+
+
+def is_presplit(context: WorkerContext, loader: Any) -> bool:
+    is_split = not context.settings.add_dist_sampler or isinstance(loader, Stream)
+    return is_split or any(
+        isinstance(layer, DistributedSampler) and layer.num_replicas > 1
+        for layer in layers_of(loader)
+    )
 
 
 class _OwnBatches:

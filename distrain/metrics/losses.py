@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from distrain.data.ray_data import Columns
+from distrain.containers import Columns
 from distrain.errors import ArgumentError
 from distrain.metrics.meters import Deferred, to_plain
 

@@ -1,0 +1,52 @@
+"""The state of one step and of one call. Only ``TrainLoop`` writes to these records."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from distrain.data.reader import LocalBatch, Position
+from distrain.engine.accumulation import Accumulation
+
+
+@dataclass(slots=True)
+class StepState:
+    """Made anew for each batch, and for the time between two, in which an operator may act too."""
+
+    num_samples: int = 0  # on this rank; 0 for a dummy batch
+    batch: LocalBatch | None = None  # the training batch that awaits its commit
+    device_and_host: tuple[Any, Any] = (None, None)  # the batch after and before its move
+    buffers_before: list[Tensor] = field(default_factory=list)
+    accumulates: bool = False
+    ends_accumulation: bool = False
+    weight: tuple[float, bool] | None = None  # count and is_sum of the latest backward pass
+    awaits_step: bool = False  # whether those gradients have yet to be accumulated
+    counted_loss: tuple[Tensor, float] | None = None
+    shown_loss: Any = None
+    num_updates: int = 0
+    updated: set[Optimizer] = field(default_factory=set)
+    skipped: set[Optimizer] = field(default_factory=set)  # because of an fp16 overflow
+    deferred: set[Optimizer] = field(default_factory=set)  # until the accumulation is full
+
+
+@dataclass(slots=True)
+class CallState:
+    """One call of ``train`` or ``validate``. An operator may make several passes over it."""
+
+    start: Position
+    limit: int | None
+    length: int | None
+    batches: Iterator[LocalBatch]
+    num_in_pass: int = 0
+    num_batches: int = 0
+    num_samples: int = 0
+
+
+class RollbackPoint(NamedTuple):
+    """The last state that all ranks are known to have reached."""
+
+    position: Position
+    buffers: list[Tensor]
+    accumulation: Accumulation
