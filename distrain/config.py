@@ -24,7 +24,7 @@ def copy_config(value: Any) -> Any:
 
 
 def merge(base: Config, changes: Mapping[str, Any]) -> Config:
-    """Return ``base`` with ``changes`` laid over it, level by level."""
+    """Return ``base`` updated with ``changes``, recursively."""
     merged = copy_config(base)
     for key, value in changes.items():
         if isinstance(value, dict) and isinstance(merged.get(key), dict):
@@ -73,7 +73,7 @@ def changed_keys(old: Any, new: Any, path: Key = ()) -> set[Key]:
 
 
 def same(a: Any, b: Any) -> bool:
-    """Equality that also answers for tensors, arrays and NaN, at any depth."""
+    """Equality that also works for tensors, arrays and NaN, at any depth."""
     if a is b:
         return True
     if isinstance(a, dict) and isinstance(b, dict):
@@ -86,7 +86,7 @@ def same(a: Any, b: Any) -> bool:
         return np.array_equal(a, b)
     try:
         return bool(a == b or (a != a and b != b))
-    except (ValueError, RuntimeError, TypeError):  # an elementwise comparison has no one answer
+    except (ValueError, RuntimeError, TypeError):  # an elementwise comparison has no single answer
         return False
 
 
@@ -105,7 +105,7 @@ def name_keys(keys: Iterable[Key]) -> str:
 
 
 def to_storable(value: Any) -> Any:
-    """A config as plain data. What a checkpoint cannot hold gives way to a description of it."""
+    """A config as plain data. A value that a checkpoint cannot hold becomes a description."""
     if isinstance(value, np.number | np.bool_ | np.str_):
         value = value.item()
     if value is None or type(value) in (bool, int, float, str):

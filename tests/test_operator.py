@@ -136,7 +136,7 @@ def test_an_own_train_epoch_ends_the_epoch_and_leaves_the_scheduler_alone(make_t
     ]
 
 
-def test_the_operators_loader_holds_only_its_own_share(make_trainer):
+def test_the_operators_loader_holds_only_its_own_batches(make_trainer):
     trainer = make_trainer(
         training_operator_cls=OwnLoops, data_creator=numbers, config={"size": 8}, num_workers=2
     )
@@ -195,7 +195,7 @@ def test_regression_has_several_inputs_and_no_accuracy(make_trainer):
     assert "val_accuracy" not in scores
 
 
-def test_validation_may_run_backward_on_uneven_shares(make_trainer):
+def test_validation_may_run_backward_on_uneven_local_batches(make_trainer):
     class Attacks(TrainingOperator):
         def validate_batch(self, batch, batch_info):
             with torch.enable_grad():

@@ -1,1 +1,1 @@
-"""From the loaders that data_creator returns to each worker's share of each global batch."""
+"""Split the loaders that data_creator returns into each rank's part of each global batch."""

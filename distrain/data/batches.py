@@ -1,4 +1,4 @@
-"""Look into batches of any shape: move them, count their samples, tell them apart."""
+"""Move, copy, count and checksum batches of any structure."""
 
 import functools
 import os
@@ -29,20 +29,20 @@ def move(batch: Any, device: torch.device, on_side_stream: bool = False) -> Any:
             and leaf.is_contiguous()
             and not leaf.requires_grad
         ):
-            return _copied_beside_the_work(leaf, device)
+            return _copy_on_side_stream(leaf, device)
         return leaf.to(device, non_blocking=True)
 
     return map_leaves(moved, batch)
 
 
-def _copied_beside_the_work(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """The CPU is ahead of the GPU, so this copy runs while the steps before are computed."""
+def _copy_on_side_stream(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """The host runs ahead of the GPU, so this copy overlaps with the previous steps' kernels."""
     side, main = _side_stream(device), torch.cuda.current_stream(device)
     pinned = tensor.pin_memory()
     with torch.cuda.stream(side):
         copied = pinned.to(device, non_blocking=True)
     main.wait_stream(side)
-    copied.record_stream(main)  # or its memory could be reused while a step still reads it
+    copied.record_stream(main)  # otherwise its memory could be reused while a step still reads it
     return copied
 
 
@@ -51,8 +51,8 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def detached_from_source(batch: Any) -> Any:
-    """A copy that stays as it is when the loader refills the memory that it has yielded."""
+def clone_batch(batch: Any) -> Any:
+    """A copy that is unaffected if the loader reuses the memory that it has yielded."""
 
     def copied(leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):
@@ -87,7 +87,7 @@ def fingerprint(value: Any, depth: int = 2) -> int:
             checksum = zlib.crc32(repr(leaf).encode(), checksum)
         elif hasattr(leaf, "tobytes") and not isinstance(leaf, np.ndarray):  # a PIL image
             checksum = zlib.crc32(leaf.tobytes(), checksum)
-        elif depth and not callable(leaf):  # an object of the user's own
+        elif depth and not callable(leaf):  # an instance of a custom class
             checksum ^= fingerprint(getattr(leaf, "__dict__", {}), depth - 1)
     return checksum
 
@@ -97,7 +97,7 @@ def fingerprint_of_contents(dataset: Any, depth: int = 4) -> int:
 
     It loads no sample, which could be slow, random, or open files before the loader forks.
     """
-    # Exact types, since indexing a subclass may load.
+    # Exact types, since indexing a subclass may load a sample.
     if type(dataset) in (torch.Tensor, np.ndarray) and dataset.ndim:
         if getattr(dataset, "layout", torch.strided) != torch.strided:
             return 0
@@ -107,7 +107,7 @@ def fingerprint_of_contents(dataset: Any, depth: int = 4) -> int:
     elif isinstance(dataset, torch.utils.data.Dataset):
         containers = list | tuple | torch.Tensor | np.ndarray | torch.utils.data.Dataset
         parts = [v for v in getattr(dataset, "__dict__", {}).values() if isinstance(v, containers)]
-    elif isinstance(dataset, str | PurePath):  # a file may lie in another folder on another node
+    elif isinstance(dataset, str | PurePath):  # a file may be in a different folder on each node
         return fingerprint(os.path.basename(dataset))
     else:
         return fingerprint(dataset) if isinstance(dataset, int | float) else 0

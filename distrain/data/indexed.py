@@ -1,4 +1,4 @@
-"""Feed from a DataLoader over a data set with indices. Each worker loads only its own samples."""
+"""Read a DataLoader over a map-style data set. Each rank loads only its own samples."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -11,11 +11,11 @@ from distrain.data import order
 from distrain.data.batches import count_samples, fingerprint
 from distrain.data.reader import (
     BatchReader,
+    EpochStream,
     LocalBatch,
     Position,
-    Reading,
     Split,
-    altered,
+    clone_loader,
     count_batches,
     length_of,
     marking_last,
@@ -24,19 +24,19 @@ from distrain.data.streams import groups_of, skipping
 from distrain.distributed.rng import derive, seed_globals
 from distrain.fast_paths import whole_batches
 
-_NUM_COMPARED = 16  # global batches whose indices the workers compare
+_NUM_COMPARED = 16  # global batches whose indices the ranks compare
 
 
-class _Order(NamedTuple):
-    """What one worker is to load for one global batch."""
+class _Fetch(NamedTuple):
+    """What one rank loads for one global batch."""
 
     index: Any
     is_own: bool
     num_consumed: int
-    everyone: list[Any]
+    global_index: list[Any]
 
 
-class _SeedOnArrival:
+class _SeededIndex:
     """An index that seeds the loader process which unpickles it, just before the fetch."""
 
     def __init__(self, index: Any, seed: int) -> None:
@@ -51,8 +51,8 @@ def _seed_and_return(index: Any, seed: int) -> Any:
     return index
 
 
-class _Slot:
-    """The sampler of the altered loader. It stays, so that persistent workers can stay too."""
+class _ReplaceableSampler:
+    """The cloned loader's sampler. One object serves all epochs, so persistent workers survive."""
 
     def __init__(self) -> None:
         self.indices: Iterator[Any] = iter(())
@@ -66,88 +66,94 @@ def index_source(loader: DataLoader[Any]) -> Any:
 
 
 class IndexedReader(BatchReader):
-    """Cuts global batches from the sampler's order, then splits them.
+    """Owns a clone of the loader. Forms global batches in the sampler's order, and splits them.
 
-    A batch sampler of the user's own may have reasons for its batches, so those stay whole and
-    are dealt out, one to each worker.
+    A custom batch sampler may have reasons for its batches, so those stay whole and go to the
+    ranks round-robin.
     """
 
-    def __init__(self, loader: DataLoader[Any], split: Split, salt: int, is_fast: bool) -> None:
-        self._loader, self._split, self._salt = loader, split, salt
+    def __init__(self, loader: DataLoader[Any], split: Split, rank: int, is_fast: bool) -> None:
+        self._loader, self._split, self._rank = loader, split, rank
         self._source = index_source(loader)
-        self._is_cut = type(self._source) is BatchSampler
+        self._is_rebatched = type(self._source) is BatchSampler
         self._is_collated = loader.batch_sampler is not None
-        self.global_batch_size = split.size if self._is_cut else None
-        self._slot = _Slot()
-        self._altered = altered(
-            loader, **{"batch_sampler" if self._is_collated else "sampler": self._slot}
+        self.global_batch_size = split.size if self._is_rebatched else None
+        self._sampler = _ReplaceableSampler()
+        self._clone = clone_loader(
+            loader, **{"batch_sampler" if self._is_collated else "sampler": self._sampler}
         )
         self.takes_whole_batches = is_fast and whole_batches.can_take_whole_batches(loader)
 
     def num_batches_left(self, position: Position) -> int | None:
-        if self._is_cut:
+        if self._is_rebatched:
             total = length_of(self._source.sampler)
             return count_batches(total, self._split.size, self._source.drop_last, position.sample)
         total = count_batches(length_of(self._source), len(self._split.sizes), False)
         return count_batches(total, 1, False, position.batch)
 
-    def read(self, seed: int, position: Position) -> Reading:
+    def read(self, seed: int, position: Position) -> EpochStream:
         order.start_epoch(self._loader, seed, position.epoch)
-        orders = self._cut(seed, position) if self._is_cut else self._deal(seed, position)
-        first = list(islice(orders, _NUM_COMPARED))
-        seen = [length_of(self._loader.dataset), [item.everyone for item in first]]
-        return Reading(self._load(chain(first, orders), seed, position), fingerprint(seen))
+        fetches = (
+            self._rebatch(seed, position)
+            if self._is_rebatched
+            else self._round_robin(seed, position)
+        )
+        first = list(islice(fetches, _NUM_COMPARED))
+        seen = [length_of(self._loader.dataset), [item.global_index for item in first]]
+        return EpochStream(self._load(chain(first, fetches), seed, position), fingerprint(seen))
 
     def close(self) -> None:
-        self._altered = altered(self._altered)
+        self._clone = clone_loader(self._clone)
 
-    def _cut(self, seed: int, position: Position) -> Iterator[_Order]:
+    def _rebatch(self, seed: int, position: Position) -> Iterator[_Fetch]:
         indices = order.indices(self._source.sampler, seed, position.epoch, position.sample)
         for batch in groups_of(indices, self._split.size, self._source.drop_last):
-            yield _Order(*self._split.take(batch), len(batch), batch)
+            yield _Fetch(*self._split.take(batch), len(batch), batch)
 
-    def _deal(self, seed: int, position: Position) -> Iterator[_Order]:
+    def _round_robin(self, seed: int, position: Position) -> Iterator[_Fetch]:
         def size_of(index: Any) -> int:
             return len(index) if self._is_collated else 1
 
-        # Copied at once, since a sampler may refill the list that it has yielded.
-        source = _Copied(self._source) if self._is_collated else self._source
+        # Copied at once, since a sampler may reuse the list that it has yielded.
+        source = _CopyingSampler(self._source) if self._is_collated else self._source
         indices = order.indices(source, seed, position.epoch, 0)
         rank = self._split.rank
         for group in groups_of(skipping(indices, position.sample, size_of), len(self._split.sizes)):
             is_own = rank < len(group)
-            yield _Order(group[rank if is_own else 0], is_own, sum(map(size_of, group)), group)
+            yield _Fetch(group[rank if is_own else 0], is_own, sum(map(size_of, group)), group)
 
     def _load(
-        self, orders: Iterator[_Order], seed: int, position: Position
+        self, fetches: Iterator[_Fetch], seed: int, position: Position
     ) -> Iterator[LocalBatch]:
-        if self.takes_whole_batches:  # which draws no random numbers
-            for item, is_last in marking_last(orders):
+        if self.takes_whole_batches:  # this draws no random numbers, so it needs no seed
+            for item, is_last in marking_last(fetches):
                 batch = whole_batches.whole_batch(self._loader.dataset, list(item.index))
                 yield LocalBatch(batch, len(item.index) * item.is_own, item.num_consumed, is_last)
             return
-        sent: deque[tuple[_Order, bool]] = deque()
+        sent: deque[tuple[_Fetch, bool]] = deque()
 
         def send() -> Iterator[Any]:
             sample = position.sample
-            for item, is_last in marking_last(orders):
+            for item, is_last in marking_last(fetches):
                 sent.append((item, is_last))
-                fetch_seed = derive(seed, "fetch", position.epoch, sample, self._salt)
+                fetch_seed = derive(seed, "fetch", position.epoch, sample, self._rank)
                 sample += item.num_consumed
                 if self._loader.num_workers:
-                    yield _SeedOnArrival(item.index, fetch_seed)
+                    yield _SeededIndex(item.index, fetch_seed)
                 else:
                     yield _seed_and_return(item.index, fetch_seed)
 
-        self._slot.indices = send()
-        seed_globals(derive(seed, "processes", position.epoch, self._salt))
-        for batch in self._altered:
+        self._sampler.indices = send()
+        seed_globals(derive(seed, "processes", position.epoch, self._rank))
+        for batch in self._clone:
             item, is_last = sent.popleft()
-            size = len(item.index) if self._is_collated or self._is_cut else count_samples(batch)
+            size = (
+                len(item.index) if self._is_collated or self._is_rebatched else count_samples(batch)
+            )
             yield LocalBatch(batch, size if item.is_own else 0, item.num_consumed, is_last)
 
 
-class _Copied:
+class _CopyingSampler:
     def __init__(self, batch_sampler: Any) -> None:
         self._batch_sampler = batch_sampler
 

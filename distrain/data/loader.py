@@ -1,4 +1,4 @@
-"""Choose the feed that suits a loader, and check that all workers read the same from it."""
+"""Choose the reader that suits a loader, and check that all ranks see the same data."""
 
 import warnings
 from collections.abc import Callable, Iterator
@@ -62,16 +62,16 @@ class DistributedLoader:
             raise self.empty_error()
 
     def read(self, seed: int, position: Position) -> Iterator[LocalBatch]:
-        """This worker's shares. All workers must call this together."""
-        reading = self.reader.read(seed, position)
-        if len(set(self._context.comm.exchange(reading.fingerprint.to_bytes(4)))) > 1:
+        """This rank's batches from ``position`` to the end of the epoch. Collective."""
+        stream = self.reader.read(seed, position)
+        if len(set(self._context.comm.exchange(stream.fingerprint.to_bytes(4)))) > 1:
             raise ArgumentError(
                 f"The {self._name} loader gives other data, or another order, on each worker, so "
                 "splitting it would repeat some samples and drop others. If it splits itself by "
                 "worker, pass add_dist_sampler=False. Otherwise give its random generator a "
                 "fixed seed, or draw from the global ones of torch, NumPy or `random`."
             )
-        return reading.batches
+        return stream.batches
 
     def read_nonempty(self, seed: int) -> Iterator[LocalBatch]:
         """Read from the start, and raise on all ranks if none has a batch. Collective."""
@@ -87,7 +87,7 @@ class DistributedLoader:
         return left if left is None or limit is None else min(left, limit)
 
     def for_operator(self, current: Callable[[], tuple[int, Position]]) -> Any:
-        """The loader as an operator sees it: with this worker's batches only."""
+        """The loader as an operator sees it: with only this rank's batches."""
         if not self._is_split_here:
             return self.loader
 
@@ -100,7 +100,7 @@ class DistributedLoader:
                 if local_batch.num_samples or self._for_training
             )
 
-        return _OwnBatches(self.loader, batches, self.reader.num_batches_left(Position()))
+        return _LocalLoader(self.loader, batches, self.reader.num_batches_left(Position()))
 
     def empty_error(self) -> ArgumentError:
         hint = ""
@@ -137,7 +137,7 @@ class DistributedLoader:
 
 
 def _is_stock(loader: Any) -> bool:
-    """Whether its batches come about in DataLoader's own way, which can be steered."""
+    """Whether it uses DataLoader's own ``__iter__``, so that its sampler can be replaced."""
     return isinstance(loader, DataLoader) and type(loader).__iter__ is DataLoader.__iter__
 
 
@@ -146,7 +146,7 @@ def is_indexed(loader: Any) -> bool:
 
 
 def batch_size_of(loader: Any) -> int | None:
-    """The loader's batch size, if its batches can be cut afresh."""
+    """The loader's batch size, if its samples can be regrouped into other batches."""
     if is_indexed(loader):
         source = index_source(loader)
         return source.batch_size if type(source) is BatchSampler else None
@@ -161,7 +161,7 @@ def is_presplit(context: WorkerContext, loader: Any) -> bool:
     )
 
 
-class _OwnBatches:
+class _LocalLoader:
     def __init__(
         self, loader: Any, batches: Callable[[], Iterator[Any]], length: int | None
     ) -> None:

@@ -35,7 +35,7 @@ def set_epoch(loader: Any, epoch: int) -> None:
 
 
 def start_epoch(loader: Any, seed: int, epoch: int) -> None:
-    """Tell the epoch to whatever asks for it, and seed the generators that samplers hold."""
+    """Call every ``set_epoch``, and seed the generators that samplers hold."""
     set_epoch(loader, epoch)
     for depth, layer in enumerate(layers_of(loader)):
         if isinstance(getattr(layer, "generator", None), torch.Generator):
@@ -43,9 +43,9 @@ def start_epoch(loader: Any, seed: int, epoch: int) -> None:
 
 
 def seeded(items: Iterable[Any], seed: int, epoch: int, chunk_size: int) -> Iterator[Any]:
-    """Iterate with the global generators in the same state on every worker.
+    """Iterate with the global generators in the same state on every rank.
 
-    Training draws from them between two items, and differently on each worker.
+    Training draws from them between two items, and differently on each rank.
     """
     seed_globals(derive(seed, "order", epoch))
     iterator = (item for item in items)  # islice would call an __iter__ that starts over

@@ -1,4 +1,4 @@
-"""Feed from loaders that are already split by worker, and may end at different times."""
+"""Read loaders that are already split by rank, and may have different lengths."""
 
 import struct
 import warnings
@@ -6,15 +6,15 @@ from collections.abc import Iterator
 from itertools import islice
 
 from distrain.data.batches import fingerprint
-from distrain.data.reader import BatchReader, LocalBatch, Position, Reading
+from distrain.data.reader import BatchReader, EpochStream, LocalBatch, Position
 from distrain.distributed.communicator import Communicator
 from distrain.errors import ArgumentError
 
-_STATUS = struct.Struct("<q?")  # samples in this worker's batch, and whether more will follow
+_STATUS = struct.Struct("<q?")  # samples in this rank's batch, and whether more will follow
 
 
 class PresplitReader(BatchReader):
-    """Keeps the workers in step until the longest loader ends."""
+    """Wraps this rank's reader, and pads it with dummy batches until the longest loader ends."""
 
     def __init__(self, own: BatchReader, comm: Communicator, for_training: bool) -> None:
         self._own, self._comm, self._for_training = own, comm, for_training
@@ -28,21 +28,21 @@ class PresplitReader(BatchReader):
     def num_batches_left(self, position: Position) -> int | None:
         return None if self._length is None else max(0, self._length - position.batch)
 
-    def read(self, seed: int, position: Position) -> Reading:
-        # The position counts all workers' samples, so each finds its own place by the batches.
+    def read(self, seed: int, position: Position) -> EpochStream:
+        # The position counts the samples of all ranks, so each rank seeks by its batch index.
         size = self._own.global_batch_size
         start = Position(position.epoch, sample=position.batch * (size or 0))
         local_batches = islice(
             self._own.read(seed, start).batches, 0 if size else position.batch, None
         )
         if not self._for_training:
-            return Reading(local_batches, 0)
-        return Reading(self._in_step(local_batches, seed, position.epoch), 0)
+            return EpochStream(local_batches, 0)
+        return EpochStream(self._synchronized(local_batches, seed, position.epoch), 0)
 
     def close(self) -> None:
         self._own.close()
 
-    def _in_step(
+    def _synchronized(
         self, local_batches: Iterator[LocalBatch], seed: int, epoch: int
     ) -> Iterator[LocalBatch]:
         dummy_batch = None

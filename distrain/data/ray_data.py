@@ -1,4 +1,4 @@
-"""Feed from a Ray Dataset, which runs once an epoch and streams its blocks to the workers."""
+"""Read a Ray Dataset, which runs once an epoch and streams its blocks to the ranks."""
 
 from collections.abc import Iterator
 from itertools import chain, islice
@@ -8,13 +8,13 @@ import numpy as np
 import torch
 
 from distrain.containers import Columns
-from distrain.data.reader import BatchReader, LocalBatch, Position, Reading, marking_last
+from distrain.data.reader import BatchReader, EpochStream, LocalBatch, Position, marking_last
 from distrain.distributed.communicator import Communicator
 from distrain.errors import ArgumentError
 
 
 def is_dataset(value: Any) -> bool:
-    """Told without importing Ray."""
+    """Whether it is a Ray Dataset, without importing Ray."""
     return any(kind.__module__ == "ray.data.dataset" for kind in type(value).__mro__)
 
 
@@ -22,7 +22,7 @@ class Stream:
     """A loader over a whole Dataset."""
 
     def __init__(self, dataset: Any, batch_size: int) -> None:
-        # In order, the blocks go to the same workers each time, which lets a run resume exactly.
+        # Ordered blocks go to the same ranks each time, which lets a run resume exactly.
         dataset.context.execution_options.preserve_order = True
         self.source, self.rows_per_batch = dataset, batch_size
 
@@ -35,7 +35,7 @@ class Stream:
 
 
 class RayDataReader(BatchReader):
-    """This worker's part of a stream. The parts end at different times, and may be empty."""
+    """Owns this rank's shard of the stream. Shards differ in length, and may be empty."""
 
     def __init__(self, stream: Stream, comm: Communicator) -> None:
         self._stream, self._comm = stream, comm
@@ -46,9 +46,8 @@ class RayDataReader(BatchReader):
     def num_batches_left(self, position: Position) -> None:
         return None  # counting could run the whole pipeline
 
-    def read(self, seed: int, position: Position) -> Reading:
-        """All workers must call this together."""
-        # A split begins its next epoch only once all have finished the last.
+    def read(self, seed: int, position: Position) -> EpochStream:
+        # Collective. A streaming_split starts its next epoch only when every shard is drained.
         if not all(self._comm.gather(self._is_drained)):
             self._shard = self._split()
         self._is_drained = False
@@ -61,7 +60,7 @@ class RayDataReader(BatchReader):
             LocalBatch(batch, batch.num_rows, batch.num_rows, is_last)
             for batch, is_last in marking_last(chain(first, batches))
         )
-        return Reading(islice(local_batches, position.batch, None), 0)
+        return EpochStream(islice(local_batches, position.batch, None), 0)
 
     def dummy_batch(self, seed: int, epoch: int) -> LocalBatch | None:
         return None if self._example is None else LocalBatch(self._example, 0, 0, False)
@@ -77,13 +76,13 @@ class RayDataReader(BatchReader):
         comm = self._comm
         if comm.size == 1:
             return self._stream.source
-        import ray  # which is there, as the user has made a Dataset
+        import ray  # installed, since the user has made a Dataset
 
         is_joined = ray.is_initialized()
         if len(set(comm.gather(is_joined and ray.get_runtime_context().gcs_address))) > 1:
             raise ArgumentError("To split a Ray Dataset, all workers must join one Ray cluster.")
         packed = None
-        if comm.rank == 0:  # equal parts would drop rows
+        if comm.rank == 0:  # equal=True would drop rows
             self._shards = self._stream.source.streaming_split(comm.size, equal=False)
             packed = ray.cloudpickle.dumps(self._shards)
         return ray.cloudpickle.loads(comm.send_to_all(packed, 0))[comm.rank]

@@ -1,4 +1,4 @@
-"""What all feeds have in common: a position, a share, and how a global batch is divided."""
+"""The reader interface: a position in the data, a local batch, and how a batch is split."""
 
 import copy
 from abc import ABC, abstractmethod
@@ -12,20 +12,20 @@ T = TypeVar("T")
 
 
 class LocalBatch(NamedTuple):
-    """One worker's part of one global batch."""
+    """One rank's part of one global batch."""
 
     data: Any
-    num_samples: int  # 0 for a stand-in, which keeps a worker in step but counts for nothing
+    num_samples: int  # 0 for a dummy batch, which joins the collectives with a weight of zero
     num_consumed: int  # how far the global batch moves the position
     is_last: bool
-    first_rank: int = 0  # the first worker whose batch is no stand-in
+    first_rank: int = 0  # the lowest rank whose batch is not a dummy
 
 
 @dataclass(frozen=True)
 class Position:
     epoch: int = 0  # epochs finished
     batch: int = 0  # global batches into the epoch
-    sample: int = 0  # samples into the epoch, which holds for any batch size or worker count
+    sample: int = 0  # samples into the epoch, valid for any batch size or world size
     global_step: int = 0
 
     def after(self, local_batch: LocalBatch) -> "Position":
@@ -36,17 +36,17 @@ class Position:
         return replace(self, epoch=self.epoch + 1, batch=0, sample=0)
 
 
-class Reading(NamedTuple):
+class EpochStream(NamedTuple):
     batches: Iterator[LocalBatch]
-    fingerprint: int  # differs between workers that do not see the same data in the same order
+    fingerprint: int  # differs between ranks that do not see the same data in the same order
 
 
 @dataclass(frozen=True)
 class Split:
-    """How global batches are divided among the workers."""
+    """How global batches are divided among the ranks."""
 
     rank: int
-    sizes: Sequence[int]  # each worker's share of a full batch
+    sizes: Sequence[int]  # each rank's local batch size, in a full batch
     for_training: bool
 
     @property
@@ -54,14 +54,14 @@ class Split:
         return sum(self.sizes)
 
     def take(self, samples: list[T]) -> tuple[list[T], bool]:
-        """This worker's samples, or a stand-in for them, and whether they are its own."""
+        """Return this rank's samples and True, or those of a dummy batch and False."""
         sizes = self.sizes if len(samples) == self.size else self._shorter(len(samples))
         start = sum(sizes[: self.rank])
         own = samples[start : start + sizes[self.rank]]
         return (own, True) if own else (samples[: sizes[0]], False)
 
     def _shorter(self, total: int) -> list[int]:
-        # BatchNorm cannot train on one sample, so fewer workers take a very short batch.
+        # BatchNorm cannot train on one sample, so fewer ranks take a very short batch.
         least = min(2, *self.sizes) if self.for_training else 1
         num_busy = max(1, min(len(self.sizes), total // least))
         return divide(total, num_busy) + [0] * (len(self.sizes) - num_busy)
@@ -74,15 +74,15 @@ class BatchReader(ABC):
     takes_whole_batches = False
 
     @abstractmethod
-    def read(self, seed: int, position: Position) -> Reading:
-        """This worker's shares from ``position`` to the end of the epoch."""
+    def read(self, seed: int, position: Position) -> EpochStream:
+        """This rank's batches from ``position`` to the end of the epoch."""
 
     @abstractmethod
     def num_batches_left(self, position: Position) -> int | None:
         """The global batches from ``position`` to the end of the epoch, if that is known."""
 
     def dummy_batch(self, seed: int, epoch: int) -> LocalBatch | None:
-        """A batch to run once this worker's own have ended."""
+        """A batch to run after this rank's own batches have run out."""
         return next(self.read(seed, Position(epoch)).batches, None)
 
     def close(self) -> None:  # noqa: B027
@@ -117,10 +117,10 @@ def marking_last(items: Iterable[T]) -> Iterator[tuple[T, bool]]:
         yield held.pop(), True
 
 
-def altered(loader: DataLoader[Any], **attributes: Any) -> DataLoader[Any]:
-    """A copy of the loader that keeps its class and every option but the given ones."""
+def clone_loader(loader: DataLoader[Any], **attributes: Any) -> DataLoader[Any]:
+    """A copy of the loader that keeps its class and every option except the given ones."""
     clone = copy.copy(loader)
-    # Private in torch: DataLoader refuses these assignments, and keeps its persistent workers in
+    # Private torch API: DataLoader refuses these assignments, and keeps its persistent workers in
     # `_iterator`. Calling the constructor again would not work for subclasses.
     vars(clone).update(attributes, in_order=True, _iterator=None)
     return clone

@@ -1,4 +1,4 @@
-"""Feed from data without indices. Every worker reads all of it, and keeps its own part."""
+"""Read iterable-style data. Every rank reads all of it, and keeps its own part."""
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -8,14 +8,14 @@ from typing import Any, TypeVar
 from torch.utils.data import DataLoader
 
 from distrain.data import order
-from distrain.data.batches import count_samples, detached_from_source, fingerprint
+from distrain.data.batches import clone_batch, count_samples, fingerprint
 from distrain.data.reader import (
     BatchReader,
+    EpochStream,
     LocalBatch,
     Position,
-    Reading,
     Split,
-    altered,
+    clone_loader,
     count_batches,
     length_of,
     marking_last,
@@ -24,8 +24,8 @@ from distrain.data.reader import (
 T = TypeVar("T")
 
 
-class _CollateOwn:
-    """Collates one worker's part of the samples of a global batch."""
+class _CollateLocal:
+    """Collates one rank's part of the samples of a global batch."""
 
     def __init__(self, collate: Callable[[Any], Any], split: Split) -> None:
         self._collate, self._split = collate, split
@@ -36,7 +36,7 @@ class _CollateOwn:
         return self._collate(own), len(own) if is_own else 0, len(samples), seen
 
 
-class _Requests:
+class _SizeOnlySampler:
     """The batch sampler of a stream, whose lists say only how many samples to take."""
 
     def __init__(self, size: int) -> None:
@@ -49,38 +49,38 @@ class _Requests:
 
 
 class StreamReader(BatchReader):
-    """A DataLoader that batches an IterableDataset: global batches are cut, then split."""
+    """Owns a clone of a DataLoader over an IterableDataset, which forms global batches."""
 
     def __init__(self, loader: DataLoader[Any], split: Split) -> None:
         self._loader, self._size = loader, split.size
         self.global_batch_size = split.size
-        self._requests = _Requests(split.size)
-        collate = _CollateOwn(loader.collate_fn, split)
-        self._altered = altered(loader, batch_sampler=self._requests, collate_fn=collate)
+        self._sampler = _SizeOnlySampler(split.size)
+        collate = _CollateLocal(loader.collate_fn, split)
+        self._clone = clone_loader(loader, batch_sampler=self._sampler, collate_fn=collate)
 
     def num_batches_left(self, position: Position) -> int | None:
         total = length_of(self._loader.dataset)
         return count_batches(total, self._size, self._loader.drop_last, position.sample)
 
-    def read(self, seed: int, position: Position) -> Reading:
-        # After a change of batch size, one short batch lines the others up with the position.
+    def read(self, seed: int, position: Position) -> EpochStream:
+        # After a change of batch size, one short batch aligns the others with the position.
         is_one_stream = self._loader.num_workers <= 1
-        self._requests.first_size = position.sample % self._size if is_one_stream else 0
+        self._sampler.first_size = position.sample % self._size if is_one_stream else 0
         order.start_epoch(self._loader, seed, position.epoch)
-        items = order.seeded(self._altered, seed, position.epoch, chunk_size=1)
+        items = order.seeded(self._clone, seed, position.epoch, chunk_size=1)
         first, items = _peek(skipping(items, position.sample, lambda item: item[2]))
         local_batches = (
             LocalBatch(batch, num_own, num_all, is_last)
             for (batch, num_own, num_all, _), is_last in marking_last(items)
         )
-        return Reading(local_batches, first[0][3] if first else 0)
+        return EpochStream(local_batches, first[0][3] if first else 0)
 
     def close(self) -> None:
-        self._altered = altered(self._altered)
+        self._clone = clone_loader(self._clone)
 
 
 class RoundRobinReader(BatchReader):
-    """Any other iterable of batches. They stay whole, and are dealt out one to each worker."""
+    """Reads any other iterable of batches. They stay whole, and go to the ranks round-robin."""
 
     def __init__(self, loader: Iterable[Any], split: Split) -> None:
         self._loader, self._rank, self._num_workers = loader, split.rank, len(split.sizes)
@@ -90,16 +90,18 @@ class RoundRobinReader(BatchReader):
         total = count_batches(length_of(self._loader), self._num_workers, self._drop_last)
         return count_batches(total, 1, False, position.batch)
 
-    def read(self, seed: int, position: Position) -> Reading:
+    def read(self, seed: int, position: Position) -> EpochStream:
         order.start_epoch(self._loader, seed, position.epoch)
         batches = order.seeded(self._loader, seed, position.epoch, chunk_size=1)
         batches = skipping(batches, position.sample, count_samples)
         if not isinstance(self._loader, list | tuple | DataLoader):  # since batches are read ahead
-            batches = map(detached_from_source, batches)
+            batches = map(clone_batch, batches)
         first, batches = _peek(batches)
-        return Reading(self._deal(batches), fingerprint(first) if self._num_workers > 1 else 0)
+        return EpochStream(
+            self._round_robin(batches), fingerprint(first) if self._num_workers > 1 else 0
+        )
 
-    def _deal(self, batches: Iterator[Any]) -> Iterator[LocalBatch]:
+    def _round_robin(self, batches: Iterator[Any]) -> Iterator[LocalBatch]:
         for group, is_last in marking_last(groups_of(batches, self._num_workers, self._drop_last)):
             sizes = [count_samples(batch) for batch in group]
             if self._rank < len(group):

@@ -21,7 +21,7 @@ def derive(*path: int | str) -> int:
 
 
 def seed_globals(seed: int, device: torch.device | None = None) -> None:
-    """Seed torch, NumPy and ``random``. This runs at every step; ``torch.manual_seed`` is slow."""
+    """Seed torch, NumPy and ``random``. ``torch.manual_seed`` is too slow for every step."""
     torch.default_generator.manual_seed(seed)
     np.random.seed(seed % 2**32)
     random.seed(seed)

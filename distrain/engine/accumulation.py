@@ -1,4 +1,4 @@
-"""One worker's gradients between two updates, when several batches make one."""
+"""Gradient accumulation: one rank's gradients between two updates."""
 
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -11,15 +11,15 @@ from distrain.data.reader import Position
 
 
 class Accumulation:
-    """Sums of gradients, unscaled and weighted by their counts.
+    """Owns the sums of the gradients, unscaled and weighted by their counts.
 
     They are kept apart from ``.grad``, so that an operator may clear that whenever it likes.
-    Tensors are replaced and never changed, so that ``copy`` is cheap.
+    Tensors are replaced, never modified in place, so that ``copy`` is cheap.
     """
 
     def __init__(self) -> None:
         self.num_batches = 0
-        self.start = Position()  # of the first of those batches
+        self.start = Position()  # where the first of those batches began
         self._sums: dict[Tensor, Tensor] = {}
         self._counts: dict[Tensor, float] = {}
 
@@ -31,7 +31,7 @@ class Accumulation:
         self.num_batches = self.num_batches + 1 if is_open else 0
 
     def add(self, parameters: Sequence[Tensor], count: float, factor: float) -> None:
-        """Take over the gradients of a batch of ``count`` things, times ``factor``."""
+        """Move the gradients of a batch of ``count`` items, times ``factor``, into the sums."""
         for parameter in parameters:
             gradient, parameter.grad = parameter.grad, None
             self._counts[parameter] = self._counts.get(parameter, 0.0) + count
@@ -59,7 +59,7 @@ class Accumulation:
     def state_dict(
         self, parameters: Sequence[Tensor], rank: int, size: int
     ) -> dict[str, Any] | None:
-        """The other workers' entries are None, until ``joined`` fills them in."""
+        """The other ranks' entries are None until ``merge_ranks`` fills them in."""
         if not self.num_batches:
             return None
         workers: list[Any] = [None] * size
@@ -77,7 +77,7 @@ class Accumulation:
         if state is None:
             return loaded
         loaded.num_batches, loaded.start = state["num_batches"], Position(**state["start"])
-        # On another number of workers, the sums are dealt out among them.
+        # If the world size has changed, the saved sums go to the ranks round-robin.
         for worker in state["workers"][rank::size]:
             for index, count in worker["counts"].items():
                 parameter = parameters[index]
@@ -90,13 +90,13 @@ class Accumulation:
         return loaded
 
 
-def joined(by_rank: Sequence[dict[str, Any] | None]) -> list[Any]:
-    """Each worker's own entry, from the state of each."""
+def merge_ranks(by_rank: Sequence[dict[str, Any] | None]) -> list[Any]:
+    """Take each rank's own entry from its state dict."""
     return [state and state["workers"][rank] for rank, state in enumerate(by_rank)]
 
 
-def made_whole(state: dict[str, Any]) -> dict[str, Any]:
-    """The state, set back to its last update if some worker's gradients were lost."""
+def rewind_if_incomplete(state: dict[str, Any]) -> dict[str, Any]:
+    """Rewind a state to its last update, if some rank's accumulated gradients were lost."""
     accumulation = state.get("accumulation")
     if accumulation is None or None not in accumulation["workers"]:
         return state

@@ -1,4 +1,4 @@
-"""Let an optimizer, scheduler or loss class stand in for its creator."""
+"""Accept an optimizer, scheduler or loss class in place of a creator function."""
 
 import functools
 import inspect
@@ -25,7 +25,7 @@ def is_class(creator: Any) -> bool:
 
 
 def keywords_for(role: str, settings: Settings, config: Config) -> dict[str, Any]:
-    """The config's values for the constructor of the class that plays ``role``."""
+    """The config's values for the constructor of the class given for ``role``."""
     creator = _creator(role, settings)
     parameters = _parameters(role, settings)
     section = _section(role, config)
@@ -41,7 +41,7 @@ def keywords_for(role: str, settings: Settings, config: Config) -> dict[str, Any
         if name in keywords:
             continue
         if name in config:
-            _check_sole_claim(name, role, settings, config)
+            _check_unambiguous(name, role, settings, config)
             keywords[name] = config[name]
         elif parameter.default is parameter.empty:
             raise ArgumentError(
@@ -51,7 +51,7 @@ def keywords_for(role: str, settings: Settings, config: Config) -> dict[str, Any
     return keywords
 
 
-def _check_sole_claim(name: str, role: str, settings: Settings, config: Config) -> None:
+def _check_unambiguous(name: str, role: str, settings: Settings, config: Config) -> None:
     for other in _NUM_SUPPLIED.keys() - {role}:
         if name in _parameters(other, settings) and name not in _section(other, untracked(config)):
             first, second = _name(_creator(role, settings)), _name(_creator(other, settings))
@@ -70,7 +70,7 @@ def _parameters(role: str, settings: Settings) -> dict[str, inspect.Parameter]:
 
 
 def _section(role: str, config: Config) -> Mapping[str, Any]:
-    # config["optimizer"] may as well be a name that some other creator reads.
+    # config["optimizer"] may also be a plain name that another creator reads.
     return config[role] if isinstance(dict.get(config, role), Mapping) else {}
 
 

@@ -1,4 +1,4 @@
-"""Hand out configs that note which of their keys are read."""
+"""Track which keys of a config the user's code reads."""
 
 import weakref
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from distrain.config import Config, Key, copy_config
 
 
 class ConfigTracker:
-    """The reads of one creator or operator, whenever they happen."""
+    """Owns the set of keys that one creator or operator has read, at any time."""
 
     def __init__(self) -> None:
         self.reads: set[Key] = set()
@@ -25,11 +25,11 @@ class ConfigTracker:
 
     @property
     def is_held(self) -> bool:
-        """Whether something has kept the config, and so may read more of it later."""
+        """Whether the user's code still refers to the config, and so may read more keys later."""
         return any(view() is not None for view in self._views)
 
     def refresh(self, config: Config) -> None:
-        """Show new values to whatever has kept the config."""
+        """Update the values in every view that is still referenced."""
         for view in [reference() for reference in self._views]:
             if view is None:
                 continue
@@ -42,60 +42,64 @@ class ConfigTracker:
 
 
 def untracked(value: Any) -> Any:
-    """A view's present values as a plain dict. This counts as no read."""
+    """A view's current values as a plain dict, without recording a read."""
     if isinstance(value, TrackedConfig):
         return {key: untracked(item) for key, item in dict.items(value)}
     return value
 
 
 class TrackedConfig(dict[str, Any]):
+    """A copy of a config that records each read in its tracker."""
+
     def __init__(self, reads: set[Key], path: Key) -> None:
         self._reads, self.path = reads, path
 
-    def _note(self, key: Any) -> None:
-        if not isinstance(dict.get(self, key), TrackedConfig):  # a section notes its own reads
+    def _record(self, key: Any) -> None:
+        if not isinstance(
+            dict.get(self, key), TrackedConfig
+        ):  # a nested dict records its own reads
             self._reads.add((*self.path, key))
 
-    def _note_all(self) -> None:
+    def _record_all(self) -> None:
         self._reads.add(self.path)
 
     def __getitem__(self, key: str) -> Any:
-        self._note(key)
+        self._record(key)
         return super().__getitem__(key)
 
     def __contains__(self, key: object) -> bool:
-        self._note(key)
+        self._record(key)
         return super().__contains__(key)
 
     def get(self, key: str, default: Any = None) -> Any:
-        self._note(key)
+        self._record(key)
         return super().get(key, default)
 
     def pop(self, key: str, *default: Any) -> Any:
-        self._note(key)
+        self._record(key)
         return super().pop(key, *default)
 
     def setdefault(self, key: str, default: Any = None) -> Any:
-        self._note(key)
+        self._record(key)
         return super().setdefault(key, default)
 
     # With __iter__ overridden, `**config`, `dict(config)` and `config.copy()` go through keys().
     def __iter__(self) -> Iterator[str]:
-        self._note_all()
+        self._record_all()
         return super().__iter__()
 
     def keys(self) -> Any:
-        self._note_all()
+        self._record_all()
         return super().keys()
 
     def values(self) -> Any:
-        self._note_all()
+        self._record_all()
         return super().values()
 
     def items(self) -> Any:
-        self._note_all()
+        self._record_all()
         return super().items()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        self._note_all()
+        self._record_all()
         return dict, (untracked(self),)

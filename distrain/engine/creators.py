@@ -18,14 +18,14 @@ from distrain.settings import Settings
 
 @dataclass(frozen=True)
 class Created:
-    """What a creator returned, as it came and as a list."""
+    """What a creator returned, both unchanged and as a list."""
 
     returned: Any
     items: list[Any]
 
 
 class Creators:
-    """Runs creators under one config. What one writes into it, the later ones see."""
+    """Owns one config and its trackers. A creator sees what earlier ones wrote into the config."""
 
     def __init__(self, settings: Settings, config: Config) -> None:
         self._settings = settings

@@ -1,4 +1,4 @@
-"""What is learned outside the models: in the loss, and in parameters that an operator adds."""
+"""Trained state outside the models: in the loss, and in parameters that an operator adds."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +12,7 @@ from distrain.context import Components
 
 
 class Extras:
-    """Build it once the operator is set up."""
+    """Owns that state's saving and loading. Build it after the operator's ``setup``."""
 
     def __init__(self, components: Components) -> None:
         in_models = set(nn.ModuleList(components.models).parameters())
@@ -26,7 +26,7 @@ class Extras:
         self._initial = {name: buffer.clone() for name, buffer in self.loss.named_buffers()}
 
     def state_dict(self) -> dict[str, Any]:
-        """A buffer that has not moved is a setting, and stays with the config that made it."""
+        """A buffer that training has not changed is a hyperparameter, so it is not saved."""
         buffers = self.loss.named_buffers()
         moved = {name: b for name, b in buffers if not same(b, self._initial.get(name))}
         return {"parameters": self.parameters, "loss_buffers": moved}
@@ -40,7 +40,7 @@ class Extras:
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        # Modes are put back one by one, since a loss may hold a network that is always in eval.
+        # Restore each module's mode, since a loss may hold a network that is always in eval mode.
         modes = [(module, module.training) for module in self.loss.modules()]
         self.loss.eval()
         try:

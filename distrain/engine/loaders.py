@@ -1,4 +1,4 @@
-"""Run data_creator, check what it returns, and agree on what that means for all workers."""
+"""Run data_creator, check what it returns, and all-gather what each rank found."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -23,12 +23,12 @@ from distrain.errors import ArgumentError
 
 @dataclass(frozen=True)
 class LoaderInfo:
-    """What holds on every worker, and goes on holding when workers come and go."""
+    """What the ranks agreed about data_creator. It stays valid when the world size changes."""
 
     reads: set[Key]
-    common_writes: Config
+    common_writes: Config  # rank 0's plain writes to the config, which all ranks adopt
     is_random: bool  # whether the creator draws from the global generators
-    is_unevenly_sized: bool  # whether it sees another BATCH_SIZE on some workers
+    is_unevenly_sized: bool  # whether it sees a different BATCH_SIZE on some ranks
     is_presplit: bool
     global_batch_sizes: tuple[int | None, int | None]  # for training and for validation
 
@@ -40,7 +40,7 @@ class Loaders:
     train: Any
     validation: Any
     tracker: ConfigTracker
-    written: Config  # what the creator put into the config
+    written: Config  # what the creator wrote into the config
     seed: int
     info: LoaderInfo
 
@@ -64,22 +64,22 @@ class Loaders:
 
     @property
     def may_read_unseen(self) -> bool:
-        """Whether loader processes, whose reads cannot be watched, hold the config."""
+        """Whether loader processes, whose reads cannot be tracked, hold the config."""
         loaders = (self.train, self.validation)
         return self.tracker.is_held and any(getattr(item, "num_workers", 0) for item in loaders)
 
 
 def create_loaders(context: WorkerContext, config: Config, seed: int) -> Loaders:
-    """All workers must call this together."""
+    """Run data_creator on every rank, and agree on its ``LoaderInfo``. Collective."""
     comm, is_serial = context.comm, context.settings.serialize_data_creation
     if is_serial and comm.local_rank > 0:
-        preload_optimizers()  # each while it would only wait for the other
+        preload_optimizers()  # while local rank 0 creates its loaders
         comm.barrier()
     loaders = create_own_loaders(context, config, seed)
     if is_serial and comm.local_rank == 0:
         comm.barrier()
     preload_optimizers()
-    # One worker may take another branch than the next, but all must rerun the creator together.
+    # Ranks may read different keys, but all must rerun the creator at the same time.
     found = comm.gather(loaders.info)
     sizes = [
         _global_size(context, config, [own.global_batch_sizes[index] for own in found])
@@ -95,10 +95,10 @@ def create_loaders(context: WorkerContext, config: Config, seed: int) -> Loaders
 
 
 def create_own_loaders(context: WorkerContext, config: Config, seed: int) -> Loaders:
-    """Their agreement is a draft, with this worker's own batch sizes."""
+    """Run data_creator with no collective. The ``info`` describes only this rank."""
     seen = as_seen_by_data(context, config)
     creators = Creators(context.settings, seen)
-    # The same on every worker, so that a random_split in the creator is too.
+    # The same seed on every rank, so that a random_split in the creator agrees.
     seed_globals(derive(seed, "data"), context.device)
     random_before = global_state()
     train, validation = _checked_pair(creators.data())
@@ -113,7 +113,7 @@ def create_own_loaders(context: WorkerContext, config: Config, seed: int) -> Loa
     )
     draft = LoaderInfo(
         reads=tracker.reads,
-        # Or a len(loader) that differs by worker would give each its own schedule.
+        # Otherwise a len(loader) that differs by rank would give each its own schedule.
         common_writes={k: v for k, v in written.items() if is_uneven and same(v, to_storable(v))},
         is_random=not same(random_before, global_state()),
         is_unevenly_sized=bool(is_uneven),
@@ -140,7 +140,7 @@ def _wrap_ray_dataset(loader: Any, config: Config, tracker: ConfigTracker) -> An
 
 
 def _global_size(context: WorkerContext, config: Config, sizes: list[Any]) -> int | None:
-    """The global batch is that of all the workers asked for, however many there are now."""
+    """The global batch size at the maximum world size, whatever the current one is."""
     most = context.settings.max_workers
     if None in sizes:
         return None

@@ -1,4 +1,4 @@
-"""Place, align and copy the user's models."""
+"""Make standalone copies of the user's models, for ``get_model``."""
 
 import copy
 from collections import OrderedDict
@@ -24,17 +24,17 @@ def rebuilt(settings: Settings, config: Config, weights: list[Any]) -> list[nn.M
 
 
 def next_hook_id() -> int:
-    """Every hook that is registered from now on has at least this number."""
+    """Every hook that is registered from now on has at least this id."""
     return RemovableHandle.next_id
 
 
-def bare_copies(models: list[nn.Module], first_dropped_id: int) -> list[nn.Module]:
-    """Copies without the hooks since ``mark``, which would drag the operator along."""
+def copy_without_hooks(models: list[nn.Module], first_dropped_id: int) -> list[nn.Module]:
+    """Deep copies without the later hooks, which would pull in the operator too."""
     memo: dict[int, Any] = {}
     hook_tables = []
     for module in nn.ModuleList(models).modules():
         for value in vars(module).values():
-            # deepcopy refuses computed tensors, such as an activation that a module keeps.
+            # deepcopy refuses non-leaf tensors, such as an activation that a module keeps.
             if isinstance(value, torch.Tensor) and not value.is_leaf:
                 memo[id(value)] = value.detach().clone()
         hook_tables += hooks.tables_of(module)

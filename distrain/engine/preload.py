@@ -1,4 +1,4 @@
-"""Pay ahead of time for what torch imports when the first optimizer is built."""
+"""Trigger early the slow imports that torch makes when the first optimizer is built."""
 
 import functools
 import gc
@@ -8,7 +8,7 @@ import torch
 
 @functools.cache
 def preload_optimizers() -> None:
-    """It takes seconds, and a sixth less while the garbage collector is off."""
+    """This takes seconds, and is a sixth faster with the garbage collector off."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -1,7 +1,7 @@
-"""Rewrite a state for another config: its settings change, and what it has learned stays.
+"""Rewrite a state for another config: hyperparameters change, and what was learned is kept.
 
-Throwaway optimizers and schedulers are built under the old and the new config and replayed to the
-state's position. Wherever the two differ, the value is a setting and the new one holds.
+Reference optimizers and schedulers are built under the old and the new config, and replayed to the
+state's position. A value that differs between the two is a hyperparameter, and takes the new value.
 """
 
 import copy
@@ -35,8 +35,8 @@ from distrain.errors import ArgumentError
 _SWITCHES = ("momentum", "amsgrad", "centered")
 
 
-class _Throwaway:
-    """The settings of a run that began with ``config`` and took the steps in ``history``."""
+class _Reference:
+    """The hyperparameters of a run that began with ``config`` and took the steps in ``history``."""
 
     def __init__(self, session: TrainingSession, config: Config, history: SchedulerHistory) -> None:
         creators = Creators(session.context.settings, config)
@@ -50,8 +50,10 @@ class _Throwaway:
         self.schedulers = [scheduler_state(scheduler) for scheduler in schedulers]
 
 
-def carry_over(state: State, session: TrainingSession, known: Config, changed: set[Key]) -> State:
-    """``state`` as it would be under the config of ``run``, which is newly built.
+def reconfigure_state(
+    state: State, session: TrainingSession, known: Config, changed: set[Key]
+) -> State:
+    """``state`` as it would be under the config of the newly built ``session``.
 
     ``known`` supplies the old config's values that a state cannot hold, such as functions.
     ``changed`` lists keys that are known to differ, beyond those that the state shows.
@@ -59,19 +61,19 @@ def carry_over(state: State, session: TrainingSession, known: Config, changed: s
     origin, new_origin = state["origin"], origin_of(session)
     for name in ("config", "written"):
         changed = changed | changed_keys(origin[name], new_origin[name])
-    with _refusing(session, changed, "model"):
+    with _blaming_keys(session, changed, "model"):
         _check_models(state, session)
-    with _refusing(session, changed, "optimizer"):
+    with _blaming_keys(session, changed, "optimizer"):
         _check_optimizers(state, session)
     history = _history(state, session, changed)
-    with _refusing(session, changed, "optimizer", "scheduler"):
-        new = _Throwaway(session, merge(session.config, session.loaders.written), history)
+    with _blaming_keys(session, changed, "optimizer", "scheduler"):
+        new = _Reference(session, merge(session.config, session.loaders.written), history)
     try:
         old_config = from_storable(merge(origin["config"], origin["written"]), known)
-    except LookupError:  # so every setting is taken from the new config
+    except LookupError:  # so every hyperparameter comes from the new config
         old = None
     else:
-        old = _Throwaway(session, old_config, state["scheduler_history"])
+        old = _Reference(session, old_config, state["scheduler_history"])
     old_schedulers = (
         old.schedulers if old and origin["schedulers"] == new_origin["schedulers"] else None
     )
@@ -81,7 +83,7 @@ def carry_over(state: State, session: TrainingSession, known: Config, changed: s
             for i, saved in enumerate(state["models"])
         ],
         "optimizers": [
-            _with_new_settings(saved, old.optimizers[i] if old else None, new.optimizers[i])
+            _with_new_hyperparameters(saved, old.optimizers[i] if old else None, new.optimizers[i])
             for i, saved in enumerate(state["optimizers"])
         ],
         "schedulers": three_way(state["schedulers"], old_schedulers, new.schedulers),
@@ -153,7 +155,7 @@ def _history(state: State, session: TrainingSession, changed: set[Key]) -> Sched
 
 
 def _with_new_constants(saved: Any, old: dict[str, Any], new: dict[str, Any]) -> Any:
-    """A buffer or frozen parameter that training has never moved is a setting."""
+    """A buffer or frozen parameter that training has never changed is a hyperparameter."""
     weights = copy.copy(saved)
     for name, value in new.items():
         if not isinstance(value, torch.Tensor) or torch.nn.parameter.is_lazy(value):
@@ -163,7 +165,7 @@ def _with_new_constants(saved: Any, old: dict[str, Any], new: dict[str, Any]) ->
     return weights
 
 
-def _with_new_settings(saved: State, old: Optimizer | None, new: Optimizer) -> State:
+def _with_new_hyperparameters(saved: State, old: Optimizer | None, new: Optimizer) -> State:
     new_groups = new.state_dict()["param_groups"]
     # Groups that an operator has added come after the creator's, and stay as they are.
     own, added = saved["param_groups"][: len(new_groups)], saved["param_groups"][len(new_groups) :]
@@ -177,8 +179,8 @@ def _with_new_settings(saved: State, old: Optimizer | None, new: Optimizer) -> S
 
 
 def _blank_state(optimizer: Optimizer) -> dict[Any, Any]:
-    """The optimizer's state after a step in which it has learned nothing."""
-    optimizer = copy.deepcopy(optimizer)  # its parameters are about to be wiped
+    """The optimizer's state after one step with zero gradients."""
+    optimizer = copy.deepcopy(optimizer)  # its parameters are about to be zeroed
     for group in optimizer.param_groups:
         for parameter in group["params"]:
             parameter.grad = torch.zeros_like(parameter.detach().zero_())
@@ -188,7 +190,7 @@ def _blank_state(optimizer: Optimizer) -> dict[Any, Any]:
 
 
 @contextmanager
-def _refusing(session: TrainingSession, changed: set[Key], *roles: str) -> Iterator[None]:
+def _blaming_keys(session: TrainingSession, changed: set[Key], *roles: str) -> Iterator[None]:
     try:
         yield
     except (ValueError, IndexError, TypeError) as error:

@@ -1,4 +1,4 @@
-"""What passes from the workers that are left to a group with new ones."""
+"""What the surviving workers report after a failure, and pass on to a new process group."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -8,13 +8,12 @@ from distrain.engine.loaders import LoaderInfo
 from distrain.metrics.reduction import Result
 from distrain.metrics.step_log import Records
 
-RankProgress = tuple[
-    int, int, int
-]  # step, epoch, updates in an unfinished batch: the greatest leads
+# Step, epoch, and updates in an uncommitted batch. The rank with the greatest is the leader.
+RankProgress = tuple[int, int, int]
 
 
 class WorkerStatus(NamedTuple):
-    """Where one worker stands after a failure, and what it knows of the failed call."""
+    """How far one rank got before a failure, and the metrics that it holds of the failed call."""
 
     mark: RankProgress
     records: Records
@@ -26,4 +25,4 @@ class RecoveryState:
     config: Config
     state: dict[str, Any]
     agreement: LoaderInfo
-    mark: RankProgress | None  # None if the state is an earlier one, as the last step was torn
+    mark: RankProgress | None  # None if the last step was half applied, so the state is older

@@ -1,4 +1,4 @@
-"""Step the schedulers, and record their steps so that other schedulers can replay them."""
+"""Step the schedulers, and record their steps so that rebuilt schedulers can replay them."""
 
 import inspect
 import warnings
@@ -9,12 +9,14 @@ from typing import Any
 from distrain.errors import ArgumentError
 from distrain.metrics.meters import to_plain
 
-# A round is a list of calls [scheduler's index, args, kwargs], in which the indices rise.
+# A round is a list of calls [scheduler's index, args, kwargs], with increasing indices.
 # A history is a list of [round, repeats], so that a million plain steps take one entry.
 SchedulerHistory = list[list[Any]]
 
 
 class SchedulerStepper:
+    """Owns the schedulers' frequency and the history of their steps."""
+
     def __init__(self, schedulers: Sequence[Any], frequency: str | None) -> None:
         self._schedulers = schedulers
         self._automatic = [scheduler for scheduler in schedulers if not _needs_metric(scheduler)]
@@ -32,13 +34,13 @@ class SchedulerStepper:
         self.is_frequency_guessed = frequency is None and bool(self._automatic)
         self.history: SchedulerHistory = []
         for index, scheduler in enumerate(schedulers):
-            # On the instance, so that an operator's own calls are recorded too.
+            # Patch the instance, so that an operator's own calls are recorded too.
             scheduler.step = self._recording(index, scheduler.step)
             scheduler.state_dict = _without_wrappers(scheduler.state_dict)
 
     @property
-    def is_left_unstepped(self) -> bool:
-        """Whether a scheduler waits for ``step_by_hand``, and has never been stepped."""
+    def has_unstepped_scheduler(self) -> bool:
+        """Whether a scheduler waits for ``step_manually``, and has never been stepped."""
         stepped = {index for calls, _ in self.history for index, _, _ in calls}
         return any(s in self._manual and i not in stepped for i, s in enumerate(self._schedulers))
 
@@ -48,7 +50,7 @@ class SchedulerStepper:
             if getattr(scheduler, "optimizer", None) not in waiting:
                 scheduler.step()
 
-    def step_by_hand(self, metric: Any) -> None:
+    def step_manually(self, metric: Any) -> None:
         if not self._manual:
             raise ArgumentError(
                 "update_scheduler has nothing to step. It needs a scheduler_creator, and either "
@@ -85,12 +87,12 @@ def replay(history: SchedulerHistory, schedulers: Sequence[Any]) -> None:
 
 
 def rescale_history(history: SchedulerHistory, factor: Fraction) -> SchedulerHistory:
-    """The history of a run that took ``factor`` times as many plain steps to get as far."""
+    """The history of a run that took ``factor`` times as many plain steps to the same position."""
     result: SchedulerHistory = []
-    owed = Fraction(0)
+    remainder = Fraction(0)
     for calls, repeats in history:
         if not any(args or kwargs for _, args, kwargs in calls):
-            repeats, owed = divmod(owed + repeats * factor, 1)
+            repeats, remainder = divmod(remainder + repeats * factor, 1)
         if repeats:
             result.append([calls, int(repeats)])
     return result
@@ -116,7 +118,7 @@ def _needs_metric(scheduler: Any) -> bool:
 
 
 def _without_wrappers(state_dict: Callable[[], dict[str, Any]]) -> Callable[[], dict[str, Any]]:
-    # torch's schedulers save their whole __dict__. Functions come from the creator, not the state.
+    # torch's schedulers save their whole __dict__, which now includes the patched methods.
     return lambda: {
         name: value for name, value in state_dict().items() if not inspect.isroutine(value)
     }

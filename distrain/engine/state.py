@@ -1,4 +1,4 @@
-"""Take a run's state as plain data on the CPU, and put one back. See docs/state.md."""
+"""Save a session's state as plain data on the CPU, and restore it. See docs/state.md."""
 
 import copy
 from collections.abc import Iterator, Sequence
@@ -14,14 +14,14 @@ from distrain.checkpoint.format import FORMAT_VERSION, State
 from distrain.config import same, to_storable
 from distrain.containers import map_leaves
 from distrain.data.reader import Position
-from distrain.engine.accumulation import Accumulation, joined
+from distrain.engine.accumulation import Accumulation, merge_ranks
 from distrain.engine.config_tracker import TrackedConfig, untracked
 from distrain.engine.session import TrainingSession
 from distrain.errors import CheckpointError
 
 
 def origin_of(session: TrainingSession) -> dict[str, Any]:
-    """What a run's optimizer and scheduler settings were made from."""
+    """The config and classes that the optimizers' and schedulers' hyperparameters came from."""
     components = session.components
     return {
         "config": to_storable(session.config),
@@ -32,7 +32,7 @@ def origin_of(session: TrainingSession) -> dict[str, Any]:
 
 
 def capture(session: TrainingSession, origin: dict[str, Any]) -> State:
-    """The state as a view: its tensors on the CPU are the live ones. ``snapshot`` copies it."""
+    """The state, in which CPU tensors alias the live ones. ``snapshot`` copies it."""
     loop, components = session.loop, session.components
     position = asdict(loop.position) | {
         "global_batch_size": session.training.reader.global_batch_size,
@@ -60,7 +60,7 @@ def capture(session: TrainingSession, origin: dict[str, Any]) -> State:
 
 
 def restore(session: TrainingSession, state: State) -> None:
-    """Load ``state``, which stays untouched. A failure may leave the run half loaded."""
+    """Load ``state`` without modifying it. A failure may leave the session half loaded."""
     loop, components = session.loop, session.components
     for name in ("models", "optimizers", "schedulers"):
         if len(state[name]) != len(getattr(components, name)):
@@ -68,26 +68,28 @@ def restore(session: TrainingSession, state: State) -> None:
                 f"It holds {len(state[name])} {name}, and this trainer has "
                 f"{len(getattr(components, name))}."
             )
-    for name in ("optimizers", "schedulers"):  # torch takes any kind's state, and errs later
+    for name in ("optimizers", "schedulers"):  # torch loads any class's state, and fails later
         found, kinds = state["origin"].get(name), _class_names(getattr(components, name))
         if found != kinds:
             raise CheckpointError(f"Its {name} are {found}, and this trainer's are {kinds}.")
     for model, saved in zip(components.models, state["models"], strict=True):
-        with _fitting("model"):
+        with _loading("model"):
             loop.strategy.load_model_state(model, saved)
-    with _fitting("loss or added parameter"):
+    with _loading("loss or added parameter"):
         session.extras.load_state_dict(state["extras"])
-    # Copies, since these keep the tensors and lists that they are given.
+    # Optimizers and schedulers keep the tensors and lists that they load, so they get copies.
     for optimizer, saved in zip(components.optimizers, snapshot(state["optimizers"]), strict=True):
-        with _fitting("optimizer"):
+        with _loading("optimizer"):
             loop.strategy.load_optimizer_state(optimizer, saved)
     for scheduler, saved in zip(components.schedulers, snapshot(state["schedulers"]), strict=True):
-        with _fitting("scheduler"):
+        with _loading("scheduler"):
             _load_scheduler(scheduler, saved)
-    with _fitting("loss scale, position or accumulation"):
+    with _loading("loss scale, position or accumulation"):
         loop.optimizer_step.precision.load_state_dict(state["amp"])
         loop.seek(state["seed"], _position_in(session, state))
-        accumulation = Accumulation.from_state(state["accumulation"], *_holder(session))
+        accumulation = Accumulation.from_state(
+            state["accumulation"], *_parameters_and_rank(session)
+        )
         loop.optimizer_step.set_accumulation(accumulation)
     loop.schedulers.load_history(snapshot(state["scheduler_history"]))
     session.add_keys_read(set(map(tuple, state["keys_read"])))
@@ -98,7 +100,7 @@ def restore(session: TrainingSession, state: State) -> None:
 
 
 def accumulation_of(session: TrainingSession) -> dict[str, Any] | None:
-    return session.loop.optimizer_step.accumulation.state_dict(*_holder(session))
+    return session.loop.optimizer_step.accumulation.state_dict(*_parameters_and_rank(session))
 
 
 def scheduler_state(scheduler: Any) -> dict[str, Any]:
@@ -110,12 +112,12 @@ def scheduler_state(scheduler: Any) -> dict[str, Any]:
 
 
 def with_own_parts(state: State, by_rank: Sequence[tuple[Any, Any]]) -> State:
-    """Add each worker's accumulation, and its operator's state where that is not the leader's."""
+    """Add each rank's accumulated gradients, and its operator's state where that differs."""
     accumulations, operators = zip(*by_rank, strict=True)
     own = [None if same(operator, state["operator"]) else operator for operator in operators]
     state = state | {"operators": own if any(entry is not None for entry in own) else None}
     if state["accumulation"] is not None:
-        state["accumulation"] = state["accumulation"] | {"workers": joined(accumulations)}
+        state["accumulation"] = state["accumulation"] | {"workers": merge_ranks(accumulations)}
     return state
 
 
@@ -146,7 +148,7 @@ def _class_names(items: list[Any]) -> list[str]:
     return [type(item).__name__ for item in items]
 
 
-def _holder(session: TrainingSession) -> tuple[list[torch.Tensor], int, int]:
+def _parameters_and_rank(session: TrainingSession) -> tuple[list[torch.Tensor], int, int]:
     parameters = [
         *nn.ModuleList(session.components.models).parameters(),
         *session.extras.parameters,
@@ -176,7 +178,7 @@ def _has_state(value: Any) -> bool:
 
 
 @contextmanager
-def _fitting(part: str) -> Iterator[None]:
+def _loading(part: str) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, ValueError, KeyError, TypeError) as error:

@@ -1,4 +1,4 @@
-"""The commands that one worker carries out. Unless noted, all workers run each together."""
+"""The commands that a worker runs. Each is collective unless its decorator says otherwise."""
 
 import contextlib
 import weakref
@@ -26,7 +26,7 @@ from distrain.config import (
 from distrain.context import WorkerContext
 from distrain.data.reader import Position
 from distrain.distributed.communicator import Communicator
-from distrain.engine.accumulation import made_whole
+from distrain.engine.accumulation import rewind_if_incomplete
 from distrain.engine.commands import command
 from distrain.engine.config_tracker import untracked
 from distrain.engine.loaders import (
@@ -35,9 +35,9 @@ from distrain.engine.loaders import (
     create_loaders,
     create_own_loaders,
 )
-from distrain.engine.models import bare_copies
+from distrain.engine.models import copy_without_hooks
 from distrain.engine.preload import preload_optimizers
-from distrain.engine.reconfigure import carry_over
+from distrain.engine.reconfigure import reconfigure_state
 from distrain.engine.recovery_state import RankProgress, RecoveryState, WorkerStatus
 from distrain.engine.session import TrainingSession
 from distrain.engine.state import State, accumulation_of, capture, origin_of, restore, snapshot
@@ -52,7 +52,7 @@ from distrain.settings import Settings
 
 
 class SessionInfo(NamedTuple):
-    """What the trainer needs to know of a newly built run."""
+    """What the trainer needs to know about a new session."""
 
     has_validation: bool
     is_frequency_guessed: bool
@@ -66,13 +66,15 @@ class TrainingStatus(NamedTuple):
 
     @property
     def progress(self) -> float:
-        """The epochs done. A loader without a length is taken to be as long as it has been."""
+        """Epochs done, as a fraction. Without a length, the earlier epochs' mean is assumed."""
         epoch, batch = self.position.epoch, self.position.batch
         length = self.batches_per_epoch or (epoch and (self.position.global_step - batch) / epoch)
         return epoch + (batch / max(length, batch + 1) if length else 0.0)
 
 
 class Worker:
+    """Owns one rank's ``TrainingSession``, and replaces it when the config or group changes."""
+
     def __init__(self, settings: Settings, device: torch.device, comm: Communicator) -> None:
         self.context = WorkerContext(
             settings, device, comm, Timers(device), LogBuffer(), StepMetricsLog()
@@ -81,8 +83,8 @@ class Worker:
         self.has_tuned_allocator = False
         self._session: TrainingSession | None = None
         self._origin: dict[str, Any] = {}
-        self._fallback: State | None = None
-        self._warm: tuple[Config, Loaders] | None = None
+        self._state_before_call: State | None = None
+        self._preloaded: tuple[Config, Loaders] | None = None
         self._initial_weights: list[tuple[weakref.ref[torch.Tensor], torch.Tensor]] = []
 
     @property
@@ -92,7 +94,7 @@ class Worker:
 
     @command(replaces_state=True)
     def start(self, config: Config, seed: int, changed: set[Key]) -> SessionInfo:
-        """Begin afresh. The loaders stay, unless they depend on a key in ``changed``."""
+        """Start from scratch. The loaders are kept, unless they depend on a key in ``changed``."""
         for reference, initial in self._initial_weights:
             if (tensor := reference()) is not None:
                 tensor.detach().copy_(initial)
@@ -104,7 +106,7 @@ class Worker:
         )
 
     def remember_initial_weights(self) -> None:
-        """For the next ``start``, as a creator may hand out the same module again."""
+        """Save them for the next ``start``, since a creator may return the same module again."""
         models = nn.ModuleList(self.session.components.models)
         tensors = [t for t in (*models.parameters(), *models.buffers()) if not is_lazy(t)]
         self._initial_weights = [(weakref.ref(t), t.detach().to("cpu", copy=True)) for t in tensors]
@@ -114,9 +116,11 @@ class Worker:
         session = self.session
         # A step with several updates cannot be rolled back if a worker dies between them.
         is_at_risk = has_custom_loop(session.operator) and len(session.components.optimizers) > 1
-        self._fallback = self.state_dict() if is_at_risk and self.context.comm.size > 1 else None
+        self._state_before_call = (
+            self.state_dict() if is_at_risk and self.context.comm.size > 1 else None
+        )
         result = session.train(num_steps, info, self.on_progress)
-        self._fallback = None
+        self._state_before_call = None
         return self._profiled(result, profile)
 
     def validate(self, num_steps: int | None, profile: bool, info: dict[str, Any]) -> Result:
@@ -125,7 +129,7 @@ class Worker:
 
     @command(collective=False)
     def update_scheduler(self, metric: Any) -> None:
-        self.session.loop.schedulers.step_by_hand(metric)
+        self.session.loop.schedulers.step_manually(metric)
 
     def apply(self, fn: Callable[[], Any]) -> Any:
         return fn()
@@ -135,7 +139,7 @@ class Worker:
 
     @command(collective=False, carries_state=True)
     def state_view(self) -> State:
-        """Valid until training goes on."""
+        """The state without a copy of its CPU tensors, valid until training continues."""
         return capture(self.session, self._origin)
 
     def state_dict(self) -> State:
@@ -150,7 +154,7 @@ class Worker:
         loop, reader = self.session.loop, self.session.training.reader
         length = reader.num_batches_left(Position())
         is_divisible = not overrides(self.session.operator, "train_epoch")
-        is_unstepped = loop.schedulers.is_left_unstepped
+        is_unstepped = loop.schedulers.has_unstepped_scheduler
         return TrainingStatus(loop.position, length, is_unstepped, is_divisible)
 
     def collect_logs(self, keep_going: bool) -> list[Entry]:
@@ -158,7 +162,9 @@ class Worker:
 
     @command(collective=False)
     def copy_models(self, to_cpu: bool) -> list[nn.Module]:
-        copies = bare_copies(self.session.components.models, self.session.first_operator_hook_id)
+        copies = copy_without_hooks(
+            self.session.components.models, self.session.first_operator_hook_id
+        )
         return [model.cpu() for model in copies] if to_cpu else copies
 
     @command(collective=False)
@@ -168,36 +174,42 @@ class Worker:
 
     @command(carries_state=True, replaces_state=True)
     def load(self, state: State) -> None:
-        """Load on all workers or on none. The settings are the state's, the config stays."""
-        state = completed(state, self.state_view()) if is_from_raysgd(state) else made_whole(state)
+        """Load on all ranks or on none. Hyperparameters come from the state; the config is kept."""
+        state = (
+            completed(state, self.state_view())
+            if is_from_raysgd(state)
+            else rewind_if_incomplete(state)
+        )
         if self.session.loaders.are_valid_for(set(), state["seed"]):
             self._load_in_place(state)
-        else:  # data_creator has drawn random numbers, and must draw the saved run's
+        else:  # data_creator draws random numbers, so it must rerun with the saved seed
             with self._replacing(self.session.config, state["seed"], set()) as session:
                 restore(session, state)
         self._origin = state["origin"]
 
     @command(carries_state=True, replaces_state=True)
     def load_under_config(self, state: State, config: Config, stale: set[Key] | None) -> set[Key]:
-        """Load, but take the settings from ``config``. Return the keys in which the state differs.
+        """Load with the hyperparameters of ``config``. Return the keys that differ in the state.
 
-        ``stale`` is None if the live run was built for this trial, else the keys it differs in.
+        ``stale`` is None if the session was built for this trial, else the keys that differ in it.
         """
         mutated = changed_keys(state["origin"]["config"], to_storable(config))
         if stale is None and not mutated:
             self.load(state)
             return mutated
-        state = made_whole(state)
+        state = rewind_if_incomplete(state)
         with self._replacing(config, state["seed"], stale or set()) as session:
             if mutated:
-                state = carry_over(state, session, merge(config, session.loaders.written), set())
+                state = reconfigure_state(
+                    state, session, merge(config, session.loaders.written), set()
+                )
             restore(session, state)
         self._origin = state["origin"]
         return mutated
 
     @command(collective=False)
     def written_config(self) -> Config:
-        """What the creators and the operator have put into their config."""
+        """What the creators and the operator have written into their config."""
         held = untracked(getattr(self.session.operator, "config", {}))
         values = {
             key: value_at(held, key, MISSING) for key in changed_keys(self.session.config, held)
@@ -210,7 +222,7 @@ class Worker:
     def reconfigure(self, config: Config, changed: set[Key]) -> None:
         state, known = self.state_dict(), merge(self.session.config, self.session.loaders.written)
         with self._replacing(config, state["seed"], changed) as session:
-            state = carry_over(state, session, known, changed)
+            state = reconfigure_state(state, session, known, changed)
             restore(session, state)
             self._refuse_unused(session, changed)
         self._origin = state["origin"]
@@ -231,36 +243,38 @@ class Worker:
 
     @command(collective=False, carries_state=True)
     def recovery_state(self) -> RecoveryState:
-        """All that a new group needs."""
+        """Everything that a new process group needs in order to continue."""
         session = self.session
-        if session.loop.failed_mid_update and self._fallback is not None:
-            return RecoveryState(session.config, self._fallback, session.loaders.info, mark=None)
+        if session.loop.failed_mid_update and self._state_before_call is not None:
+            return RecoveryState(
+                session.config, self._state_before_call, session.loaders.info, mark=None
+            )
         return RecoveryState(
             session.config, self.state_view(), session.loaders.info, self._rank_progress()
         )
 
     @command(collective=False)
     def warm_up(self, config: Config, seed: int) -> None:
-        """Do ahead of time what takes a new worker longest."""
+        """Do a new worker's slowest start-up work in advance: imports and ``data_creator``."""
         preload_optimizers()
-        # A creator that needs the process group fails here, and is run in good time instead.
+        # A creator that needs the process group fails here, and runs again after joining.
         with contextlib.suppress(Exception):
             if self.context.settings.add_dist_sampler:
-                self._warm = (config, create_own_loaders(self.context, config, seed))
+                self._preloaded = (config, create_own_loaders(self.context, config, seed))
 
     @command(carries_state=True)
     def restore_recovery_state(self, recovery_state: RecoveryState) -> None:
-        """Go on from another worker's state, in a group with new workers or another size."""
-        config, state = recovery_state.config, made_whole(recovery_state.state)
+        """Continue from another rank's state, after workers were replaced, added or removed."""
+        config, state = recovery_state.config, rewind_if_incomplete(recovery_state.state)
         if self._session is not None:
-            if recovery_state.mark is None and self._fallback is not None:
-                state = state | {"operator": self._fallback["operator"]}
+            if recovery_state.mark is None and self._state_before_call is not None:
+                state = state | {"operator": self._state_before_call["operator"]}
             state = self._with_own_operator(state, recovery_state.mark)
         with self._replacing(
             config, state["seed"], set(), self._loaders_for(recovery_state)
         ) as session:
             restore(session, state)
-        self._origin, self._warm = state["origin"], None
+        self._origin, self._preloaded = state["origin"], None
 
     def close(self) -> None:
         self.context.comm.leave()
@@ -269,7 +283,7 @@ class Worker:
         self._session = None
 
     def disconnect(self) -> bool:
-        """Free the workers that wait for this one. Return whether it is the first to leave."""
+        """Leave the process group, which unblocks the other ranks. Return whether it was first."""
         is_first = self.context.comm.leave()
         if self._session is not None:
             self._session.loop.disconnect()
@@ -277,8 +291,8 @@ class Worker:
 
     @command(carries_state=True)
     def reconnect(self, state: State | None, mark: RankProgress) -> None:
-        """Resume in a new group, from the state of the furthest worker if one got ahead."""
-        state = state and self._with_own_operator(made_whole(state), mark)
+        """Resume in a new group, from the state of the leading rank if one got ahead."""
+        state = state and self._with_own_operator(rewind_if_incomplete(state), mark)
         if not self.context.settings.wrap_ddp:
             # The operator's own DDP wrapper belongs to the old group, so setup must run again.
             state = state or self.state_dict()
@@ -294,7 +308,7 @@ class Worker:
         return loop.position.global_step, loop.position.epoch, loop.num_uncommitted_updates
 
     def _with_own_operator(self, state: State, mark: RankProgress | None) -> State:
-        """A worker that is level with the leader keeps what its own operator has learned."""
+        """A rank that is at the same step as the leader keeps its own operator's state."""
         if mark != self._rank_progress():
             return state
         return state | {"operator": snapshot(self.session.operator.state_dict()), "operators": None}
@@ -303,7 +317,11 @@ class Worker:
         config, seed = recovery_state.config, recovery_state.state["seed"]
         if recovery_state.agreement.is_presplit:  # they belong to a rank, which may have changed
             return create_loaders(self.context, config, seed)
-        known = self._warm if self._session is None else (self.session.config, self.session.loaders)
+        known = (
+            self._preloaded
+            if self._session is None
+            else (self.session.config, self.session.loaders)
+        )
         if known is not None and known[1].are_valid_for(changed_keys(known[0], config), seed):
             return known[1].with_info(recovery_state.agreement)
         return create_own_loaders(self.context, config, seed).with_info(recovery_state.agreement)
@@ -318,7 +336,7 @@ class Worker:
         return result
 
     def _load_in_place(self, state: State) -> None:
-        # Loading replaces an optimizer's tensors, so those need no copy to be put back.
+        # Loading replaces an optimizer's tensors, so those need no copy to be restored.
         view = self.state_view()
         before = snapshot(view | {"optimizers": None}) | {"optimizers": view["optimizers"]}
         try:
@@ -340,7 +358,7 @@ class Worker:
     def _replacing(
         self, config: Config, seed: int, changed: set[Key], loaders: Loaders | None = None
     ) -> Iterator[TrainingSession]:
-        """Build a new run, which replaces the old once all workers have come through the block."""
+        """Build a new session. It replaces the old one once all ranks have finished the block."""
         old = self._session
         if loaders is None and old is not None and old.loaders.are_valid_for(changed, seed):
             loaders = old.loaders

@@ -1,4 +1,4 @@
-"""Keep glibc from handing a step's memory back to the system, only to fault it in again."""
+"""Keep glibc from returning a step's memory to the system, only to page-fault it in again."""
 
 import ctypes
 import os
@@ -10,7 +10,7 @@ _MAX_HEAP_BLOCK_BYTES = 2**25  # the most that glibc allows
 
 
 def keep_freed_memory() -> bool:
-    """It holds for the whole process and cannot be undone. Returns whether it was done."""
+    """Tune malloc for the whole process, irreversibly. Return whether that was done."""
     chosen = ("MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_", "MALLOC_TOP_PAD_")
     is_chosen = any(name in os.environ for name in chosen)
     if is_chosen or "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", ""):

@@ -1,6 +1,6 @@
-"""Run stretches of convolutions with the channels last, where nothing else can see it.
+"""Run consecutive convolutional layers in channels-last format, invisibly to other code.
 
-The weights keep their layout, and each stretch hands on a contiguous tensor. So ``view`` works
+The weights keep their format, and each segment returns a contiguous tensor. So ``view`` works
 wherever it did, and dropout draws the same masks.
 """
 
@@ -18,7 +18,7 @@ from distrain.fast_paths import hooks
 
 _ACTIVATIONS = (nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid)
 _POOLS = (nn.MaxPool2d, nn.AvgPool2d, nn.AdaptiveAvgPool2d)
-_BLIND_TO_LAYOUT = {nn.Conv2d, nn.BatchNorm2d, *_ACTIVATIONS, *_POOLS}
+_FORMAT_AGNOSTIC = {nn.Conv2d, nn.BatchNorm2d, *_ACTIVATIONS, *_POOLS}
 
 
 class ChannelsLast:
@@ -41,7 +41,7 @@ class ChannelsLast:
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """Only for a step, so that no copy or export carries it. Backward may run forward again."""
+        """Patch ``forward`` for a whole step (backward may recompute), but not for any export."""
         own = [sequence for sequence in self._sequences if "forward" not in vars(sequence)]
         for sequence in own:
             vars(sequence)["forward"] = partial(_forward, sequence)
@@ -53,7 +53,7 @@ class ChannelsLast:
 
 
 def _gains(sequence: nn.Sequential) -> bool:
-    """Max pooling is what is slow with the channels first. Elsewhere the copies cost as much."""
+    """Max pooling is slow in channels-first format. Without it, the copies cancel the gain."""
     kinds = {type(layer) for layer in sequence}
     return nn.Conv2d in kinds and nn.MaxPool2d in kinds
 
@@ -62,16 +62,16 @@ def _forward(sequence: nn.Sequential, input: Any) -> Any:
     if torch.compiler.is_compiling() or hooks.is_transformed():
         return nn.Sequential.forward(sequence, input)
     value = input
-    for is_blind, group in groupby(sequence, _is_blind):
+    for is_agnostic, group in groupby(sequence, _is_agnostic):
         layers = list(group)
-        while layers and not (is_blind and type(layers[0]) is nn.Conv2d and _may_convert(value)):
+        while layers and not (is_agnostic and type(layers[0]) is nn.Conv2d and _may_convert(value)):
             value = layers.pop(0)(value)
         if layers:
-            value = _run_stretch(layers, value)
+            value = _run_segment(layers, value)
     return value
 
 
-def _run_stretch(layers: list[nn.Module], value: Tensor) -> Tensor:
+def _run_segment(layers: list[nn.Module], value: Tensor) -> Tensor:
     # Unlike contiguous(), `to` and `clone` also set the strides where a dimension has size 1.
     value = value.to(memory_format=torch.channels_last, copy=True)
     if value.requires_grad:
@@ -96,10 +96,10 @@ def _pooling_first(layers: list[nn.Module]) -> list[nn.Module]:
     return layers
 
 
-def _is_blind(layer: nn.Module) -> bool:
-    if type(layer) not in _BLIND_TO_LAYOUT or getattr(layer, "return_indices", False):
+def _is_agnostic(layer: nn.Module) -> bool:
+    if type(layer) not in _FORMAT_AGNOSTIC or getattr(layer, "return_indices", False):
         return False
-    # A layout that the user has chosen stays.
+    # A memory format that the user has chosen is kept.
     is_chosen = isinstance(layer, nn.Conv2d) and not _has_channels_first(layer.weight)
     return not is_chosen and not hooks.is_observed(layer)
 

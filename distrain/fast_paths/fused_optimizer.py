@@ -1,6 +1,6 @@
 """Have torch's optimizers use their fused kernels, unless the user has chosen an implementation.
 
-The option is set only while a step runs, so that a state is the same with and without it.
+The option is set only while a step runs, so that a state dict is the same with and without it.
 """
 
 from collections.abc import Sequence
@@ -19,6 +19,8 @@ _CHOICES = ("fused", "foreach")
 
 
 class FusedOptimizers:
+    """Owns the step hooks that switch ``fused`` on and off."""
+
     def __init__(self, optimizers: Sequence[Optimizer]) -> None:
         self.has_fused = False
         self._switched: list[dict[str, Any]] = []
@@ -32,7 +34,7 @@ class FusedOptimizers:
         while self._switched:
             group = self._switched.pop()
             group["fused"] = None
-            # The kernels do not count as a change in place, which autograd and caches look for.
+            # Fused kernels do not bump the version counter, which autograd and caches rely on.
             increment_version([p for p in group["params"] if p.grad is not None])
 
     def close(self) -> None:
@@ -44,7 +46,7 @@ class FusedOptimizers:
         if any(args[1:]) or keywords.get("closure") or has_users_step_hooks(optimizer):
             return
         for group in optimizer.param_groups:
-            if _is_left_open(group) and _prepare(optimizer, group):
+            if _may_fuse(group) and _prepare(optimizer, group):
                 group["fused"] = self.has_fused = True
                 self._switched.append(group)
 
@@ -55,7 +57,7 @@ def only_reads_gradients(optimizer: Optimizer) -> bool:
     return type(optimizer) in _KINDS and not is_nesterov and not has_users_step_hooks(optimizer)
 
 
-def _is_left_open(group: dict[str, Any]) -> bool:
+def _may_fuse(group: dict[str, Any]) -> bool:
     if any(group.get(name) is not None for name in _CHOICES):
         return False
     numbers = (group["lr"], group["weight_decay"], *group.get("betas", ()))
@@ -64,22 +66,24 @@ def _is_left_open(group: dict[str, Any]) -> bool:
 
 
 def _prepare(optimizer: Optimizer, group: dict[str, Any]) -> bool:
-    """The kernels take every tensor's memory to lie like its parameter's, and do not check."""
+    """Fused kernels assume, unchecked, that gradient and state have the parameter's strides."""
     num_with_state = num_used = 0
     for parameter in group["params"]:
         if (gradient := parameter.grad) is None:
             continue
-        if not _suits(parameter) or gradient.is_sparse or not _lie_alike(gradient, parameter):
+        if not _suits(parameter) or gradient.is_sparse or not _same_layout(gradient, parameter):
             return False
         state = optimizer.state.get(parameter) or {}
         for name, value in state.items():  # a loaded state may come from another layout
             if name == "step" and parameter.is_cuda:
                 state[name] = value.to(parameter.device, torch.float32)
-            elif name != "step" and isinstance(value, Tensor) and not _lie_alike(value, parameter):
+            elif (
+                name != "step" and isinstance(value, Tensor) and not _same_layout(value, parameter)
+            ):
                 state[name] = torch.empty_like(parameter).copy_(value)
         num_used += 1
         num_with_state += state.get("momentum_buffer") is not None
-    return num_with_state in (0, num_used)  # SGD's kernel starts all momenta or none
+    return num_with_state in (0, num_used)  # fused SGD initialises all momenta or none
 
 
 def _suits(parameter: Tensor) -> bool:
@@ -92,7 +96,7 @@ def _is_dense(tensor: Tensor) -> bool:
     return tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last)
 
 
-def _lie_alike(one: Tensor, other: Tensor) -> bool:
+def _same_layout(one: Tensor, other: Tensor) -> bool:
     # The stride of a dimension of size 1 can be anything.
     is_alike = one.stride() == other.stride() or (one.is_contiguous() and other.is_contiguous())
     return is_alike and one.dtype == other.dtype

@@ -1,4 +1,4 @@
-"""What else watches a module or an optimizer. Private in torch, which has no way to ask."""
+"""Find the hooks on a module or an optimizer. Private torch API, with no public equivalent."""
 
 import sys
 from collections import OrderedDict
@@ -20,7 +20,7 @@ def tables_of(module: nn.Module) -> list[OrderedDict[int, Any]]:
 
 
 def is_observed(module: nn.Module) -> bool:
-    """Whether code other than its class's sees what goes in and out."""
+    """Whether a hook or a patched ``forward`` sees the module's inputs, outputs or gradients."""
     own, shared = vars(module), vars(nn.modules.module)
     if "forward" in own or any(own[name] or shared[f"_global{name}"] for name in _MODULE_TABLES):
         return True
@@ -28,13 +28,13 @@ def is_observed(module: nn.Module) -> bool:
 
 
 def is_transformed() -> bool:
-    """Whether this runs inside ``torch.func.vmap`` or its like."""
+    """Whether this runs inside ``torch.func.vmap`` or a similar transform."""
     return torch._C._are_functorch_transforms_active()
 
 
 def has_users_step_hooks(optimizer: Optimizer) -> bool:
     own, shared = vars(optimizer), vars(sys.modules[Optimizer.__module__])
-    step = own.get("step")  # a scheduler wraps it, only to note that it was called
+    step = own.get("step")  # a scheduler wraps it, only to record that it was called
     if step is not None and not hasattr(step, "_wrapped_by_lr_sched"):
         return True
     tables = [own[f"_optimizer_step_{when}_hooks"] for when in ("pre", "post")]

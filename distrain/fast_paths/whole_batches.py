@@ -14,8 +14,8 @@ def can_take_whole_batches(loader: DataLoader[Any]) -> bool:
 
 
 def whole_batch(dataset: Any, indices: list[Any]) -> Any:
-    """What collating the samples would give."""
-    tensors = _tensors_of(dataset)  # anew, since an operator may swap them
+    """The same batch as ``default_collate`` would give."""
+    tensors = _tensors_of(dataset)  # looked up each time, since an operator may replace them
     inner, rows = dataset, indices
     if tensors is not None and set(map(type, indices)) == {int}:
         while type(inner) is Subset:

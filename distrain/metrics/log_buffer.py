@@ -16,7 +16,7 @@ class Entry(NamedTuple):
 
 
 class LogBuffer:
-    """Keeps nothing unless someone is collecting, so that it cannot grow without end."""
+    """Owns the logged entries. It keeps none unless the driver collects them, so it is bounded."""
 
     def __init__(self) -> None:
         self._entries: list[Entry] | None = None

@@ -21,7 +21,7 @@ NO_LOSS = (
 @dataclass(frozen=True)
 class LossOutput:
     loss: torch.Tensor
-    count: float  # the loss's denominator, which is the weight of this worker's gradient
+    count: float  # the loss's denominator, which is the weight of this rank's gradient
     is_sum: bool = False
     output: Any = None
     target: Any = None
@@ -34,7 +34,7 @@ class LossOutput:
 def forward(
     model: nn.Module, criterion: Any, batch: Any, on_host: Any, num_samples: int
 ) -> LossOutput:
-    """``on_host`` is the batch before it was moved, in which counting does not wait for a GPU."""
+    """``on_host`` is the batch before its move, where counting needs no device synchronization."""
     if isinstance(batch, Columns) and criterion is not None:
         batch, on_host = batch.as_inputs_and_target(), on_host.as_inputs_and_target()
     if isinstance(batch, Mapping):
@@ -58,13 +58,13 @@ def forward(
     return LossOutput(loss, count, is_sum, output, target)
 
 
-def accuracy(scored: LossOutput, criterion: Any) -> Deferred | None:
-    """The share of right answers, or None if the targets are not class indices."""
-    output, target = scored.output, scored.target
+def accuracy(result: LossOutput, criterion: Any) -> Deferred | None:
+    """The fraction of correct predictions, or None if the targets are not class indices."""
+    output, target = result.output, result.target
     if not _holds_classes(target) or not isinstance(output, torch.Tensor):
         return None
-    # In a model with its own loss, a sequence's classes come last and not second.
-    if output.ndim < 2 or output.shape[1] < 2 or (scored.is_own_loss and output.ndim > 2):
+    # In a model with its own loss, a sequence's classes are the last dimension, not the second.
+    if output.ndim < 2 or output.shape[1] < 2 or (result.is_own_loss and output.ndim > 2):
         return None
     predicted = output.argmax(1)
     if predicted.shape != target.shape:
@@ -88,7 +88,7 @@ def _forward_mapping(
     loss = _checked(output if isinstance(output, torch.Tensor) else _field(output, "loss"))
     logits, labels = _field(output, "logits"), batch.get("labels")
     count: float = num_samples
-    # Hugging Face's losses are means over the labels but -100. A causal model predicts the next.
+    # Hugging Face's losses are means over the labels other than -100, shifted if causal.
     if hasattr(model, "can_generate") and labels is not None and _holds_classes(labels):
         counted = on_host["labels"]
         if model.can_generate() and not getattr(model.config, "is_encoder_decoder", False):
@@ -107,7 +107,7 @@ def _denominator(criterion: Any, target: Any, num_samples: int) -> float:
             return float(counted.sum())
         return float(criterion.weight.to(target.device)[target[counted].long()].sum())
     if _is_elementwise(criterion) and isinstance(target, torch.Tensor):
-        return target.numel()  # not in step with the samples if each worker pads for itself
+        return target.numel()  # not proportional to the samples if each rank pads on its own
     return num_samples
 
 

@@ -1,4 +1,4 @@
-"""Metrics kept batch by batch, so that the workers' parts add up to one process's result."""
+"""Metrics kept for each batch, so that reducing over the ranks gives one process's result."""
 
 from array import array
 from collections.abc import Callable, Mapping, Sequence
@@ -13,16 +13,16 @@ from distrain.containers import is_dict_or_list, map_leaves
 
 _MAX_DEFERRED = 512
 
-# Set while a worker runs a batch that is not its own, so that users' meters skip it too.
-is_dummy_batch: ContextVar[bool] = ContextVar("standing_in", default=False)
-# Told of every update, so that a batch's metrics can outlive the worker that made them.
+# Set while a rank runs a dummy batch, so that users' meters skip it too.
+is_dummy_batch: ContextVar[bool] = ContextVar("is_dummy_batch", default=False)
+# Called on every meter update, so that a batch's metrics survive the failure of their rank.
 listener: ContextVar[Callable[[dict[str, Any], int], None] | None] = ContextVar(
     "listener", default=None
 )
 
 
 class Ratio(float):
-    """A batch's metric that is a mean over ``count`` things, or a sum if ``count`` is None."""
+    """A batch's metric that is a mean over ``count`` items, or a sum if ``count`` is None."""
 
     count: float | None
 
@@ -34,7 +34,7 @@ class Ratio(float):
 
 
 class Deferred(NamedTuple):
-    """A ``Ratio`` that is still on its device, since reading it would make the CPU wait."""
+    """A ``Ratio`` that is still on its device, since reading it would block the host."""
 
     value: torch.Tensor
     denominator: float | torch.Tensor | None
@@ -48,7 +48,7 @@ def resolve(value: Any) -> Any:
 
 
 class Series:
-    """One worker's part of one metric, with a row for each batch."""
+    """One rank's part of one metric, with a row for each batch."""
 
     def __init__(self) -> None:
         self._rows = array("d")
@@ -61,7 +61,7 @@ class Series:
         count = value.count if isinstance(value, Ratio) else num_samples
         self._is_sum = count is None
         count = 1.0 if count is None else count
-        # A mean over nothing is NaN, and must not spoil the other workers' parts.
+        # A mean over nothing is NaN, and must not spoil the other ranks' parts.
         self._rows.extend((batch, value * count if count else 0.0, count, num_samples))
         self.total += value * num_samples
         self.num_samples += num_samples
@@ -80,7 +80,7 @@ class Series:
 
 
 class Summary(float):
-    """A worker's mean or last value of a metric, which remembers the batches behind it."""
+    """A rank's mean or last value of a metric, with the series that the reduction needs."""
 
     series: Series
     is_last: bool
@@ -111,7 +111,13 @@ class AverageMeterCollection:
         self._deferred: list[tuple[Series, int, Deferred, int]] = []
 
     def update(self, metrics: Mapping[str, Any], n: int = 1) -> None:
-        """Add the metrics of one batch of ``n`` samples."""
+        """Add the metrics of one batch. A dummy batch is ignored.
+
+        Args:
+            metrics: Numbers or one-element tensors by name. Of other values the latest is kept.
+                ``x_loss_count`` says how many items, such as tokens, ``x_loss`` is a mean over.
+            n: The number of samples in this rank's batch.
+        """
         self._batch_count += 1
         if is_dummy_batch.get() or not n:
             return
@@ -128,11 +134,11 @@ class AverageMeterCollection:
             elif name != NUM_SAMPLES:
                 self._add(name, value, n)
                 numbers[name] = value
-        if (tell := listener.get()) is not None:
-            tell(numbers, n)
+        if (notify := listener.get()) is not None:
+            notify(numbers, n)
 
     def summary(self) -> dict[str, Any]:
-        """The counts, and each metric ``m`` with ``last_m`` beside it."""
+        """Return ``batch_count``, ``num_samples``, and each metric's mean ``m`` and ``last_m``."""
         self._read_deferred()
         result = {BATCH_COUNT: self._batch_count, NUM_SAMPLES: self._num_samples, **self._others}
         for name, series in self._series.items():

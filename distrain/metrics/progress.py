@@ -1,4 +1,4 @@
-"""The progress bar, which is drawn by the calling process wherever the workers are."""
+"""The progress bar, which the driver draws wherever the workers run."""
 
 import sys
 from collections.abc import Callable
@@ -10,7 +10,7 @@ class Progress(NamedTuple):
     num_batches_done: int
     num_batches: int | None
     loss: float | None
-    is_divisible: bool  # whether the call can be cut in two without the operator noticing
+    is_divisible: bool  # whether the call can be split into several without the operator noticing
 
 
 ProgressCallback = Callable[[Progress], bool | None]  # True asks for a stop at the next step
@@ -29,7 +29,7 @@ class ProgressBar:
         if self._bar is None:
             from tqdm.auto import tqdm  # slow to import in a notebook
 
-            # Batches that were done before the bar appeared do not count for its speed.
+            # Batches that were done before the bar appeared do not count towards its rate.
             done, total = progress.num_batches_done, progress.num_batches
             self._bar = tqdm(unit="batch", initial=done, total=total, dynamic_ncols=True)
         bar = self._bar

@@ -1,4 +1,4 @@
-"""Join results: those of the workers, of successive calls, and of training and validation."""
+"""Reduce results over the ranks, over successive calls, and over training and validation."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +10,7 @@ Result = dict[str, Any]
 
 
 def join_workers(results: Sequence[Result]) -> Result:
-    """What one process would have reported, from the workers' results in rank order."""
+    """What one process would have reported, from the ranks' results in rank order."""
     counted = [result for result in results if result[NUM_SAMPLES]] or list(results)
     joined = {name: _join(name, counted) for result in counted for name in result}
     joined[NUM_SAMPLES] = sum(result[NUM_SAMPLES] for result in results)

@@ -1,6 +1,6 @@
-"""The notes that travel with the gradients: each batch's metrics, and a wish to stop.
+"""What the ranks all-gather in each step beside the gradients: metrics, and a request to stop.
 
-Every worker keeps those of all, so that a call's metrics do not die with any one of them.
+Every rank keeps the metrics of all, so that a call's result survives any worker failure.
 """
 
 import pickle
@@ -10,11 +10,13 @@ from typing import Any
 from distrain.metrics.meters import AverageMeterCollection, Deferred, resolve
 from distrain.metrics.reduction import Result
 
-Record = tuple[int, dict[str, Any]]  # a share's samples and metrics
+Record = tuple[int, dict[str, Any]]  # a local batch's number of samples, and its metrics
 Records = dict[tuple[int, int], Record]  # by step and rank
 
 
 class StepMetricsLog:
+    """Owns one call's metrics of each step, both unsent and received, and the stop flags."""
+
     def __init__(self) -> None:
         self.open(is_shared=False)
 
@@ -34,25 +36,25 @@ class StepMetricsLog:
         self.wants_stop = True
 
     def serialize_unsent(self, may_block: bool) -> bytes:
-        """The note to send. Metrics on a GPU are held back until its work is waited for anyway."""
+        """The message to send. Metrics on a GPU are held back until the host may block on it."""
         values = (value for _, metrics in self._unsent.values() for value in metrics.values())
         self._is_held_back = not may_block and any(
             isinstance(value, Deferred) and value.value.is_cuda for value in values
         )
         return pickle.dumps({} if self._is_held_back else self._resolved())
 
-    def receive(self, notes: Sequence[bytes], one_wants_stop: bool) -> None:
+    def receive(self, messages: Sequence[bytes], one_wants_stop: bool) -> None:
         self.must_stop |= one_wants_stop
         if self._is_shared:
-            self._received.append(notes)
+            self._received.append(messages)
         if not self._is_held_back:
             self._unsent = {}
 
     def records(self, rank: int) -> Records:
         found = [
-            {(step, sender): record for step, record in pickle.loads(note).items()}
-            for notes in self._received
-            for sender, note in enumerate(notes)
+            {(step, sender): record for step, record in pickle.loads(message).items()}
+            for messages in self._received
+            for sender, message in enumerate(messages)
         ]
         return merged([*found, {(step, rank): record for step, record in self._resolved().items()}])
 
@@ -74,7 +76,7 @@ def merged(parts: Sequence[Records]) -> Records:
 
 
 def results_of(records: Records, steps: range, num_workers: int) -> list[Result]:
-    """What each worker would have reported for these steps."""
+    """What each rank would have reported for these steps."""
     results = []
     for rank in range(num_workers):
         meters = AverageMeterCollection()

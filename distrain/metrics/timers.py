@@ -1,4 +1,4 @@
-"""Named timers that cost next to nothing unless a call is profiled."""
+"""Named timers that cost almost nothing unless a call is profiled."""
 
 import time
 from collections import Counter, defaultdict
@@ -11,6 +11,8 @@ _UNTIMED = nullcontext()
 
 
 class Timers:
+    """Owns the total time and number of calls of each named block."""
+
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self.reset(enabled=False)

@@ -11,14 +11,14 @@ from distrain.errors import ArgumentError
 from distrain.metrics.losses import LossOutput
 
 
-def update(metrics: Mapping[str, Any], scored: LossOutput, criterion: Any) -> None:
-    if metrics and (scored.output is None or scored.target is None):
+def update(metrics: Mapping[str, Any], result: LossOutput, criterion: Any) -> None:
+    if metrics and (result.output is None or result.target is None):
         raise ArgumentError(
             "metrics_creator needs an output and a target. For a batch that is a mapping, they "
             "are the model's `logits` and the batch's `labels`. Otherwise update self.metrics "
             "in your own validate_batch."
         )
-    output, target = scored.output, scored.target
+    output, target = result.output, result.target
     if metrics and isinstance(output, Tensor) and output.dtype in (torch.float16, torch.bfloat16):
         output = output.float()
     for metric in metrics.values():
@@ -29,7 +29,7 @@ def update(metrics: Mapping[str, Any], scored: LossOutput, criterion: Any) -> No
 
 
 def compute(metrics: Mapping[str, Any], comm: Communicator, has_samples: bool) -> dict[str, Any]:
-    """Each metric over all workers' samples. All workers must call this together."""
+    """Compute each metric over the samples of all ranks. Collective."""
     results: dict[str, Any] = {}
     for name, metric in metrics.items():
         if not any(comm.gather(has_samples and metric.update_count > 0)):
@@ -37,14 +37,14 @@ def compute(metrics: Mapping[str, Any], comm: Communicator, has_samples: bool) -
                 f"The metric `{name}` has seen no data. Call self.metrics[{name!r}].update(output, "
                 "target) in your own validate_batch."
             )
-        value = _compute_together(name, metric, comm, has_samples)
+        value = _compute_synced(name, metric, comm, has_samples)
         parts = value if isinstance(value, Mapping) else {None: value}
         for part, tensor in parts.items():
             results[f"val_{name}" + (f"_{part}" if part else "")] = _as_lists(tensor)
     return results
 
 
-def _compute_together(name: str, metric: Any, comm: Communicator, has_samples: bool) -> Any:
+def _compute_synced(name: str, metric: Any, comm: Communicator, has_samples: bool) -> Any:
     def check(is_in_step: bool) -> None:
         if not is_in_step:
             raise ArgumentError(
@@ -52,7 +52,7 @@ def _compute_together(name: str, metric: Any, comm: Communicator, has_samples: b
                 "torchmetrics cannot join when the workers have different numbers of batches."
             )
 
-    # torchmetrics' own gathering fails on a worker without samples, and counts its stand-in.
+    # torchmetrics' own all-gather fails on a rank without samples, and counts its dummy batch.
     def gather(tensor: Tensor, group: Any = None) -> list[Tensor]:
         found = comm.gather((tensor.cpu(), has_samples))
         check(all(found))
@@ -67,7 +67,7 @@ def _compute_together(name: str, metric: Any, comm: Communicator, has_samples: b
 
 
 def _as_probabilities(output: Any, target: Any, criterion: Any) -> tuple[Any, Any]:
-    """torchmetrics guesses, batch by batch, whether it was given logits. The loss knows."""
+    """torchmetrics guesses, batch by batch, whether it was given logits. The loss says for sure."""
     if isinstance(criterion, nn.CrossEntropyLoss | nn.NLLLoss):
         return output.softmax(1), target
     if isinstance(criterion, nn.BCEWithLogitsLoss):

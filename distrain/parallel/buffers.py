@@ -1,4 +1,4 @@
-"""The models' saved buffers, such as BatchNorm's statistics, as a few flat tensors."""
+"""The models' persistent buffers, such as BatchNorm's statistics, as a few flat tensors."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -8,8 +8,10 @@ from torch import nn
 
 
 class Buffers:
+    """Owns the list of buffers, grouped by dtype and device."""
+
     def __init__(self, models: Sequence[nn.Module]) -> None:
-        # A module may assign a new tensor to a buffer, so remember slots and not tensors.
+        # A module may assign a new tensor to a buffer, so keep the module and the name.
         slots: dict[object, list[tuple[nn.Module, str]]] = defaultdict(list)
         for model in models:
             saved = model.state_dict(keep_vars=True)
@@ -30,6 +32,6 @@ class Buffers:
         for group, flat in zip(self._groups, packed, strict=True):
             buffers = [getattr(module, name).detach() for module, name in group]
             sizes = [buffer.numel() for buffer in buffers]
-            if sum(sizes) == len(flat):  # else a buffer has been resized since
+            if sum(sizes) == len(flat):  # otherwise a buffer was resized after `pack`
                 for buffer, values in zip(buffers, flat.split(sizes), strict=True):
                     buffer.copy_(values.view(buffer.shape))

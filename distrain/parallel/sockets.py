@@ -1,6 +1,6 @@
-"""Local sockets between the workers of one host: their barrier, and their sign of life.
+"""Unix sockets between the ranks of one host, as a barrier and a failure detector.
 
-A system call orders memory on any processor, which a flag in shared memory would not, and a
+A system call is a memory fence on any processor, which a flag in shared memory is not, and a
 socket closes by itself when its process dies.
 """
 
@@ -23,18 +23,20 @@ _open_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
 
 class PeerSockets:
+    """Owns this rank's socket to each other rank."""
+
     def __init__(self, rank: int, sockets: dict[int, socket.socket], timeout_s: float) -> None:
         self._rank, self._sockets, self._timeout_s = rank, sockets, timeout_s
-        # With too few cores, a spinning worker would only keep its peer from running.
+        # With too few cores, a spinning rank would only keep its peer from running.
         self._spin_s = _SPIN_S if len(sockets) < len(os.sched_getaffinity(0)) else 0.0
         _open_sockets.update(sockets.values())
 
     @classmethod
     def try_connect(cls, comm: Communicator, timeout_s: float) -> "PeerSockets | None":
-        """Link every pair of workers, or return None on all if any pair cannot be linked."""
+        """Connect every pair of ranks. If any pair cannot connect, all ranks get None."""
         sockets: dict[int, socket.socket] = {}
         with _new_socket() as listener:
-            listener.bind(f"\0distrain-{secrets.token_hex(16)}")  # abstract: no file to leave
+            listener.bind(f"\0distrain-{secrets.token_hex(16)}")  # abstract: leaves no file
             listener.listen(comm.size)
             listener.settimeout(timeout_s)
             addresses = comm.gather(listener.getsockname())
@@ -59,9 +61,9 @@ class PeerSockets:
         return cls(comm.rank, sockets, timeout_s)
 
     def all_gather(self, message: bytes = b".") -> list[bytes]:
-        """Every worker's message in rank order. No worker returns before all have called."""
+        """Every rank's message, in rank order. No rank returns before all have called."""
         for link in self._sockets.values():
-            with contextlib.suppress(ConnectionError):  # reading will tell who has left
+            with contextlib.suppress(ConnectionError):  # the read will report who has left
                 link.send(message)
         messages = [message] * (len(self._sockets) + 1)
         for rank, link in self._sockets.items():
@@ -69,7 +71,7 @@ class PeerSockets:
         return messages
 
     def broadcast_descriptor(self, descriptor: int | None) -> int:
-        """Pass rank 0's open file to the others."""
+        """Send rank 0's file descriptor to the other ranks."""
         if descriptor is None:
             self._wait(0, self._sockets[0])
             received = []
@@ -79,7 +81,7 @@ class PeerSockets:
                 raise PeerError("Worker 0 has left.")
             return received[0]
         for link in self._sockets.values():
-            with contextlib.suppress(ConnectionError):  # the next exchange will tell
+            with contextlib.suppress(ConnectionError):  # the next all-gather will report it
                 socket.send_fds(link, [b"."], [descriptor])
         return descriptor
 

@@ -40,7 +40,7 @@ class Notes(TrainingOperator):
 def global_batches(trainer, num_steps=None):
     result = trainer.train(num_steps)
     by_rank = trainer.apply_all_operators(lambda operator: operator.seen)
-    batches = [[s for share in shares for s in share] for shares in zip(*by_rank, strict=True)]
+    batches = [[s for part in parts for s in part] for parts in zip(*by_rank, strict=True)]
     assert (result["batch_count"], result["num_samples"]) == (len(batches), len(flat(batches)))
     return batches
 
@@ -105,8 +105,8 @@ CUT = {
     "shuffled stream": lambda b: DataLoader(Stream(is_shuffled=True), b, drop_last=True),
     "stream in processes": lambda b: DataLoader(Stream(), b, num_workers=2),
 }
-# These make their own batches, which are dealt out whole.
-DEALT = {
+# These make their own batches, which go to the ranks whole, round-robin.
+ROUND_ROBIN = {
     "batch_sampler": lambda: DataLoader(ALL, batch_sampler=UNEVEN),
     "batch_size=None": lambda: DataLoader(
         [torch.tensor(batch) for batch in UNEVEN], None, shuffle=True
@@ -142,9 +142,9 @@ def test_three_workers_see_the_global_batches_of_one(make_trainer, name):
         assert sorted(flat(expected)) == sorted(flat(plain))
 
 
-@pytest.mark.parametrize("name", DEALT)
-def test_ready_made_batches_are_dealt_out_once(make_trainer, name):
-    keywords = {"data_creator": lambda _: DEALT[name](), "training_operator_cls": Notes}
+@pytest.mark.parametrize("name", ROUND_ROBIN)
+def test_ready_made_batches_go_round_robin_once(make_trainer, name):
+    keywords = {"data_creator": lambda _: ROUND_ROBIN[name](), "training_operator_cls": Notes}
     one, two = make_trainer(**keywords), make_trainer(num_workers=2, **keywords)
     first = global_batches(two, num_steps=1)
     three = make_trainer(num_workers=3, **keywords)
@@ -180,10 +180,10 @@ def test_a_users_distributed_sampler_is_not_split_again(make_trainer):
         samplers = [DistributedSampler(range(24), 2, rank) for rank in range(2)]
         for sampler in samplers:
             sampler.set_epoch(epoch)
-        shares = zip(*(BatchSampler(sampler, 4, False) for sampler in samplers), strict=True)
+        parts = zip(*(BatchSampler(sampler, 4, False) for sampler in samplers), strict=True)
         first = global_batches(trainer, num_steps=1)
         trainer.load_state_dict(trainer.state_dict())
-        assert first + global_batches(trainer) == [a + b for a, b in shares]
+        assert first + global_batches(trainer) == [a + b for a, b in parts]
 
 
 def own_batches(config):
@@ -338,7 +338,7 @@ def test_tensors_move_and_containers_keep_their_type():
     assert count_samples(batch) == count_samples({"text": names}) == count_samples(names) == 3
 
 
-def test_a_length_that_the_creator_writes_is_the_same_on_uneven_shares(make_trainer):
+def test_a_length_that_the_creator_writes_is_the_same_on_uneven_local_batches(make_trainer):
     def make_data(config):
         loader, _ = data_creator(config)
         config["T_max"] = len(loader)

@@ -207,23 +207,23 @@ class Checkpointed(nn.Module):
         return value
 
 
-def stretch(inputs=1, pool=2):
+def conv_block(inputs=1, pool=2):
     return nn.Conv2d(inputs, 4, 3, padding=1), nn.ReLU(), nn.MaxPool2d(pool)
 
 
 def viewing_gradients():
-    layers = (*stretch(), nn.Identity(), *stretch(4))
+    layers = (*conv_block(), nn.Identity(), *conv_block(4))
     for weight in (layers[0].weight, layers[4].weight):
         weight.register_hook(lambda gradient: gradient.view(4, -1).view_as(gradient))
     return layers
 
 
 AWKWARD = {
-    "checkpointed": lambda: [Checkpointed(nn.Sequential(*stretch()), 1, False)],
-    "checkpointed twice": lambda: [*stretch(), Checkpointed(nn.Conv2d(4, 4, 1), 2, True)],
-    "pooled to a point": lambda: [*stretch(pool=8), nn.ConvTranspose2d(4, 4, 2), nn.Dropout()],
-    "in place after pooling": lambda: [*stretch(pool=8), nn.Dropout(inplace=True)],
-    "in place in a stretch": lambda: [*stretch(), nn.LeakyReLU(inplace=True)],
+    "checkpointed": lambda: [Checkpointed(nn.Sequential(*conv_block()), 1, False)],
+    "checkpointed twice": lambda: [*conv_block(), Checkpointed(nn.Conv2d(4, 4, 1), 2, True)],
+    "pooled to a point": lambda: [*conv_block(pool=8), nn.ConvTranspose2d(4, 4, 2), nn.Dropout()],
+    "in place after pooling": lambda: [*conv_block(pool=8), nn.Dropout(inplace=True)],
+    "in place in a conv block": lambda: [*conv_block(), nn.LeakyReLU(inplace=True)],
     "gradient hooks": viewing_gradients,
 }
 
