@@ -5,13 +5,16 @@ floats depend on the CPU: ``python -m release_tests.same_bits`` compares those o
 """
 
 import json
+import pickle
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
+from ray import tune
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from distrain.tuning import PB2
 from tests.fixtures.released import write as task
 
 RELEASED = Path(task.__file__).parent
@@ -67,3 +70,10 @@ def test_a_released_experiment_under_pbt_is_restored_in_another_folder(cluster, 
     """Two trials, interrupted in their third iteration of five, after two exploits."""
     folder = shutil.copytree(RELEASED / "experiment", tmp_path / "moved")
     assert_close(task.finish_experiment(folder), EXPECTED["experiment"])
+
+
+def test_a_released_pb2_has_every_attribute_that_a_new_one_needs():
+    released = pickle.loads((RELEASED / "pb2.pkl").read_bytes())
+    new = PB2({"lr": tune.loguniform(0.01, 1)}, seed=0)
+    assert type(released) is PB2
+    assert [name for name in vars(new) if not hasattr(released, name)] == []

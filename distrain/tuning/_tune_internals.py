@@ -1,50 +1,170 @@
-"""All that distrain's schedulers need of Tune's controller and trials, most of it private in Ray.
+"""Every use of Ray Tune's private API. Importing this module touches none of it.
 
-Tune's public way to give a trial another config is to pause it. That ends its actor unless some
-other trial is waiting for one at that moment, which at a synchronous barrier none is.
+Tune's public way to give a trial another config is to pause it. That ends its actor unless another
+trial is waiting for one at that moment, and at a synchronous barrier none is.
 """
 
 import copy
+import inspect
 import os
+import pkgutil
 import re
-import shutil
-import uuid
+from collections.abc import Iterable
+from operator import attrgetter
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-import pyarrow.fs
 from ray import cloudpickle, tune
-from ray.train._internal.session import _TrainingResult
 from ray.tune.experiment import Trial
+from ray.tune.schedulers import PopulationBasedTraining
 
+from distrain.config import Config
 from distrain.metrics.reduction import Result
 
 Saved = Any  # Tune's record of a `checkpoint`, with the `metrics` that it belongs to
 
 
-class Controller:
-    def __init__(self, given_to_scheduler: Any) -> None:
-        self._tune = vars(given_to_scheduler).get("_tune_controller", given_to_scheduler)
+class PBTOptions(NamedTuple):
+    """The keywords of Ray's PBT, which keeps each under its name with a leading underscore."""
+
+    time_attr: str
+    metric: str
+    metric_op: float  # 1 if the mode is "max", else -1
+    perturbation_interval: float
+    burn_in_period: float
+    quantile_fraction: float
+    resample_probability: float
+    perturbation_factors: tuple[float, float]
+    custom_explore_fn: Any
+    log_config: bool
+    require_attrs: bool
+    synch: bool
+
+
+# The names that this module uses, for the `missing_in` functions.
+_OPTION_NAMES = [f"_{name}" for name in PBTOptions._fields]
+_SCHEDULER_NAMES = [
+    "_trial_state",
+    "_save_trial_state",
+    "_log_config_on_step",
+    "_num_perturbations",
+]
+_CONTROLLER_NAMES = [
+    "_actor_cache.increase_max",
+    "_actor_manager.is_actor_started",
+    "_cached_trial_decisions",
+    "_live_trials",
+    "_resetting_trials",
+    "_reuse_actors",
+    "_schedule_trial_restore",
+    "_schedule_trial_save",
+    "_schedule_trial_task",
+    "_schedule_trial_train",
+    "_set_trial_status",
+    "_staged_trials",
+    "_trial_task_failure",
+    "_trial_to_actor",
+    "_unstage_trial_with_resources",
+]
+_TRIAL_NAMES = [
+    "run_metadata.checkpoint_manager._checkpoint_results",
+    "run_metadata.checkpoint_manager.latest_checkpoint_result",
+    "run_metadata.checkpoint_manager.register_checkpoint",
+    "run_metadata.invalidate_cache",
+    "storage.storage_filesystem",
+    "storage.trial_fs_path",
+]
+_RESULT_CLASS = "ray.train._internal.session:_TrainingResult"
+
+
+def missing_in_trial(trial: Trial) -> list[str]:
+    """What ``CheckpointRegistry`` needs and this version of Ray lacks."""
+    try:
+        pkgutil.resolve_name(_RESULT_CLASS)
+    except (ImportError, AttributeError):
+        return [_RESULT_CLASS]
+    return _missing(trial, _TRIAL_NAMES)
+
+
+def _missing(owner: Any, names: Iterable[str]) -> list[str]:
+    missing = []
+    for name in names:
+        path, _, last = name.rpartition(".")
+        try:  # a static look-up, since some properties raise before a trial has started
+            inspect.getattr_static(attrgetter(path)(owner) if path else owner, last)
+        except AttributeError:
+            missing.append(name)
+    return missing
+
+
+class RayPBT(PopulationBasedTraining):
+    """Wraps the protected members of Ray's PBT and PB2 for distrain's subclasses."""
+
+    @property
+    def _options(self) -> PBTOptions:
+        return PBTOptions(*attrgetter(*_OPTION_NAMES)(self))
+
+    def _missing_in_ray(self, tune_controller: Any, trial: Trial) -> list[str]:
+        """What distrain's scheduling needs and this version of Ray lacks."""
+        return [
+            *_missing(self, _OPTION_NAMES + _SCHEDULER_NAMES),
+            *_missing(_unwrapped(tune_controller), _CONTROLLER_NAMES),
+            *missing_in_trial(trial),
+        ]
+
+    def _explore(self, trial: Trial, donor: Trial) -> Config:
+        """The recipient's new config, as Ray's class makes it. Subclasses override this."""
+        config: Config = super()._get_new_config(trial, donor)[0]
+        return config
+
+    def _get_new_config(self, trial: Trial, trial_to_clone: Trial) -> tuple[Config, Config]:
+        if _missing(self, _OPTION_NAMES):
+            return super()._get_new_config(trial, trial_to_clone)
+        return self._explore(trial, trial_to_clone), {}
+
+    def _record_score(self, trial: Trial, result: Result) -> None:
+        """PB2 fits its model to these."""
+        self._save_trial_state(self._trial_state[trial], result[self._time_attr], result, trial)
+
+    def _perturb(self, trial: Trial, donor: Trial) -> Config:
+        """Explore, and enter the new config in Ray's count and its pbt_policy logs."""
+        config, _ = self._get_new_config(trial, donor)
+        if self._log_config:
+            states = self._trial_state[trial], self._trial_state[donor]
+            self._log_config_on_step(*states, trial, donor, config)
+        self._num_perturbations += 1
+        return config
+
+
+def _unwrapped(tune_controller: Any) -> Any:
+    """A scheduler is given a proxy, which warns of each private name."""
+    return vars(tune_controller).get("_tune_controller", tune_controller)
+
+
+class TrialActors:
+    """Saves, continues, reloads and pauses trials through Tune's controller."""
+
+    def __init__(self, tune_controller: Any) -> None:
+        self._tune = _unwrapped(tune_controller)
+
+    def has_actor(self, trial: Trial) -> bool:
+        """Whether one is assigned to the trial, even if it has not started."""
+        return trial in self._tune._trial_to_actor
+
+    def has_resources(self, trial: Trial) -> bool:
+        actor = self._tune._trial_to_actor.get(trial)
+        return actor is not None and bool(self._tune._actor_manager.is_actor_started(actor))
 
     def save(self, trial: Trial) -> None:
         self._tune._schedule_trial_save(trial)
 
-    def has_actor(self, trial: Trial) -> bool:
-        return trial in self._tune._trial_to_actor
-
-    def lacks_room(self, trial: Trial) -> bool:
-        """Whether a trial waits for resources, as against for its actor to start."""
-        actor = self._tune._trial_to_actor.get(trial)
-        has_room = actor is not None and self._tune._actor_manager.is_actor_started(actor)
-        return trial.status == Trial.PENDING and not has_room
-
-    def go_on(self, trial: Trial) -> None:
-        """Continue a trial that was told to do nothing."""
+    def train(self, trial: Trial) -> None:
+        """Continue a trial whose last decision was NOOP."""
         self._tune._schedule_trial_train(trial)
 
     def reload(self, trial: Trial) -> None:
-        """Continue from the trial's config and latest checkpoint, in its actor if that may be."""
+        """Continue from the trial's config and latest checkpoint, in its actor if reuse is on."""
         tune = self._tune
         if not tune._reuse_actors:
             self.pause(trial)
@@ -66,15 +186,15 @@ class Controller:
         )
 
     def pause(self, trial: Trial) -> None:
-        """Its actor is kept until the end of this step, for whichever trial is chosen next."""
+        """Its actor stays cached until the end of Tune's step, for the trial that is chosen."""
         tune = self._tune
         tune._staged_trials.add(trial)
         tune._actor_cache.increase_max(trial.placement_group_factory)
         tune.pause_trial(trial, should_checkpoint=False)
         tune._unstage_trial_with_resources(trial)
 
-    def revive(self, trial: Trial) -> None:
-        """Make a failed trial a paused one."""
+    def requeue(self, trial: Trial) -> None:
+        """Turn a failed trial into a paused one."""
         tune = self._tune
         tune._resetting_trials.discard(trial)
         tune._cached_trial_decisions.pop(trial.trial_id, None)
@@ -84,13 +204,47 @@ class Controller:
         tune._live_trials.add(trial)
 
 
+class CheckpointRegistry:
+    """A view of the checkpoints that Tune knows for one trial. It touches no files."""
+
+    def __init__(self, trial: Trial) -> None:
+        self._trial: Any = trial
+        self._manager: Any = trial.run_metadata.checkpoint_manager
+
+    @property
+    def all(self) -> list[Saved]:
+        return list(self._manager._checkpoint_results)
+
+    @property
+    def latest(self) -> Saved:
+        """None if the trial has no checkpoint."""
+        return self._manager.latest_checkpoint_result
+
+    @property
+    def folder(self) -> str:
+        self._trial.init_local_path()  # which gives the folder its name
+        return str(self._trial.storage.trial_fs_path)
+
+    @property
+    def filesystem(self) -> Any:
+        return self._trial.storage.storage_filesystem
+
+    def add(self, checkpoint: tune.Checkpoint, result: Result) -> None:
+        """Make this the checkpoint that the trial next starts from."""
+        saved = pkgutil.resolve_name(_RESULT_CLASS)(checkpoint, dict(result))
+        self._manager.register_checkpoint(saved)
+        self._trial.run_metadata.invalidate_cache()
+
+    def remove(self, saved: Saved) -> None:
+        self._manager._checkpoint_results.remove(saved)
+        self._trial.run_metadata.invalidate_cache()
+
+
 def error_of(trial: Trial) -> BaseException | None:
     # trial.get_pickled_error looks in the storage, which gets the file only later.
-    if not trial.pickled_error_file or not os.path.exists(trial.pickled_error_file):
-        return None
     try:
         error: BaseException = cloudpickle.loads(Path(trial.pickled_error_file).read_bytes())
-    except Exception:  # many exceptions cannot be unpickled
+    except Exception:  # there is no file, or the exception cannot be unpickled
         return None
     return error
 
@@ -103,8 +257,12 @@ def error_text(trial: Trial) -> str:
     return re.sub(r"\x1b\[[\d;]*m", "", text.partition("\n")[2]).strip()
 
 
-def replay(scheduler: Any, metric: str, results: list[tuple[int, int, float]]) -> None:
-    """Tell an early-stopping scheduler of earlier trials: their numbers, iterations and scores."""
+class _PastTrial(NamedTuple):
+    trial_id: str
+
+
+def replay_results(scheduler: Any, metric: str, results: list[tuple[int, int, float]]) -> None:
+    """Tell ASHA or median stopping of earlier results: each a trial, an iteration and a score."""
     trials: dict[int, _PastTrial] = {}
     idle = SimpleNamespace(get_live_trials=list)
     for index, iteration, score in results:
@@ -114,69 +272,3 @@ def replay(scheduler: Any, metric: str, results: list[tuple[int, int, float]]) -
         scheduler.on_trial_result(
             idle, trials[index], {"training_iteration": iteration, metric: score}
         )
-
-
-class _PastTrial(NamedTuple):
-    trial_id: str
-
-
-def all_saved(trial: Trial) -> list[Saved]:
-    return list(_manager(trial)._checkpoint_results)
-
-
-def latest_saved(trial: Trial) -> Saved:
-    """None if it has no checkpoint."""
-    return _manager(trial).latest_checkpoint_result
-
-
-def adopt(trial: Trial, checkpoint: tune.Checkpoint, result: Result) -> None:
-    """Make this the checkpoint that the trial starts from."""
-    _manager(trial).register_checkpoint(_TrainingResult(checkpoint, dict(result)))
-    trial.run_metadata.invalidate_cache()
-
-
-def copy_for(trial: Trial, checkpoint: tune.Checkpoint) -> tune.Checkpoint:
-    """A copy in the trial's own folder, so that no trial ever depends on another's files."""
-    filesystem: Any = checkpoint.filesystem
-    target = f"{folder_of(trial)}/copied_{uuid.uuid4().hex[:8]}"
-    if isinstance(filesystem, pyarrow.fs.LocalFileSystem):
-        shutil.copytree(checkpoint.path, target, copy_function=_link_or_copy)
-    else:
-        for entry in filesystem.get_file_info(
-            pyarrow.fs.FileSelector(checkpoint.path, False, True)
-        ):
-            if entry.is_file:
-                path = target + entry.path.removeprefix(checkpoint.path.rstrip("/"))
-                filesystem.create_dir(path.rpartition("/")[0])
-                filesystem.copy_file(entry.path, path)
-    return tune.Checkpoint(target, filesystem)
-
-
-def forget(trial: Trial, saved: Saved) -> None:
-    _manager(trial)._checkpoint_results.remove(saved)
-    trial.run_metadata.invalidate_cache()
-
-
-def folder_of(trial: Trial) -> str:
-    trial.init_local_path()  # which gives the folder its name
-    assert trial.storage is not None
-    return str(trial.storage.trial_fs_path)
-
-
-def filesystem_of(trial: Trial) -> Any:
-    assert trial.storage is not None
-    return trial.storage.storage_filesystem
-
-
-def _link_or_copy(source: Any, target: Any) -> None:
-    if os.path.basename(source).startswith("."):  # Tune's metadata, which is rewritten in place
-        shutil.copyfile(source, target)
-        return
-    try:
-        os.link(source, target)
-    except OSError:
-        shutil.copyfile(source, target)
-
-
-def _manager(trial: Trial) -> Any:
-    return trial.run_metadata.checkpoint_manager

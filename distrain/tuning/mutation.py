@@ -12,7 +12,7 @@ from distrain.config import Key, same
 
 
 def leaves(space: Mapping[str, Any], path: Key = ()) -> dict[Key, Any]:
-    """A nested space by paths. A grid is one leaf."""
+    """Flatten a nested space to its leaves by key path. A grid is one leaf."""
     found: dict[Key, Any] = {}
     for name, value in space.items():
         if isinstance(value, Mapping) and not is_grid(value):
@@ -54,7 +54,7 @@ def perturbed(value: Any, domain: Any, factor: float, generator: np.random.Gener
     if not isinstance(value, Real) or isinstance(value, bool):
         return resampled(domain, generator)
     number = float(value)
-    if not isinstance(domain, sample.Domain):  # a function, which tells no range
+    if not isinstance(domain, sample.Domain):  # a function has no bounds
         if isinstance(value, Integral):
             return round(_stepped(number, factor, 1))
         return number * factor
@@ -62,21 +62,21 @@ def perturbed(value: Any, domain: Any, factor: float, generator: np.random.Gener
     low, high = bounds_of(domain)
     if quantum := _quantum(domain):
         return fitted(_stepped(number, factor, quantum), domain)
-    # No factor moves a zero.
+    # A zero moves by a share of the range, since no factor changes it.
     moved = number * factor or (factor - 1) * (high - low if high - low < math.inf else 1) / 2
     inside = min(max(moved, low), high)
-    # Only half-way to a bound, where a momentum or a dropout of 1 would end all learning.
+    # Go only half-way to a bound: a momentum or a dropout of 1 would end all learning.
     return fitted(moved if low < moved < high else (number + inside) / 2, domain)
 
 
 def fitted(number: float, domain: sample.Float | sample.Integer) -> Any:
-    """The nearest value that the domain holds."""
+    """Clamp and round to the nearest value in the domain."""
     low, high = bounds_of(domain)
     number = min(max(number, low), high)
     if quantum := _quantum(domain):
         number = round(number / quantum) * quantum
         number += quantum * ((number < low - quantum / 1e6) - (number > high + quantum / 1e6))
-        number = min(max(number, low), high)  # for rounding
+        number = min(max(number, low), high)  # against float rounding
     return round(number) if isinstance(domain, sample.Integer) else float(number)
 
 

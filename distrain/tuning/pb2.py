@@ -1,4 +1,4 @@
-"""Population based bandits, on the cheap exploits of distrain's PBT."""
+"""Population based bandits, with the scheduling of distrain's PBT."""
 
 import math
 from collections.abc import Mapping
@@ -15,9 +15,23 @@ from distrain.tuning.population import Population
 
 
 class PB2(Population, pb2.PB2):
-    """Ray's PB2 for the ranges of a space: ``PB2({"lr": tune.uniform(0.001, 0.1)})``."""
+    """Ray's ``PB2``, scheduled like distrain's ``PBT``: ``PB2({"lr": tune.uniform(0.001, 0.1)})``.
 
-    def __init__(self, space: Mapping[str, Any], **options: Any) -> None:
+    Args:
+        space: The search space. Only its bounded ranges are mutated.
+        seed: Fixes the choice of donors.
+        max_concurrent: How many members run at a time. Left out: as many as fit.
+        **options: The keywords of Ray's class, with the defaults of distrain's ``PBT``.
+    """
+
+    def __init__(
+        self,
+        space: Mapping[str, Any],
+        *,
+        seed: int | None = None,
+        max_concurrent: int | None = None,
+        **options: Any,
+    ) -> None:
         require("sklearn", "PB2", extra="pb2")
         self._domains = {
             key: domain
@@ -27,9 +41,9 @@ class PB2(Population, pb2.PB2):
         if not self._domains:
             raise ArgumentError("PB2 has nothing to mutate. It needs a range with low and high.")
         bounds = {key: list(mutation.bounds_of(domain)) for key, domain in self._domains.items()}
-        super().__init__(hyperparam_bounds=nested(bounds), **options)
+        super().__init__(seed, max_concurrent, hyperparam_bounds=nested(bounds), **options)
 
-    def _get_new_config(self, trial: Trial, trial_to_clone: Trial) -> tuple[Config, Config]:
-        chosen, _ = super()._get_new_config(trial, trial_to_clone)
+    def _explore(self, trial: Trial, donor: Trial) -> Config:
+        chosen = super()._explore(trial, donor)
         values = {k: mutation.fitted(value_at(chosen, k), d) for k, d in self._domains.items()}
-        return with_values(trial_to_clone.config, values), {}
+        return with_values(donor.config, values)

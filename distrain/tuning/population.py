@@ -1,34 +1,34 @@
-"""When the members of a population wait, copy each other and take turns.
+"""The scheduling that PBT and PB2 share: it carries out in Tune what policy.py decides.
 
-A member that reaches its interval keeps its actor and waits. All is decided later, once its
-checkpoint is written, and decided anew at each of Tune's steps. So no member that ends, fails or
-is restored can leave the others at a barrier.
+A member that reaches its interval keeps its actor and waits. Decisions come later, once its
+checkpoint is written, and are made anew at each of Tune's steps. So a member that ends, fails or
+is restored cannot leave the others stuck at the barrier.
 """
 
 import math
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
+import ray
 from ray.tune.experiment import Trial
-from ray.tune.schedulers import PopulationBasedTraining, TrialScheduler
+from ray.tune.schedulers import TrialScheduler
 from ray.tune.utils import flatten_dict
 
-from distrain.errors import ArgumentError
+from distrain.errors import ArgumentError, RunError
 from distrain.metrics.best import unknown_metric
 from distrain.metrics.reduction import Result
-from distrain.tuning import checkpoint_retention
-from distrain.tuning._tune_internals import Controller, adopt, copy_for, error_of, latest_saved
-
-T = TypeVar("T")
+from distrain.tuning import policy, trial_checkpoints
+from distrain.tuning._tune_internals import CheckpointRegistry, RayPBT, TrialActors, error_of
 
 MAX_RESTARTS = 3
 
 
 @dataclass
 class _Member:
-    round: int = 0  # the intervals that it has finished
+    round: int = 0
     score: float | None = None
     is_waiting: bool = False
     must_save: bool = False
@@ -37,22 +37,20 @@ class _Member:
     num_restarts: int = 0
 
 
-def quantiles(scores: Mapping[T, float], fraction: float) -> tuple[list[T], list[T]]:
-    """Who is replaced, and who may be copied. A higher score is better, and NaN is the worst."""
-    finite = sorted((m for m in scores if math.isfinite(scores[m])), key=scores.__getitem__)
-    diverged = [member for member in scores if not math.isfinite(scores[member])]
-    if not finite or not fraction:
-        return [], []
-    size = min(math.ceil(len(scores) * fraction), len(scores) // 2)
-    return diverged + finite[: max(0, size - len(diverged))], finite[-size:] if size else []
+def unsupported_ray(missing: list[str]) -> str:
+    return f"Ray {ray.__version__} lacks the private {', '.join(missing)}, which distrain uses."
 
 
-class Population(PopulationBasedTraining):
-    """Takes the place of Ray's scheduling. A subclass explores, in ``_get_new_config``."""
+class Population(RayPBT):
+    """Owns each member's round and score. A subclass chooses new configs, in ``_explore``.
 
-    def __init__(
-        self, *, seed: int | None = None, max_concurrent: int | None = None, **options: Any
-    ) -> None:
+    Tune pickles a scheduler into tuner.pkl, so the attributes that ``__init__`` sets keep their
+    names for good, and a new one needs a default on the class.
+    """
+
+    _uses_public_pause = False  # Ray's own scheduling runs, since a private name is missing
+
+    def __init__(self, seed: int | None, max_concurrent: int | None, **options: Any) -> None:
         defaults: Result = {
             "time_attr": "training_iteration",
             "perturbation_interval": 1,
@@ -63,39 +61,49 @@ class Population(PopulationBasedTraining):
         self._max_concurrent = max_concurrent or math.inf
         self._members: dict[Trial, _Member] = {}
         self._has_new_checkpoints = False
-        # A sweep keeps its own record of the checkpoints, and deletes them by that.
-        self._deletes_checkpoints = True
         self._on_exploit: Callable[[Trial, Trial], None] | None = None
+
+    def report_to_sweep(self, on_exploit: Callable[[Trial, Trial], None]) -> None:
+        """Call ``on_exploit(recipient, donor)``, and leave deleting checkpoints to the sweep."""
+        self._on_exploit = on_exploit
 
     def on_trial_add(self, tune_controller: Any, trial: Trial) -> None:
         if trial in self._members:  # Tune adds a trial again when it retries it
             return
         super().on_trial_add(tune_controller, trial)
-        if self._deletes_checkpoints:
-            checkpoint_retention.catch_up(trial)
-        if trial.status == Trial.PENDING and self._num_with_room() >= self._max_concurrent:
+        if not self._members and not self._uses_public_pause:
+            self._check_ray(tune_controller, trial)
+        if self._uses_public_pause:
+            return
+        if self._on_exploit is None:
+            trial_checkpoints.recover_latest(trial)
+        if trial.status == Trial.PENDING and self._is_full():
             trial.set_status(Trial.PAUSED)
-        saved = latest_saved(trial)
+        saved = CheckpointRegistry(trial).latest
         self._members[trial] = _Member(self._round_of(saved.metrics) if saved else 0)
 
     def on_trial_result(self, tune_controller: Any, trial: Trial, result: Result) -> str:
-        self._has_new_checkpoints = True
-        for name in (self._time_attr, self._metric):
+        if self._uses_public_pause:
+            return super().on_trial_result(tune_controller, trial, result)
+        self._has_new_checkpoints, options = True, self._options
+        for name in (options.time_attr, options.metric):
             if name not in result:
-                if self._require_attrs:
-                    raise unknown_metric(str(name), result)
+                if options.require_attrs:
+                    raise unknown_metric(name, result)
                 return TrialScheduler.CONTINUE
-        member, time = self._members[trial], result[self._time_attr]
+        member, time = self._members[trial], result[options.time_attr]
         member.has_crashed = False
-        if time < self._burn_in_period or self._round_of(result) <= member.round:
+        if time < options.burn_in_period or self._round_of(result) <= member.round:
             return TrialScheduler.CONTINUE
         member.round, member.score = self._round_of(result), self._score_of(result)
         member.is_waiting = member.must_save = True
         if math.isfinite(member.score):
-            self._save_trial_state(self._trial_state[trial], time, result, trial)
+            self._record_score(trial, result)
         return TrialScheduler.NOOP
 
     def on_trial_error(self, tune_controller: Any, trial: Trial) -> None:
+        if self._uses_public_pause:
+            return
         member = self._members[trial]
         member.is_waiting = member.must_save = member.must_reload = False
         # A value that cannot take effect must fail by name, and not be drawn again in silence.
@@ -107,128 +115,117 @@ class Population(PopulationBasedTraining):
         self._delete_unneeded()
 
     def choose_trial_to_run(self, tune_controller: Any) -> Trial | None:
-        controller = Controller(tune_controller)
-        self._save_arrivals(controller)
+        if self._uses_public_pause:
+            return super().choose_trial_to_run(tune_controller)
+        actors = TrialActors(tune_controller)
+        self._save_arrivals(actors)
         if self._has_new_checkpoints:
             self._has_new_checkpoints = any(trial.is_saving for trial in self._members)
             self._delete_unneeded()
-        released = self._release()
-        self._restart_crashed(controller, released)
-        runnable = [t for t in self._live() if not self._members[t].is_waiting]
-        runnable.sort(key=lambda trial: self._members[trial].round)
-        paused = [trial for trial in runnable if trial.status == Trial.PAUSED]
-        is_full = self._num_with_room() >= self._max_concurrent
-        stuck = [t for t in runnable if controller.lacks_room(t) or (is_full and t in paused)]
-        leaver = self._leaver(released, stuck[0]) if stuck else None
+        released = self._release(actors)
+        self._restart_crashed(actors, released)
+        members = self._statuses(actors, self._members)
+        to_pause, to_start = policy.plan_turn(members, released, self._is_full())
         for trial in released:
             member = self._members[trial]
-            if trial.status == Trial.RUNNING and trial is not leaver:
-                (controller.reload if member.must_reload else controller.go_on)(trial)
+            if trial.status == Trial.RUNNING and trial is not to_pause:
+                (actors.reload if member.must_reload else actors.train)(trial)
             member.must_reload = False
-        if leaver is not None:
-            controller.pause(leaver)
-            return stuck[0]
-        return paused[0] if paused and not is_full else None
+        if to_pause is not None:
+            actors.pause(to_pause)
+        return to_start
 
-    def _save_arrivals(self, controller: Controller) -> None:
-        for trial in self._live():
-            member, saved = self._members[trial], latest_saved(trial)
-            if member.must_save and not trial.is_saving:
+    def _check_ray(self, tune_controller: Any, trial: Trial) -> None:
+        if missing := self._missing_in_ray(tune_controller, trial):
+            if self._on_exploit is not None:  # Ray's own exploits would not reach the journal
+                raise RunError(
+                    f"{unsupported_ray(missing)} Choose a scheduler other than pbt and pb2, or "
+                    "install a Ray that distrain supports."
+                )
+            self._uses_public_pause = True
+            warnings.warn(
+                f"{unsupported_ray(missing)} {type(self).__name__} falls back to Ray's own "
+                "scheduling, which pauses trials: exploits are slower, NaN may be copied, crashed "
+                "members stay failed, all checkpoints are kept, and max_concurrent is ignored.",
+                stacklevel=1,
+            )
+
+    def _save_arrivals(self, actors: TrialActors) -> None:
+        for trial, member in self._members.items():
+            if member.must_save and not trial.is_saving and not trial.is_finished():
                 member.must_save, self._has_new_checkpoints = False, True
-                now = trial.last_result["training_iteration"]
-                if saved is None or saved.metrics.get("training_iteration") != now:
-                    controller.save(trial)
+                saved, now = CheckpointRegistry(trial).latest, trial.last_result
+                if (
+                    not saved
+                    or saved.metrics.get("training_iteration") != now["training_iteration"]
+                ):
+                    actors.save(trial)
 
-    def _release(self) -> list[Trial]:
-        """Rank those who have waited long enough, and let the worst copy the best."""
-        live = self._live()
-        released = [trial for trial in live if self._is_settled(trial)]
-        rivals = [trial for trial in live if self._members[trial].score is not None]
-        if self._synch and live:
-            # After a restore some are a round behind, and those catch up first.
-            due = {trial: self._members[trial].round + (not self._waits(trial)) for trial in live}
-            first = min(due.values())
-            rivals = [trial for trial in live if due[trial] == first]
-            released = rivals if set(rivals) <= set(released) else []
-        if released:
-            worst, best = quantiles(self._scores(rivals), self._quantile_fraction)
-            donors = [trial for trial in best if self._can_donate(trial)]
-            for trial in released:
-                if trial in worst and donors:
-                    self._copy(trial, donors[self._generator.integers(len(donors))])
-        for trial in released:
+    def _release(self, actors: TrialActors) -> list[Trial]:
+        members, options = self._statuses(actors, self._members), self._options
+        plan = policy.plan_release(members, options.synch, options.quantile_fraction)
+        for trial in plan.recipients:
+            self._exploit_donor(trial, plan.draw_donor(self._generator))
+        for trial in plan.released:
             self._members[trial].is_waiting = False
-        return released
+        return plan.released
 
-    def _restart_crashed(self, controller: Controller, released: list[Trial]) -> None:
+    def _restart_crashed(self, actors: TrialActors, released: list[Trial]) -> None:
         for trial, member in self._members.items():
             # One that Tune retries by itself is about to start, so it cannot wait for a release.
-            is_queued = trial.status == Trial.PENDING and not controller.has_actor(trial)
-            if not member.has_crashed or not (is_queued or trial.status == Trial.ERROR):
+            is_retried = trial.status == Trial.PENDING and not actors.has_actor(trial)
+            if not member.has_crashed or not (is_retried or trial.status == Trial.ERROR):
                 continue
-            others = self._live() if is_queued else released
-            scores = self._scores([t for t in others if t is not trial and self._can_donate(t)])
-            if finite := [t for t in scores if math.isfinite(scores[t])]:
-                self._copy(trial, max(finite, key=scores.__getitem__))
+            others = [t for t in (self._members if is_retried else released) if t is not trial]
+            if (donor := policy.best_donor(self._statuses(actors, others))) is not None:
+                self._exploit_donor(trial, donor)
                 member.has_crashed = member.must_reload = False
                 member.num_restarts += 1
-                if not is_queued:
-                    controller.revive(trial)
+                if not is_retried:
+                    actors.requeue(trial)
 
-    def _leaver(self, released: list[Trial], successor: Trial) -> Trial | None:
-        """An idle member that should give its actor to one that has no room."""
-        idle = [t for t in self._live() if self._is_settled(t)] + [
-            t for t in released if self._members[t].round > self._members[successor].round
-        ]
-        return next((trial for trial in idle if trial.status == Trial.RUNNING), None)
-
-    def _copy(self, trial: Trial, donor: Trial) -> None:
-        config, _ = self._get_new_config(trial, donor)
-        if self._log_config:
-            states = self._trial_state[trial], self._trial_state[donor]
-            self._log_config_on_step(*states, trial, donor, config)
-        saved = latest_saved(donor)
-        assert saved is not None
-        adopt(
-            trial, copy_for(trial, saved.checkpoint), saved.metrics | {"trial_id": donor.trial_id}
-        )
+    def _exploit_donor(self, trial: Trial, donor: Trial) -> None:
+        config, saved = self._perturb(trial, donor), CheckpointRegistry(donor).latest
+        result = saved.metrics | {"trial_id": donor.trial_id}
+        trial_checkpoints.start_from_copy(trial, saved.checkpoint, result)
         trial.set_config(config)
         member, source = self._members[trial], self._members[donor]
         member.round, member.score, member.must_reload = source.round, source.score, True
-        self._num_perturbations += 1
         if self._on_exploit is not None:
             self._on_exploit(trial, donor)
         self._delete_unneeded()
 
     def _delete_unneeded(self) -> None:
-        if self._deletes_checkpoints:
-            checkpoint_retention.delete_unneeded(list(self._members), self._score_of)
+        if self._on_exploit is None:
+            trial_checkpoints.delete_unneeded(list(self._members), self._score_of)
 
-    def _live(self) -> list[Trial]:
-        return [trial for trial in self._members if not trial.is_finished()]
+    def _statuses(
+        self, actors: TrialActors, trials: Iterable[Trial]
+    ) -> dict[Trial, policy.MemberStatus]:
+        """Those of the trials that are unfinished, as plain data."""
+        statuses = {}
+        for trial in (trial for trial in trials if not trial.is_finished()):
+            member = self._members[trial]
+            state: policy.RunState = "paused" if trial.status == Trial.PAUSED else "running"
+            if trial.status == Trial.PENDING:
+                state = "starting" if actors.has_resources(trial) else "queued"
+            is_saving = member.must_save or trial.is_saving
+            has_checkpoint = CheckpointRegistry(trial).latest is not None
+            statuses[trial] = policy.MemberStatus(
+                member.round, member.score, member.is_waiting, is_saving, has_checkpoint, state
+            )
+        return statuses
 
-    def _waits(self, trial: Trial) -> bool:
-        return self._members[trial].is_waiting
-
-    def _is_settled(self, trial: Trial) -> bool:
-        return self._waits(trial) and not (self._members[trial].must_save or trial.is_saving)
-
-    def _can_donate(self, trial: Trial) -> bool:
-        """Its score must be that of its latest checkpoint."""
-        is_current = self._is_settled(trial) or not self._waits(trial)
-        return is_current and latest_saved(trial) is not None
-
-    def _num_with_room(self) -> int:
-        return sum(trial.status in (Trial.RUNNING, Trial.PENDING) for trial in self._members)
-
-    def _scores(self, trials: list[Trial]) -> dict[Trial, float]:
-        return {t: score for t in trials if (score := self._members[t].score) is not None}
+    def _is_full(self) -> bool:
+        active = sum(trial.status in (Trial.RUNNING, Trial.PENDING) for trial in self._members)
+        return active >= self._max_concurrent
 
     def _round_of(self, result: Result) -> int:
-        time = flatten_dict(result).get(self._time_attr, 0)
-        return math.floor(time / self._perturbation_interval + 1e-9)
+        time = flatten_dict(result).get(self._options.time_attr, 0)
+        return math.floor(time / self._options.perturbation_interval + 1e-9)
 
     def _score_of(self, result: Result) -> float:
-        value = result.get(str(self._metric), None)
-        value = flatten_dict(result).get(self._metric) if value is None else value
-        return math.nan if value is None else float(value) * (self._metric_op or 1)
+        """Higher is better."""
+        metric = self._options.metric
+        value = result[metric] if metric in result else flatten_dict(result).get(metric)
+        return math.nan if value is None else float(value) * self._options.metric_op

@@ -1,17 +1,20 @@
-"""The configs that a model has trained under, which travel with it from trial to trial."""
+"""The hyperparameter schedule behind a trial's weights, and its replay."""
 
 import json
 import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from distrain import checkpoint
-from distrain.checkpoint import PathLike
+from distrain.checkpoint import PathLike, atomic
 from distrain.config import Config, changed_keys, from_storable, merge, name_keys, nested, value_at
 from distrain.constants import CHECKPOINT_FILE
 from distrain.errors import ArgumentError, CheckpointError
 from distrain.trainer import TorchTrainer
+
+if TYPE_CHECKING:
+    from ray.tune import Checkpoint
 
 FORMAT_VERSION = 1
 
@@ -27,6 +30,12 @@ class Stage:
 class Schedule:
     """A trial's hyperparameters over time, through all the trials that it has copied.
 
+    Attributes:
+        seed: The seed of the trainer that began it.
+        stages: Each config, with the step at which it took over.
+        num_steps: Its length in batches.
+        num_epochs: Its length in epochs, rounded up.
+
     Example::
 
         schedule = Schedule.of(best.checkpoint)
@@ -38,11 +47,15 @@ class Schedule:
     seed: int
     stages: list[Stage]
     num_steps: int
-    num_epochs: int  # with one that is begun
+    num_epochs: int
 
     @classmethod
-    def of(cls, saved: Any) -> "Schedule":
-        """The schedule behind a trial's checkpoint: Tune's object, its folder or its file."""
+    def of(cls, saved: "Checkpoint | PathLike") -> "Schedule":
+        """Read the schedule in a trial's checkpoint.
+
+        Args:
+            saved: Tune's ``Checkpoint``, its folder, or the checkpoint.pt in that.
+        """
         if hasattr(saved, "as_directory"):
             with saved.as_directory() as folder:
                 return cls.of(folder)
@@ -58,6 +71,7 @@ class Schedule:
 
     @classmethod
     def load(cls, path: PathLike) -> "Schedule":
+        """Read the JSON file that ``save`` or a sweep has written to ``path``."""
         try:
             stored = json.loads(Path(path).read_bytes())
             if stored["format_version"] > FORMAT_VERSION:
@@ -70,37 +84,52 @@ class Schedule:
             raise ArgumentError(f"Cannot read the schedule {path}: {error}") from error
 
     def save(self, path: PathLike) -> None:
-        stored = {"format_version": FORMAT_VERSION, **asdict(self)}
-        Path(path).write_text(json.dumps(stored, indent=2) + "\n")
+        """Write it to ``path`` as JSON, atomically."""
+        with atomic.replacing(path) as file:
+            file.write(schedule_json(self).encode())
 
     def first_config(self, base: Config | None = None) -> Config:
-        """The config to build the trainer with."""
-        return self._config_at(0, base or {})
+        """The config to build the trainer with.
 
-    def _config_at(self, global_step: int, base: Config) -> Config:
-        stage = [stage for stage in self.stages if stage.global_step <= global_step][-1]
-        try:
-            return merge(base, from_storable(stage.config, base))
-        except LookupError as error:
-            raise ArgumentError(
-                f"The schedule has a value that a file cannot hold: {error}. Put it in the config."
-            ) from None
-
-    def _apply(self, trainer: TorchTrainer) -> int:
-        """Give the trainer the config for its position, and return that position in batches."""
-        step = trainer._status().position.global_step
-        config = self._config_at(step, trainer.config)
-        if changed := changed_keys(trainer.config, config):
-            if not step:  # the initial weights may depend on it
-                raise ArgumentError(
-                    f"The trainer differs from the schedule's start in {name_keys(changed)}. "
-                    "Build it with schedule.first_config(config)."
-                )
-            trainer.reconfigure(nested({key: value_at(config, key) for key in changed}))
-        return step
+        Args:
+            base: The config that was given to ``as_trainable``. The trial's is merged over it.
+        """
+        return config_at(self, 0, base or {})
 
     def replay(self, trainer: TorchTrainer) -> None:
-        """Train to the schedule's end, and change the config at the very same steps."""
+        """Train to the schedule's end, and change the config at the very same steps.
+
+        Args:
+            trainer: One that was built with ``first_config`` and ``seed``.
+        """
         edges = [stage.global_step for stage in self.stages] + [self.num_steps]
-        while (step := self._apply(trainer)) < self.num_steps:
+        while (step := apply_schedule(self, trainer)) < self.num_steps:
             trainer.train(min(edge for edge in edges if edge > step) - step)
+
+
+def schedule_json(schedule: Schedule) -> str:
+    return json.dumps({"format_version": FORMAT_VERSION, **asdict(schedule)}, indent=2) + "\n"
+
+
+def config_at(schedule: Schedule, global_step: int, base: Config) -> Config:
+    stage = [stage for stage in schedule.stages if stage.global_step <= global_step][-1]
+    try:
+        return merge(base, from_storable(stage.config, base))
+    except LookupError as error:
+        raise ArgumentError(
+            f"The schedule has a value that a file cannot hold: {error}. Put it in the config."
+        ) from None
+
+
+def apply_schedule(schedule: Schedule, trainer: TorchTrainer) -> int:
+    """Give the trainer the config for its position, and return that position in batches."""
+    step = trainer._status().position.global_step
+    config = config_at(schedule, step, trainer.config)
+    if changed := changed_keys(trainer.config, config):
+        if not step:  # the initial weights may depend on it
+            raise ArgumentError(
+                f"The trainer differs from the schedule's start in {name_keys(changed)}. "
+                "Build it with schedule.first_config(config)."
+            )
+        trainer.reconfigure(nested({key: value_at(config, key) for key in changed}))
+    return step

@@ -1,4 +1,4 @@
-"""Tune hands checkpoints from node to node through a folder, which they must all see."""
+"""Check that all nodes share the folder through which trials exchange checkpoints."""
 
 import os
 import tempfile
@@ -15,7 +15,7 @@ _PROBE_TIMEOUT_S = 60
 
 
 def check_shared(folder: Path, bundle: Bundle) -> None:
-    """Look for a new file from each other node that a trial could run on."""
+    """Write a file, and look for it from every other node that a trial could run on."""
     here = ray.get_runtime_context().get_node_id()
     nodes = [
         node

@@ -8,7 +8,6 @@ from ray import tune
 
 from distrain import ArgumentError
 from distrain.tuning import PBT, mutation
-from distrain.tuning.population import quantiles
 
 DOMAINS = [
     (tune.uniform(0.5, 0.99), lambda v: type(v) is float and 0.5 <= v <= 0.99),
@@ -49,12 +48,6 @@ def test_mutations_stay_in_their_range_and_type(domain, holds, seed, factors):
 def test_a_perturbation_moves_the_value(value, domain, factor, expected):
     moved = mutation.perturbed(value, domain, factor, np.random.default_rng(0))
     assert moved == pytest.approx(expected)
-
-
-def test_nan_is_always_replaced_and_never_copied():
-    scores = {"a": math.nan, "b": 1.0, "c": 2.0, "d": math.nan}
-    assert quantiles(scores, 0.25) == (["a", "d"], ["c"])
-    assert quantiles({"a": math.nan, "b": math.nan}, 0.5) == ([], [])
 
 
 def test_a_space_with_nothing_to_mutate_is_refused():

@@ -26,25 +26,46 @@ from distrain.tuning.sweeps.folder import SweepFolder
 from distrain.tuning.sweeps.history import ENDED
 from distrain.tuning.sweeps.search import Search
 from distrain.tuning.sweeps.spec import Spec
-from distrain.tuning.sweeps.table import Table
+from distrain.tuning.sweeps.table import ProgressTable
 
-_FIXED = ("command", "config", "space", "scheduler", "metric", "mode", "samples", "epochs", "seed")
+_FIXED_KEYS = (
+    "command",
+    "config",
+    "space",
+    "scheduler",
+    "metric",
+    "mode",
+    "samples",
+    "epochs",
+    "seed",
+)
 
 
 @dataclass(frozen=True)
 class SweepResult:
-    """The best epoch of any trial."""
+    """The best epoch of any trial in a sweep.
+
+    Attributes:
+        folder: The sweep's folder.
+        config: That epoch's whole config, as best/config.json holds it.
+        value: Its value of the sweep's metric.
+        metrics: All its numbers.
+        trial: The trial's index, from 0.
+        epoch: The epoch's number, from 1.
+        failures: The cause of each failed trial, by index.
+    """
 
     folder: Path
-    config: Config  # as best/config.json holds it
-    value: float  # of the metric
+    config: Config
+    value: float
     metrics: Result
     trial: int
     epoch: int
-    failures: dict[int, str]  # the cause, by trial
+    failures: dict[int, str]
 
     @property
     def checkpoint(self) -> Path:
+        """That epoch's checkpoint, for ``TorchTrainer.load``."""
         return self.folder / "best" / CHECKPOINT_FILE
 
 
@@ -58,7 +79,16 @@ def sweep(
     address: str | None = None,
     **entries: Any,
 ) -> SweepResult:
-    """Run a sweep file. ``entries`` have its keys, and are laid over it or stand in for it.
+    """Run a sweep, as ``distrain tune`` does, and return its best epoch.
+
+    Args:
+        file: A sweep file, in YAML or JSON. It may be left out if ``entries`` say all.
+        out: The sweep's folder. Left out: runs/ and the file's name.
+        resume: Go on with the run in ``out``, if there is one.
+        overwrite: Replace the run in ``out``.
+        max_concurrent: How many trials run at a time. Left out: as many as fit.
+        address: A Ray cluster. Left out: the running Ray, ``RAY_ADDRESS``, or a private one.
+        **entries: Keys of a sweep file, which override the file's. docs/sweeps.md lists them.
 
     Example::
 
@@ -69,7 +99,7 @@ def sweep(
 
 
 class Job:
-    """A sweep or a single run, of which all is checked that can be before Ray starts."""
+    """Owns one sweep or single run, with its folder. Creating it checks all that needs no Ray."""
 
     def __init__(
         self, spec: Spec, command: str, out: PathLike | None, resume: bool, overwrite: bool
@@ -128,13 +158,13 @@ class Job:
         return self._result()
 
     @contextlib.contextmanager
-    def _running(self) -> Iterator[Table]:
+    def _running(self) -> Iterator[ProgressTable]:
         folder = self.folder
         with folder.locked():
-            folder.check_free(*self._flags)  # again, now that no one else can come between
+            folder.check_free(*self._flags)  # again, under the lock
             if self._is_resumed:
                 folder.read()
-                folder.tidy()
+                folder.repair()
             else:
                 folder.begin(self._manifest)
                 self._is_resumed = True
@@ -142,15 +172,14 @@ class Job:
                 folder.record(
                     "trials", values=[recorder.values_of(self._spec, c) for c in self._drawn]
                 )
-            table = Table(folder)
+            table = ProgressTable(folder)
             try:
                 yield table
             finally:
-                table.running = set()
                 if any(trial.epochs or trial.cause for trial in folder.history.trials):
                     folder.drop_replaced()
-                    _sum_up(folder, table)
-                else:  # a mistake that shows at the start costs no earlier run
+                    _write_results(folder, table)
+                else:  # a run that fails at once must not destroy the one that it replaces
                     folder.undo_begin()
 
     def _is_over(self) -> bool:
@@ -158,7 +187,7 @@ class Job:
         return bool(trials) and all(trial.status in ENDED for trial in trials)
 
     def _check_unchanged(self) -> None:
-        old, new = ({k: m[k] for k in _FIXED} for m in (self.folder.manifest, self._manifest))
+        old, new = ({k: m[k] for k in _FIXED_KEYS} for m in (self.folder.manifest, self._manifest))
         if changed := changed_keys(old, new):
             raise ArgumentError(
                 f"Cannot resume {self.folder.path}: it began with another {name_keys(changed)}. "
@@ -169,7 +198,7 @@ class Job:
         folder, history = self.folder, self.folder.history
         failures = {t.index: t.cause for t in history.trials if t.status == "failed"}
         if any(trial.status == "unfinished" for trial in history.trials):
-            raise KeyboardInterrupt  # which Tune and fit have caught, to end in good order
+            raise KeyboardInterrupt  # Tune or fit has caught the original, to shut down cleanly
         if len(failures) == len(history.trials):
             raise RunError(f"All trials in {folder.path} have failed. The first: {failures[0]}")
         if (best := history.best) is None:
@@ -183,7 +212,7 @@ class Job:
 def report(path: PathLike) -> None:
     folder = SweepFolder(path)
     folder.read()
-    _sum_up(folder, Table(folder))
+    _write_results(folder, ProgressTable(folder))
 
 
 def evaluate(path: PathLike, changes: list[tuple[str, Any]]) -> Result:
@@ -208,7 +237,7 @@ def evaluate(path: PathLike, changes: list[tuple[str, Any]]) -> Result:
         return single.evaluate(keywords, saved, changes)
 
 
-def _sum_up(folder: SweepFolder, table: Table) -> None:
+def _write_results(folder: SweepFolder, table: ProgressTable) -> None:
     outputs.write_all(folder)
     if folder.manifest["command"] == "tune":
         table.show_ranking()
@@ -234,11 +263,11 @@ def _manifest(spec: Spec, command: str, out: Path) -> dict[str, Any]:
             "command": command,
             "name": spec.name,
             "creators": os.fspath(creators) if is_named else None,
-            # The second holds if the project is moved with its runs.
+            # The relative path still works if the project is moved with its runs.
             "directories": [str(spec.directory), os.path.relpath(spec.directory, out)],
             "space": space.describe(spec.space),
             "trainer": plain,
-            **{key: getattr(spec, key) for key in _FIXED if key not in ("command", "space")},
+            **{key: getattr(spec, key) for key in _FIXED_KEYS if key not in ("command", "space")},
         }
     )
     return manifest

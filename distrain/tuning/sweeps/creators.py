@@ -32,7 +32,7 @@ _NAMES = (
 def loaded(reference: Any, directory: Path) -> Iterator[dict[str, Any]]:
     """The trainer's keywords and ``after_epoch``, with ``directory`` as the working one.
 
-    What is imported from there is forgotten afterwards: the next sweep may have its own parts.py.
+    Modules from there are unloaded afterwards, since the next sweep may have its own parts.py.
     """
     paths, modules = list(sys.path), set(sys.modules)
     sys.path.insert(0, str(directory))
@@ -82,7 +82,7 @@ def _import_file(path: Path) -> ModuleType:
         name = name if found and Path(found.origin or "").resolve() == path.resolve() else ""
     if name and path.stem.isidentifier():
         return importlib.import_module(name)
-    # Its name is taken or is none, so workers cannot import it and get it by value.
+    # Its name is taken or invalid, so workers cannot import it: it is pickled by value.
     spec = importlib.util.spec_from_file_location(f"creators_{uuid.uuid4().hex}", path)
     if spec is None or spec.loader is None:
         raise ImportError("it is not a Python file")

@@ -1,4 +1,4 @@
-"""Read YAML and JSON as people save them, within limits, and with nothing evaluated."""
+"""Read YAML and JSON in their common encodings, within size limits, and evaluate nothing."""
 
 import codecs
 import json
@@ -114,7 +114,7 @@ def _from_yaml(text: str) -> Any:
 
 
 def _check_events(text: str) -> None:
-    """Refuse too much before any of it is built."""
+    """Enforce the limits on depth and size before any value is built."""
     anchors: dict[str, tuple[int, int]] = {}  # how many values, and how many levels
     open_ones: list[list[Any]] = []  # anchor, the count at its start, the deepest level inside
     count = 0

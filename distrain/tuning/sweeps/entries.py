@@ -1,4 +1,4 @@
-"""Check what a person has typed, and say where a mistake lies."""
+"""Check a sweep file's entries, and name the file and key of a mistake."""
 
 import difflib
 import re
@@ -33,7 +33,7 @@ def check_keys(given: Collection[Any], known: Collection[str]) -> None:
 
 
 def one_of(value: Any, choices: Collection[str]) -> str:
-    """The choice that is meant, in whatever letter case."""
+    """The choice that matches, ignoring case."""
     for choice in choices:
         if choice.lower() == str(value).strip().lower():
             return choice
@@ -42,7 +42,7 @@ def one_of(value: Any, choices: Collection[str]) -> str:
 
 
 def path_in(config: Any, name: Any, path: Key = ()) -> Key:
-    """Where a dotted key leads. It may be new, unless it looks like a misspelling."""
+    """A dotted key's path in the config. It may be new, unless it looks like a misspelling."""
     if not isinstance(config, dict):
         raise ArgumentError(f"`{dotted(path)}` is {config!r:.60} in config, and has no keys.")
     known = {str(key): key for key in config}
@@ -63,7 +63,7 @@ def path_in(config: Any, name: Any, path: Key = ()) -> Key:
 
 
 def _misspelling_of(name: str, known: Collection[str]) -> str | None:
-    """``beta2`` beside ``beta1`` is none."""
+    """A name that differs only in digits, as ``beta2`` from ``beta1``, is no misspelling."""
     others = {
         key.lower(): key for key in known if re.sub(r"\d", "", key) != re.sub(r"\d", "", name)
     }

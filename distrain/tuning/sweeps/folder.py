@@ -1,4 +1,4 @@
-"""A sweep's folder: what was asked, a journal of what has happened, and the checkpoints."""
+"""A sweep's folder: the manifest of its settings, the journal of its events, and checkpoints."""
 
 import contextlib
 import fcntl
@@ -6,20 +6,23 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
+from distrain.checkpoint import atomic
 from distrain.errors import ArgumentError, CheckpointError, RunError
-from distrain.tuning.sweeps.history import History
+from distrain.loggers import TensorBoardLogger
+from distrain.tuning.sweeps.history import SweepHistory
 
 FORMAT_VERSION = 1
 
-BEST_FILES = ("config.json", "checkpoint.pt", "model.safetensors", "schedule.json")
+_BEST_FILES = ("config.json", "checkpoint.pt", "model.safetensors", "schedule.json")
 _MANIFEST, _JOURNAL, _REPLACED = "sweep.json", "journal.jsonl", ".distrain-replaced"
-# Patterns, so that whatever else someone has put here stays. The manifest goes last.
+_MAX_OPEN_LOGGERS = 64  # each holds threads and files
+# --overwrite removes only these, so that the user's own files stay. The manifest goes last.
 _OWN = (
-    *(f"best/{name}" for name in BEST_FILES),
+    *(f"best/{name}" for name in _BEST_FILES),
     "tensorboard/trial-[0-9]*/events.out.tfevents.*",
     "trials.csv",
     "report.html",
@@ -29,13 +32,16 @@ _OWN = (
 
 
 class SweepFolder:
+    """Owns the files that distrain writes there, and the history that the journal gives."""
+
     manifest: dict[str, Any]
-    history: History
+    history: SweepHistory
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         if "://" in os.fspath(path):
             raise ArgumentError(f"A sweep needs a local or mounted folder, not {path}.")
         self.path = Path(path).expanduser().absolute()
+        self._loggers: dict[int, TensorBoardLogger] = {}
 
     @property
     def holds_run(self) -> bool:
@@ -75,9 +81,12 @@ class SweepFolder:
                 pass
             yield
         finally:
+            while self._loggers:
+                self._loggers.popitem()[1].close()
             os.close(descriptor)
 
     def undo_begin(self) -> None:
+        """Remove this run, and put back the one that it has replaced."""
         self._clear()
         for path in self._own_paths(self.path / _REPLACED):
             os.renames(path, self.path / path.relative_to(self.path / _REPLACED))
@@ -86,7 +95,7 @@ class SweepFolder:
         shutil.rmtree(self.path / _REPLACED, ignore_errors=True)
 
     def begin(self, manifest: dict[str, Any]) -> None:
-        """An earlier run is put aside, until this one has a result."""
+        """Start a run. An earlier one is moved aside until this one has a result."""
         if (self.path / _REPLACED).exists():  # by a run that was killed before that
             self._clear()
         for path in self._own_paths():
@@ -94,8 +103,7 @@ class SweepFolder:
             target.parent.mkdir(parents=True, exist_ok=True)
             shutil.move(path, target)
         stored = {"format": "distrain sweep", "format_version": FORMAT_VERSION, **manifest}
-        with self.replacing(_MANIFEST) as partial:
-            partial.write_text(json.dumps(stored, indent=2) + "\n")
+        self.write_text(_MANIFEST, json.dumps(stored, indent=2) + "\n")
         self.read()
 
     def read(self) -> None:
@@ -106,7 +114,7 @@ class SweepFolder:
         self.manifest = json.loads((self.path / _MANIFEST).read_bytes())
         if self.manifest["format_version"] > FORMAT_VERSION:
             raise CheckpointError(f"{self.path} is from a later release. Upgrade distrain.")
-        self.history = History(self.manifest["mode"], self.manifest["epochs"])
+        self.history = SweepHistory(self.manifest["mode"], self.manifest["epochs"])
         for number, line in enumerate(self._whole_lines().splitlines(), 1):
             try:
                 self.history.add(json.loads(line))
@@ -115,8 +123,8 @@ class SweepFolder:
                     f"Line {number} of {self.path / _JOURNAL} is damaged."
                 ) from error
 
-    def tidy(self) -> None:
-        """Remove what a kill has left: half a line, and checkpoints that no line tells of."""
+    def repair(self) -> None:
+        """After a kill, remove a partial last line and the checkpoints that no line names."""
         if (self.path / _JOURNAL).exists():
             os.truncate(self.path / _JOURNAL, len(self._whole_lines()))
         needed = self.history.needed_checkpoints()
@@ -128,7 +136,7 @@ class SweepFolder:
                     shutil.rmtree(path, ignore_errors=True)
 
     def record(self, event: str, **facts: Any) -> None:
-        """A checkpoint is deleted only once the line that names its successor is on the disk."""
+        """Append an event to the journal, and only then delete the checkpoints that it outdates."""
         line = json.dumps({"event": event, **facts}) + "\n"
         with (self.path / _JOURNAL).open("ab", buffering=0) as file:
             size = file.tell()
@@ -149,6 +157,15 @@ class SweepFolder:
             if (self.path / path).resolve().is_relative_to((self.path / "trials").resolve()):
                 shutil.rmtree(self.path / path, ignore_errors=True)
 
+    def log_scalars(self, trial: int, epoch: int, scalars: Mapping[str, float]) -> None:
+        """Write to the trial's TensorBoard folder. Call it within ``locked``."""
+        logger = self._loggers.pop(trial, None)
+        logger = logger or TensorBoardLogger(self.path / "tensorboard" / f"trial-{trial}")
+        self._loggers[trial] = logger
+        logger.log_scalars(scalars, epoch)
+        if len(self._loggers) > _MAX_OPEN_LOGGERS:
+            self._loggers.pop(next(iter(self._loggers))).close()  # the least recently used
+
     def new_run(self) -> Path:
         """Each start has a folder of its own, so that none writes over another's checkpoints."""
         last = max((int(run.name[4:]) for run in self._runs(self.path)), default=0)
@@ -158,19 +175,17 @@ class SweepFolder:
         return Path(path).resolve().relative_to(self.path.resolve()).as_posix()
 
     @contextlib.contextmanager
-    def replacing(self, name: str) -> Iterator[Path]:
-        """A path to write to, which takes the place of ``name`` once it is whole."""
-        path = self.path / name
-        path.parent.mkdir(exist_ok=True)
-        partial = path.with_name(f".{path.name}.partial")
-        partial.unlink(missing_ok=True)
+    def replacing(self, name: str) -> Iterator[IO[bytes]]:
+        """The atomic write of one of this folder's files, with a failure as a ``RunError``."""
         try:
-            yield partial
-            partial.replace(path)
+            with atomic.replacing(self.path / name) as file:
+                yield file
         except OSError as error:
-            raise RunError(f"Cannot write {path}: {error}.") from None
-        finally:
-            partial.unlink(missing_ok=True)
+            raise RunError(f"Cannot write {self.path / name}: {error}.") from None
+
+    def write_text(self, name: str, text: str) -> None:
+        with self.replacing(name) as file:
+            file.write(text.encode())
 
     def _is_own_manifest(self) -> bool:
         try:

@@ -1,10 +1,11 @@
-"""What has happened in a sweep, put together from the events in its journal."""
+"""A sweep's state, rebuilt from the events in its journal."""
 
-import math
 from dataclasses import dataclass, field
 from typing import Any
 
+from distrain.metrics.best import sort_key
 from distrain.metrics.reduction import Result
+from distrain.tuning.checkpoint_retention import needed_checkpoints
 
 Values = dict[str, Any]  # a trial's searched values by dotted key, as plain data
 
@@ -12,16 +13,16 @@ ENDED = ("finished", "stopped")  # a failed trial runs again when the sweep is r
 
 
 @dataclass(frozen=True, eq=False)
-class Epoch:
+class EpochRecord:
     trial: int
     number: int
     value: float  # of the sweep's metric
     metrics: Result
     values: Values
     checkpoint: str
-    parent: "Epoch | None" = field(repr=False)  # another trial's, after an exploit
+    parent: "EpochRecord | None" = field(repr=False)  # another trial's, after an exploit
 
-    def lineage(self) -> list["Epoch"]:
+    def lineage(self) -> list["EpochRecord"]:
         """The epochs that have led to these weights."""
         epochs = [self]
         while epochs[-1].parent is not None:
@@ -30,13 +31,13 @@ class Epoch:
 
 
 @dataclass
-class Trial:
+class TrialRecord:
     index: int
     values: Values
-    epochs: list[Epoch] = field(default_factory=list)
-    latest: Epoch | None = None  # what it goes on from
+    epochs: list[EpochRecord] = field(default_factory=list)
+    latest: EpochRecord | None = None  # what it resumes from: a donor's, after an exploit
     checkpoint: str | None = None
-    best: Epoch | None = None
+    best: EpochRecord | None = None
     status: str = "unfinished"
     cause: str = ""
 
@@ -45,18 +46,22 @@ class Trial:
         return self.latest.number if self.latest else 0
 
 
-class History:
+class SweepHistory:
+    """Owns the record of each trial and epoch. Only ``add`` changes them."""
+
     def __init__(self, mode: str, num_epochs: int) -> None:
-        self.trials: list[Trial] = []
-        self.epochs: list[Epoch] = []  # in the order in which they came
-        self.best: Epoch | None = None
+        self.trials: list[TrialRecord] = []
+        self.epochs: list[EpochRecord] = []  # in the order in which they came
+        self.best: EpochRecord | None = None
         self.num_exploits = 0
         self.unread: set[str] | None = None  # the searched keys that no trial has read
-        self._sign, self._num_epochs = 1 if mode == "min" else -1, num_epochs
+        self._mode, self._num_epochs = mode, num_epochs
 
     def add(self, event: dict[str, Any]) -> None:
         if event["event"] == "trials":
-            self.trials = [Trial(index, values) for index, values in enumerate(event["values"])]
+            self.trials = [
+                TrialRecord(index, values) for index, values in enumerate(event["values"])
+            ]
             return
         trial = self.trials[event["trial"]]
         if event["event"] == "epoch":
@@ -70,26 +75,26 @@ class History:
         elif event["event"] == "stop" and trial.status != "finished":
             trial.status = "stopped"
 
-    def ranking(self) -> list[Trial]:
-        return sorted(self.trials, key=lambda trial: self._rank_of(trial.best))
+    def ranking(self) -> list[TrialRecord]:
+        return sorted(self.trials, key=lambda trial: self._sort_key(trial.best))
 
     def needed_checkpoints(self) -> set[str]:
-        paths = {trial.checkpoint for trial in self.trials} | {self.best and self.best.checkpoint}
-        return {path for path in paths if path}
+        values = {self.best.checkpoint: self.best.value} if self.best else {}
+        return needed_checkpoints((trial.checkpoint for trial in self.trials), values, self._mode)
 
-    def _add_epoch(self, trial: Trial, event: dict[str, Any]) -> None:
+    def _add_epoch(self, trial: TrialRecord, event: dict[str, Any]) -> None:
         parts = event["metrics"], trial.values, event["checkpoint"], trial.latest
-        epoch = Epoch(trial.index, event["epoch"], event["value"], *parts)
+        epoch = EpochRecord(trial.index, event["epoch"], event["value"], *parts)
         self.epochs.append(epoch)
         trial.epochs.append(epoch)
         trial.latest, trial.checkpoint = epoch, epoch.checkpoint
         trial.status = "finished" if epoch.number >= self._num_epochs else "unfinished"
-        if self._rank_of(epoch) < self._rank_of(trial.best):
+        if self._sort_key(epoch) < self._sort_key(trial.best):
             trial.best = epoch
-        if self._rank_of(epoch) < self._rank_of(self.best):
+        if self._sort_key(epoch) < self._sort_key(self.best):
             self.best = epoch
         unread = set(event["unread"])
         self.unread = unread if self.unread is None else self.unread & unread
 
-    def _rank_of(self, epoch: Epoch | None) -> float:
-        return self._sign * epoch.value if epoch and math.isfinite(epoch.value) else math.inf
+    def _sort_key(self, epoch: EpochRecord | None) -> float:
+        return sort_key(epoch.value if epoch else None, self._mode)

@@ -1,6 +1,7 @@
-"""What a sweep leaves for people: the best epoch's files, the trials as CSV, and the report."""
+"""A sweep's results: best/, trials.csv and report.html."""
 
 import csv
+import io
 import json
 import shutil
 import warnings
@@ -11,41 +12,37 @@ import torch
 
 from distrain import checkpoint
 from distrain.constants import CHECKPOINT_FILE
-from distrain.tuning.schedule import Schedule
+from distrain.tuning.schedule import Schedule, schedule_json
 from distrain.tuning.sweeps import page
 from distrain.tuning.sweeps.folder import SweepFolder
-from distrain.tuning.sweeps.history import Epoch
+from distrain.tuning.sweeps.history import EpochRecord
 from distrain.tuning.sweeps.recorder import as_json
 
 
 def write_all(folder: SweepFolder) -> None:
-    _write_csv(folder)
-    with folder.replacing("report.html") as path:
-        path.write_text(page.render(folder.manifest, folder.history), encoding="utf-8")
+    folder.write_text("trials.csv", _as_csv(folder))
+    folder.write_text("report.html", page.render(folder.manifest, folder.history))
     if folder.history.best is not None:
         _write_best(folder, folder.history.best)
 
 
-def _write_best(folder: SweepFolder, best: Epoch) -> None:
+def _write_best(folder: SweepFolder, best: EpochRecord) -> None:
     source = folder.path / best.checkpoint / CHECKPOINT_FILE
     if not source.exists() and (folder.path / "best" / CHECKPOINT_FILE).exists():
         return  # trials/ was deleted to save room
     state = checkpoint.read(source)
-    with folder.replacing("best/config.json") as path:
-        text = json.dumps(as_json(state["origin"]["config"]), indent=2, ensure_ascii=False)
-        path.write_text(text + "\n", encoding="utf-8")
-    with folder.replacing(f"best/{CHECKPOINT_FILE}") as path:
-        shutil.copyfile(source, path)
-    with folder.replacing("best/model.safetensors") as path:
-        safetensors.torch.save_file(_storable(_weights(state["models"])), path, {"format": "pt"})
-        shutil.copymode(source, path)  # safetensors lets no one else read
+    config = json.dumps(as_json(state["origin"]["config"]), indent=2, ensure_ascii=False)
+    folder.write_text("best/config.json", config + "\n")
+    with folder.replacing(f"best/{CHECKPOINT_FILE}") as file, source.open("rb") as original:
+        shutil.copyfileobj(original, file)
+    with folder.replacing("best/model.safetensors") as file:
+        file.write(safetensors.torch.save(_storable(_weights(state["models"])), {"format": "pt"}))
     if "stages" in state:
-        with folder.replacing("best/schedule.json") as path:
-            Schedule.of(source).save(path)
+        folder.write_text("best/schedule.json", schedule_json(Schedule.of(source)))
 
 
 def _weights(models: list[dict[str, Any]]) -> dict[str, torch.Tensor]:
-    """Each is a copy, as safetensors refuses tied weights. Several models are told by number."""
+    """Copies, since safetensors refuses tied weights. Several models get an index as prefix."""
     return {
         name if len(models) == 1 else f"{index}.{name}": value.to_dense().contiguous().clone()
         for index, weights in enumerate(models)
@@ -68,7 +65,7 @@ def _storable(weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     return {name: weights[name] for name in filter(is_storable, weights)}
 
 
-def _write_csv(folder: SweepFolder) -> None:
+def _as_csv(folder: SweepFolder) -> str:
     """A row for each trial, best first, with the values and metrics of its best epoch."""
     rows = []
     for trial in folder.history.ranking():
@@ -79,13 +76,10 @@ def _write_csv(folder: SweepFolder) -> None:
         row |= {name: v for name, v in (best.metrics if best else {}).items() if name not in row}
         rows.append(row | {"error": trial.cause})
     names = list({name: None for row in rows for name in row})
-    with (
-        folder.replacing("trials.csv") as path,
-        path.open("w", newline="", encoding="utf-8") as file,
-    ):
-        writer = csv.writer(file)
-        writer.writerow(map(_cell, names))
-        writer.writerows([_cell(row.get(name)) for name in names] for row in rows)
+    writer = csv.writer(text := io.StringIO())
+    writer.writerow(map(_cell, names))
+    writer.writerows([_cell(row.get(name)) for name in names] for row in rows)
+    return text.getvalue()
 
 
 def _cell(value: Any) -> Any:

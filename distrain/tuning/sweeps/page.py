@@ -1,4 +1,4 @@
-"""report.html: one file that loads nothing and runs nothing."""
+"""report.html: one self-contained file, with no script and no external resource."""
 
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -6,7 +6,7 @@ from html import escape
 from typing import Any
 
 from distrain.tuning.sweeps import plots
-from distrain.tuning.sweeps.history import Epoch, History
+from distrain.tuning.sweeps.history import EpochRecord, SweepHistory
 from distrain.tuning.sweeps.schedulers import POPULATIONS
 from distrain.tuning.sweeps.table import shown
 
@@ -31,7 +31,7 @@ th, td { padding: .25rem 1.2rem .25rem 0; text-align: left; vertical-align: top;
 """
 
 
-def render(manifest: dict[str, Any], history: History) -> str:
+def render(manifest: dict[str, Any], history: SweepHistory) -> str:
     metric, space, best = manifest["metric"], manifest["space"], history.best
     name = escape(manifest["name"])
     parts = [_HEAD, f"<title>{name}</title><h1>{name}</h1>", _paragraph(summary(manifest, history))]
@@ -54,7 +54,7 @@ def render(manifest: dict[str, Any], history: History) -> str:
     return "\n".join(parts) + "\n</html>\n"
 
 
-def summary(manifest: dict[str, Any], history: History) -> str:
+def summary(manifest: dict[str, Any], history: SweepHistory) -> str:
     statuses = [trial.status for trial in history.trials]
     counts = ", ".join(f"{statuses.count(status)} {status}" for status in sorted(set(statuses)))
     best, metric = history.best, manifest["metric"]
@@ -66,14 +66,14 @@ def summary(manifest: dict[str, Any], history: History) -> str:
     )
 
 
-def warnings_of(history: History) -> list[str]:
+def warnings_of(history: SweepHistory) -> list[str]:
     return [
         f"No creator or operator has read `{name}`, so searching it has had no effect."
         for name in sorted(history.unread or ())
     ]
 
 
-def _ranking(manifest: dict[str, Any], history: History) -> list[str]:
+def _ranking(manifest: dict[str, Any], history: SweepHistory) -> list[str]:
     names, trials = [facts["name"] for facts in manifest["space"]], history.ranking()
     rows = [
         [
@@ -89,7 +89,7 @@ def _ranking(manifest: dict[str, Any], history: History) -> list[str]:
     return [table] + [_paragraph("trials.csv has the rest.")] * (len(trials) > _MAX_ROWS)
 
 
-def _population(history: History, best: Epoch, space: list[dict[str, Any]]) -> list[str]:
+def _population(history: SweepHistory, best: EpochRecord, space: list[dict[str, Any]]) -> list[str]:
     line, names = best.lineage(), [facts["name"] for facts in space]
     changes = [
         e for e in line if not e.parent or (e.parent.trial, e.parent.values) != (e.trial, e.values)

@@ -13,13 +13,13 @@ from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
-from distrain.tuning.sweeps.history import Epoch, History
+from distrain.tuning.sweeps.history import EpochRecord, SweepHistory
 from distrain.tuning.sweeps.table import shown
 
 WIDE, SMALL = (9.0, 3.8), (4.4, 3.0)
 
 _WINNER, _OTHERS = "#d1451b", "#8a99ab"
-_MAX_NAMED = 8  # more curves than this are told apart by no legend
+_MAX_NAMED = 8  # a longer legend is unreadable
 _STYLE: Any = {
     "svg.fonttype": "none",  # the browser has glyphs for every language
     "text.parse_math": False,
@@ -40,7 +40,7 @@ def as_image(draw: Callable[[Axes], None], size: tuple[float, float]) -> str:
     return "data:image/svg+xml;base64," + base64.b64encode(file.getvalue()).decode()
 
 
-def learning_curves(axes: Axes, history: History, metric: str) -> None:
+def learning_curves(axes: Axes, history: SweepHistory, metric: str) -> None:
     ranking = [trial for trial in history.ranking() if trial.epochs]
     colours = [_WINNER, "C0", "C2", "C4", "C5", "C6", "C8", "C9"]
     for trial, colour in zip(ranking, colours, strict=False):
@@ -55,7 +55,7 @@ def learning_curves(axes: Axes, history: History, metric: str) -> None:
     _label_metric(axes, metric, history.epochs)
 
 
-def metric_against(axes: Axes, history: History, metric: str, facts: dict[str, Any]) -> None:
+def metric_against(axes: Axes, history: SweepHistory, metric: str, facts: dict[str, Any]) -> None:
     """A point for each trial, at its best epoch."""
     epochs = [trial.best for trial in history.ranking() if trial.best][::-1]
     positions = _placed(axes.xaxis, [epoch.values[facts["name"]] for epoch in epochs], facts)
@@ -64,7 +64,7 @@ def metric_against(axes: Axes, history: History, metric: str, facts: dict[str, A
     _label_metric(axes, metric, epochs)
 
 
-def family_tree(axes: Axes, history: History) -> None:
+def family_tree(axes: Axes, history: SweepHistory) -> None:
     """A row for each trial. A line that changes rows is an exploit."""
     steps = [
         [(e.parent.number, e.parent.trial), (e.number, e.trial)] for e in history.epochs if e.parent
@@ -81,7 +81,7 @@ def family_tree(axes: Axes, history: History) -> None:
     _label_epochs(axes)
 
 
-def schedule(axes: Axes, best: Epoch, facts: dict[str, Any]) -> None:
+def schedule(axes: Axes, best: EpochRecord, facts: dict[str, Any]) -> None:
     line = best.lineage()
     positions = _placed(axes.yaxis, [epoch.values[facts["name"]] for epoch in line], facts)
     axes.plot(
@@ -117,7 +117,7 @@ def _make_logarithmic(axis: Any, values: list[float]) -> None:
         axis.set_minor_formatter(NullFormatter())
 
 
-def _label_metric(axes: Axes, metric: str, epochs: list[Epoch]) -> None:
+def _label_metric(axes: Axes, metric: str, epochs: list[EpochRecord]) -> None:
     axes.set_ylabel(_short(metric, 40))
     values = [epoch.value for epoch in epochs if math.isfinite(epoch.value)]
     if min(values) > 0 and max(values) > 20 * min(values):  # or one diverged trial flattens all

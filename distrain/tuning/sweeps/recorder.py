@@ -1,15 +1,9 @@
 """Write a trial's results to the journal and to TensorBoard, and read its config back."""
 
-import struct
-import time
 from collections.abc import Mapping
 from numbers import Real
 from pathlib import Path
 from typing import Any
-
-from tensorboardX.proto.event_pb2 import Event
-from tensorboardX.record_writer import masked_crc32c
-from tensorboardX.summary import scalar
 
 from distrain.config import Config, dotted, nested, to_storable, value_at
 from distrain.fit.run_folder import as_plain_data
@@ -23,7 +17,7 @@ from distrain.tuning.sweeps.spec import Spec
 
 
 def numbers_in(result: Mapping[str, Any], prefix: str = "") -> Result:
-    """A nested metric is named ``outer/inner``."""
+    """The numbers in a result. A nested one is named ``outer/inner``."""
     found: Result = {}
     for name, value in to_plain(dict(result)).items():
         if isinstance(value, Mapping):
@@ -41,7 +35,7 @@ def metric_in(metrics: Result, metric: str) -> float:
 
 
 def as_json(value: Any) -> Any:
-    """What a value reads back as from the folder."""
+    """The value as it comes back from a JSON file."""
     return as_plain_data(to_storable(value))
 
 
@@ -50,7 +44,7 @@ def values_of(spec: Spec, config: Config) -> Values:
 
 
 def config_from(spec: Spec, values: Values, drawn: Config) -> Config:
-    """A tuple, a class or a function is found again among what the space offers."""
+    """Undo ``values_of``. What JSON cannot hold is looked up among the space's options."""
     found = {}
     for key, domain in spec.space.items():
         stored, offered = values[dotted(key)], [value_at(drawn, key), *space.options_of(domain)]
@@ -76,23 +70,4 @@ def record_epoch(
         unread=unread,
     )
     searched = numbers_in(folder.history.trials[trial].values, "config/")
-    _log(folder.path / "tensorboard" / f"trial-{trial}", epoch, metrics | searched)
-
-
-def _log(directory: Path, epoch: int, scalars: Result) -> None:
-    """Appends and closes, since a writer for each of many trials would hold a thread and a file."""
-    directory.mkdir(parents=True, exist_ok=True)
-    records = bytearray()
-    path = directory / "events.out.tfevents.0.distrain"
-    events = [] if path.exists() else [Event(wall_time=time.time(), file_version="brain.Event:2")]
-    events += [
-        Event(wall_time=time.time(), step=epoch, summary=scalar(name, value))
-        for name, value in scalars.items()
-    ]
-    for event in events:
-        data = event.SerializeToString()
-        length = struct.pack("<Q", len(data))
-        for part in (length, data):
-            records += part + struct.pack("<I", masked_crc32c(part))
-    with path.open("ab") as file:
-        file.write(records)
+    folder.log_scalars(trial, epoch, metrics | searched)

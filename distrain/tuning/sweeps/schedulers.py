@@ -19,7 +19,7 @@ from distrain.tuning.sweeps.entries import as_mapping, check_keys, located, one_
 if TYPE_CHECKING:
     from distrain.tuning.sweeps.spec import Spec
 
-SCORE = "sweep_score"  # the metric, with NaN made the worst value for those who would keep it
+SCORE = "sweep_score"  # the metric; for Ray's schedulers, NaN becomes the worst value
 POPULATIONS = ("pbt", "pb2")
 
 _SHARED = ("perturbation_interval", "quantile_fraction", "synch", "mutate")

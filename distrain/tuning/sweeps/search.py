@@ -15,19 +15,20 @@ from ray.tune.schedulers import ASHAScheduler, MedianStoppingRule
 from ray.tune.search import BasicVariantGenerator
 
 from distrain.config import Config, Key, dotted
-from distrain.errors import ArgumentError, DistrainError
+from distrain.errors import ArgumentError, DistrainError, RunError
 from distrain.metrics.reduction import Result
 from distrain.runtime.launchers.ray import placement
 from distrain.trainer import TorchTrainer, checked_settings
 from distrain.tuning import _tune_internals
+from distrain.tuning._tune_internals import CheckpointRegistry
 from distrain.tuning.hyperband import LimitedHyperBand
-from distrain.tuning.population import Population
+from distrain.tuning.population import Population, unsupported_ray
 from distrain.tuning.storage import check_shared
 from distrain.tuning.sweeps import recorder, schedulers
 from distrain.tuning.sweeps.folder import SweepFolder
 from distrain.tuning.sweeps.history import ENDED
 from distrain.tuning.sweeps.spec import Spec
-from distrain.tuning.sweeps.table import Table
+from distrain.tuning.sweeps.table import ProgressTable
 from distrain.tuning.trainable import TorchTrainable, make_trainable
 
 _METRICS, _UNREAD = "sweep_metrics", "sweep_unread"
@@ -40,6 +41,8 @@ _ENVIRONMENT = {
 
 
 class _SweepTrainable(TorchTrainable):
+    """Adds to each result what the journal and the scheduler need."""
+
     _goal: ClassVar[tuple[str, str, bool]]  # the metric, the mode, and whether NaN may stay
     _searched: ClassVar[set[Key]]
 
@@ -61,9 +64,13 @@ class _SweepTrainable(TorchTrainable):
 
 
 class Search(tune.Callback):
-    def __init__(self, spec: Spec, folder: SweepFolder, drawn: list[Config], table: Table) -> None:
+    """Owns one ``tune.run``, and writes what happens in it to the sweep's journal."""
+
+    def __init__(
+        self, spec: Spec, folder: SweepFolder, drawn: list[Config], table: ProgressTable
+    ) -> None:
         self._spec, self._folder, self._drawn, self._table = spec, folder, drawn, table
-        self._waiting = [t.index for t in folder.history.trials if t.status not in ENDED]
+        self._not_started = [t.index for t in folder.history.trials if t.status not in ENDED]
         self._indices: dict[str, int] = {}
         self._fatal: Exception | None = None
 
@@ -78,10 +85,9 @@ class Search(tune.Callback):
         spec, run = self._spec, self._folder.new_run()
         scheduler = schedulers.build(spec, max_concurrent)
         if is_population := isinstance(scheduler, Population):
-            scheduler._deletes_checkpoints = False
-            scheduler._on_exploit = _Local(self._on_exploit)
+            scheduler.report_to_sweep(_DriverOnly(self._on_exploit))
         elif isinstance(scheduler, ASHAScheduler | MedianStoppingRule):
-            self._remind(scheduler)
+            self._replay_history(scheduler)
         has_limit = isinstance(scheduler, Population | LimitedHyperBand)
         facts = {"_goal": (spec.metric, spec.mode, is_population), "_searched": set(spec.space)}
         base = type("TorchTrainable", (_SweepTrainable,), facts)
@@ -90,10 +96,12 @@ class Search(tune.Callback):
                 make_trainable(TorchTrainer, keywords, None, None, base, after_epoch),
                 name=run.name,
                 storage_path=str(run.parent),
-                num_samples=len(self._waiting),
-                search_alg=_Trials(_Local(self._prepare), None if has_limit else max_concurrent),
+                num_samples=len(self._not_started),
+                search_alg=_UnfinishedTrials(
+                    _DriverOnly(self._prepare), None if has_limit else max_concurrent
+                ),
                 scheduler=scheduler,
-                stop=_Stop(spec.epochs, _Local(lambda: self._fatal is not None)),
+                stop=_Stopper(spec.epochs, _DriverOnly(lambda: self._fatal is not None)),
                 checkpoint_config=tune.CheckpointConfig(checkpoint_frequency=1),
                 trial_dirname_creator=lambda trial: trial.trial_id,
                 callbacks=[self],
@@ -106,17 +114,17 @@ class Search(tune.Callback):
 
     def on_step_end(self, iteration: int, trials: list[Trial], **info: Any) -> None:
         running = (trial for trial in trials if trial.status == Trial.RUNNING)
-        self._table.running = {self._indices[trial.trial_id] for trial in running}
+        self._table.show_running({self._indices[trial.trial_id] for trial in running})
 
     def on_trial_save(self, iteration: int, trials: list[Trial], trial: Trial, **info: Any) -> None:
         """An epoch counts once its checkpoint is there, so that the best always has its weights."""
-        saved, index = _tune_internals.latest_saved(trial), self._indices[trial.trial_id]
+        saved, index = CheckpointRegistry(trial).latest, self._indices[trial.trial_id]
         known = self._folder.history.trials[index]
         if saved is None or saved.metrics["training_iteration"] <= known.num_epochs:
             return
         result = saved.metrics
         facts = result["training_iteration"], result[_METRICS], saved.checkpoint.path
-        with self._ending_all_on_error():
+        with self._stopping_sweep_on_error():
             recorder.record_epoch(self._folder, index, *facts, result[_UNREAD])
             self._table.show_epoch(known)
 
@@ -141,38 +149,40 @@ class Search(tune.Callback):
             trial=index,
             donor=source,
             values=recorder.values_of(self._spec, trial.config),
-            checkpoint=self._folder.relative(_tune_internals.latest_saved(trial).checkpoint.path),
+            checkpoint=self._folder.relative(CheckpointRegistry(trial).latest.checkpoint.path),
         )
         self._table.show_exploit(self._folder.history.trials[index], source)
 
     def _prepare(self, trial: Trial) -> None:
-        """Make one of Tune's new trials the next that is unfinished."""
-        index = self._indices[trial.trial_id] = self._waiting.pop(0)
+        """Give a new trial of Tune's the config and checkpoint of the next unfinished one."""
+        if missing := _tune_internals.missing_in_trial(trial):
+            raise RunError(f"{unsupported_ray(missing)} Install a Ray that distrain supports.")
+        index = self._indices[trial.trial_id] = self._not_started.pop(0)
         known = self._folder.history.trials[index]
         trial.set_config(recorder.config_from(self._spec, known.values, self._drawn[index]))
         if known.checkpoint is not None:
             saved = tune.Checkpoint(str(self._folder.path / known.checkpoint))
-            _tune_internals.adopt(trial, saved, {"training_iteration": known.num_epochs})
+            CheckpointRegistry(trial).add(saved, {"training_iteration": known.num_epochs})
 
-    def _remind(self, scheduler: ASHAScheduler | MedianStoppingRule) -> None:
+    def _replay_history(self, scheduler: ASHAScheduler | MedianStoppingRule) -> None:
         """A resumed trial is compared with those from before, as it would have been."""
         worst = _WORST if self._spec.mode == "min" else -_WORST
         results = [
             (epoch.trial, epoch.number, epoch.value if math.isfinite(epoch.value) else worst)
             for epoch in self._folder.history.epochs
         ]
-        _tune_internals.replay(scheduler, schedulers.SCORE, results)
+        _tune_internals.replay_results(scheduler, schedulers.SCORE, results)
 
     @contextlib.contextmanager
-    def _ending_all_on_error(self) -> Iterator[None]:
+    def _stopping_sweep_on_error(self) -> Iterator[None]:
         try:
             yield
         except (DistrainError, OSError) as error:  # an unknown metric, or a full disk
             self._fatal = self._fatal or error
 
 
-class _Local:
-    """A function of the driver's, which stays behind when Tune pickles what holds it."""
+class _DriverOnly:
+    """A callback into the driver, which is left out when Tune pickles its holder."""
 
     def __init__(self, function: Callable[..., Any] | None) -> None:
         self._function = function
@@ -181,14 +191,14 @@ class _Local:
         return self._function and self._function(*args)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Local, (None,)
+        return _DriverOnly, (None,)
 
-    def __deepcopy__(self, memo: Any) -> "_Local":
+    def __deepcopy__(self, memo: Any) -> "_DriverOnly":
         return self
 
 
-class _Trials(BasicVariantGenerator):
-    def __init__(self, prepare: _Local, max_concurrent: int | None) -> None:
+class _UnfinishedTrials(BasicVariantGenerator):
+    def __init__(self, prepare: _DriverOnly, max_concurrent: int | None) -> None:
         super().__init__(max_concurrent=max_concurrent or 0)
         self._prepare = prepare
 
@@ -199,8 +209,8 @@ class _Trials(BasicVariantGenerator):
         return trial
 
 
-class _Stop(tune.Stopper):
-    def __init__(self, epochs: int, is_fatal: _Local) -> None:
+class _Stopper(tune.Stopper):
+    def __init__(self, epochs: int, is_fatal: _DriverOnly) -> None:
         self._epochs, self._is_fatal = epochs, is_fatal
 
     def __call__(self, trial_id: str, result: Result) -> bool:
@@ -212,7 +222,7 @@ class _Stop(tune.Stopper):
 
 @contextlib.contextmanager
 def _quiet_tune() -> Iterator[None]:
-    """The table tells of each failure, and the journal takes the place of Tune's logs."""
+    """Silence Tune: the table shows each failure, and the journal replaces its logs."""
     logger, before = logging.getLogger("ray.tune"), dict(os.environ)
     level = logger.level
     logger.setLevel(logging.CRITICAL)

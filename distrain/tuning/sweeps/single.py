@@ -8,7 +8,7 @@ from distrain.constants import CHECKPOINT_FILE
 from distrain.errors import ArgumentError
 from distrain.metrics.reduction import Result
 from distrain.trainer import TorchTrainer
-from distrain.tuning.schedule import Schedule
+from distrain.tuning.schedule import Schedule, apply_schedule, config_at
 from distrain.tuning.sweeps import recorder
 from distrain.tuning.sweeps.folder import SweepFolder
 from distrain.tuning.sweeps.spec import apply_setting
@@ -22,7 +22,7 @@ def train(
     config = keywords["config"]
     if schedule is not None:
         step = checkpoint.read(saved)["position"]["global_step"] if saved else 0
-        config = schedule._config_at(max(0, step - 1), config)
+        config = config_at(schedule, max(0, step - 1), config)
 
     def finish_epoch(trainer: TorchTrainer, result: Result) -> bool:
         own = after_epoch(trainer, result) if after_epoch else None
@@ -35,7 +35,7 @@ def train(
         return is_done
 
     def is_over(trainer: TorchTrainer) -> bool:
-        return schedule is not None and schedule._apply(trainer) >= schedule.num_steps
+        return schedule is not None and apply_schedule(schedule, trainer) >= schedule.num_steps
 
     with TorchTrainer(**keywords | {"config": config}) as trainer:
         if saved:
@@ -47,7 +47,7 @@ def train(
 
 
 def evaluate(keywords: dict[str, Any], path: Any, changes: list[tuple[str, Any]]) -> Result:
-    """On one worker, whose scores are those of any number."""
+    """Validate on one worker, which gives the same scores as any number of them."""
     state = checkpoint.read(path)
     try:
         config = from_storable(state["origin"]["config"], keywords["config"])

@@ -1,4 +1,4 @@
-"""A sweep file with the flags laid over it, checked before anything starts."""
+"""A sweep's settings: its file and the flags that override it, checked before anything starts."""
 
 import contextlib
 import os
@@ -35,6 +35,8 @@ _WORDS = ("use_gpu", "backend", "precision", "scheduler_step_freq")
 
 @dataclass(frozen=True)
 class Spec:
+    """The checked keys of a sweep file, with their defaults filled in."""
+
     file: Path | None
     directory: Path  # what relative paths start from
     creators: Any
@@ -91,7 +93,7 @@ def load(
         for name in ("config", "space", "trainer"):
             with located(name):
                 entries[name] = _section(entries.get(name), directory)
-        extra_space = _lay_over(entries, changes)
+        extra_space = _override(entries, changes)
         pinned = [key for name, value in settings if (key := apply_setting(entries, name, value))]
         with located("space"):
             searched = space.parse(entries["space"], entries["config"])
@@ -108,7 +110,7 @@ def _section(value: Any, directory: Path) -> dict[Any, Any]:
     return copied
 
 
-def _lay_over(entries: dict[str, Any], changes: Mapping[str, Any]) -> dict[Any, Any]:
+def _override(entries: dict[str, Any], changes: Mapping[str, Any]) -> dict[Any, Any]:
     """Returns the entries that are added to the space."""
     extra_space = {}
     for name, value in changes.items():

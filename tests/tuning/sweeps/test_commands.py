@@ -245,7 +245,9 @@ def after_epoch(trainer, result):
 @pytest.mark.parametrize("name", ["asha", "median"])
 def test_a_resumed_trial_is_compared_with_the_earlier_ones(write_sweep, name):
     scheduler = schedulers.build(spec.load(write_sweep(f"scheduler: {name}\nepochs: 5"), {}))
-    _tune_internals.replay(scheduler, schedulers.SCORE, [(trial, 1, 0.1) for trial in range(3)])
+    _tune_internals.replay_results(
+        scheduler, schedulers.SCORE, [(trial, 1, 0.1) for trial in range(3)]
+    )
     trial = Mock(trial_id="new")
     scheduler.on_trial_add(None, trial)
     result = {"training_iteration": 1, schedulers.SCORE: 9.0}

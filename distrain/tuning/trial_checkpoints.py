@@ -1,0 +1,96 @@
+"""The checkpoint folders of PBT's trials: copying, deleting, and finding them after a crash."""
+
+import contextlib
+import os
+import shutil
+import uuid
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import pyarrow.fs
+from ray import tune
+from ray.tune.experiment import Trial
+
+from distrain.metrics.reduction import Result
+from distrain.tuning._tune_internals import CheckpointRegistry
+from distrain.tuning.checkpoint_retention import needed_checkpoints
+
+_COUNTERS = ("training_iteration", "time_total_s", "timesteps_total", "progress")
+_METADATA_KEY = "distrain_counters"
+
+
+def start_from_copy(trial: Trial, checkpoint: tune.Checkpoint, result: Result) -> None:
+    """Copy it into the trial's own folder, so that no trial depends on another's files."""
+    registry = CheckpointRegistry(trial)
+    filesystem: Any = checkpoint.filesystem
+    target = f"{registry.folder}/copied_{uuid.uuid4().hex[:8]}"
+    if isinstance(filesystem, pyarrow.fs.LocalFileSystem):
+        shutil.copytree(checkpoint.path, target, copy_function=_link_or_copy)
+    else:
+        selector = pyarrow.fs.FileSelector(checkpoint.path, recursive=True)
+        for entry in filesystem.get_file_info(selector):
+            if entry.is_file:
+                path = target + entry.path.removeprefix(checkpoint.path.rstrip("/"))
+                filesystem.create_dir(path.rpartition("/")[0])
+                filesystem.copy_file(entry.path, path)
+    registry.add(tune.Checkpoint(target, filesystem), result)
+
+
+def delete_unneeded(trials: Sequence[Trial], score_of: Callable[[Result], float]) -> None:
+    registries = {trial: CheckpointRegistry(trial) for trial in trials}
+    # A copy carries its donor's result, and the donor keeps the original.
+    scores = {
+        saved.checkpoint.path: score_of(saved.metrics)
+        for trial, registry in registries.items()
+        for saved in registry.all
+        if saved.metrics.get("trial_id", trial.trial_id) == trial.trial_id
+    }
+    latest = {registry: registry.latest for registry in registries.values() if registry.latest}
+    needed = needed_checkpoints((s.checkpoint.path for s in latest.values()), scores, "max")
+    for registry, newest in latest.items():
+        for saved in registry.all:
+            if saved.checkpoint.path not in needed:
+                # For recover_latest, should Tune's stored state still name the deleted one.
+                counters = {n: newest.metrics[n] for n in _COUNTERS if n in newest.metrics}
+                newest.checkpoint.update_metadata({_METADATA_KEY: counters})
+                registry.remove(saved)
+                with contextlib.suppress(FileNotFoundError):
+                    saved.checkpoint.filesystem.delete_dir(saved.checkpoint.path)
+
+
+def recover_latest(trial: Trial) -> None:
+    """Tune restores from a state that is seconds old, and may name checkpoints since deleted."""
+    registry = CheckpointRegistry(trial)
+    filesystem = registry.filesystem
+    entries = filesystem.get_file_info(pyarrow.fs.FileSelector(registry.folder, True))
+    names = ("checkpoint_", "copied_")
+    stored = [tune.Checkpoint(e.path, filesystem) for e in entries if e.base_name.startswith(names)]
+    for saved in registry.all:
+        if not _exists(saved.checkpoint):
+            registry.remove(saved)
+    registered, latest = {saved.checkpoint.path for saved in registry.all}, registry.latest
+    labelled = []
+    for checkpoint in stored:
+        with contextlib.suppress(OSError, ValueError, KeyError):  # partly written
+            labelled.append((checkpoint.get_metadata()[_METADATA_KEY], checkpoint))
+    if labelled and (latest is None or latest.checkpoint.path not in registered):
+        counters, checkpoint = max(labelled, key=lambda item: item[0]["training_iteration"])
+        start_from_copy(trial, checkpoint, counters)
+    # The trial numbers its next checkpoints from the old state. It would write into these
+    # files, and so into every copy that is a hard link to them.
+    for checkpoint in stored:
+        if checkpoint.path not in registered:
+            filesystem.delete_dir(checkpoint.path)
+
+
+def _exists(checkpoint: Any) -> bool:
+    kind = checkpoint.filesystem.get_file_info(checkpoint.path).type
+    return bool(kind != pyarrow.fs.FileType.NotFound)
+
+
+def _link_or_copy(source: Any, target: Any) -> None:
+    if not os.path.basename(source).startswith("."):  # Tune rewrites its metadata in place
+        with contextlib.suppress(OSError):
+            os.link(source, target)
+            return
+    shutil.copyfile(source, target)
