@@ -10,7 +10,8 @@ from ray.tune.search.optuna import OptunaSearch
 from distrain import TorchTrainer, TrainingOperator
 from distrain.tuning import PBT, Schedule
 from tests.parts import PARTS, assert_same, learned
-from tests.tuning.test_trainable import Collect, observed_step
+from tests.tuning.test_trainable import observed_step
+from tests.tuning.toy import Collect
 
 
 class Noting(TrainingOperator):

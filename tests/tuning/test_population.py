@@ -1,6 +1,7 @@
 """PBT's scheduling, on a trainable that starts quickly since it needs no torch."""
 
 import os
+import pickle
 import subprocess
 import sys
 import time
@@ -12,8 +13,7 @@ from ray import tune
 from distrain.tuning import PBT
 from distrain.tuning.hyperband import LimitedHyperBand
 from tests.scripts import ROOT, kill_tree
-from tests.tuning.test_trainable import Collect
-from tests.tuning.toy import SPACE, Toy
+from tests.tuning.toy import SPACE, Collect, Toy
 
 
 @pytest.fixture
@@ -86,6 +86,14 @@ def test_exploits_work_without_reuse_and_with_a_limit_on_trials(run):
     assert [trial.last_result["rates"][0] for trial in analysis.trials] == [1.0, 1.0]
 
 
+def test_a_pb2_that_the_release_has_pickled_explores_within_its_range(run):
+    scheduler = pickle.loads((ROOT / "tests/fixtures/released/pb2.pkl").read_bytes())
+    analysis, results = run({"rate": tune.grid_search([0.1, 1.0]), "lr": 0.5}, scheduler, 4)
+    assert [trial.last_result["rates"] for trial in analysis.trials] == [[1.0] * 4] * 2
+    explored = {result["config"]["lr"] for result in results} - {0.5}
+    assert explored and all(0.01 <= lr <= 1 for lr in explored)
+
+
 def test_hyperband_compares_whole_brackets_under_a_limit(run):
     class CountRunning(tune.Callback):
         most = 0
@@ -98,27 +106,21 @@ def test_hyperband_compares_whole_brackets_under_a_limit(run):
     assert iterations(analysis) == [3, 3, 1, 1, 3] and counter.most <= 2
 
 
-def test_tuner_restore_goes_on_after_a_kill_though_checkpoints_were_deleted(tmp_path):
-    script = f"from tests.tuning.toy import fit; fit({str(tmp_path)!r})"
-
-    def start(**variables):
-        return subprocess.Popen(
-            [sys.executable, "-c", script],
-            cwd=ROOT,
-            env=os.environ | variables,
-            start_new_session=True,
-            stdout=subprocess.PIPE,
-            text=True,
-        )
-
-    first = start(TOY_HANGS_AT="8", TUNE_GLOBAL_CHECKPOINT_S="0.5")
+@pytest.mark.slow
+def test_tuner_restore_goes_on_after_a_kill_though_checkpoints_were_deleted(cluster, tmp_path):
+    first = subprocess.Popen(
+        [sys.executable, "-c", f"from tests.tuning.toy import fit; fit({str(tmp_path)!r})"],
+        cwd=ROOT,
+        env=os.environ | {"TOY_HANGS_AT": "8", "TUNE_GLOBAL_CHECKPOINT_S": "0.5"},
+        start_new_session=True,
+    )
     try:
         while len(list(tmp_path.glob("hangs-*"))) < 2 or not list(tmp_path.glob("*/experiment_*")):
             assert first.poll() is None
             time.sleep(0.1)
     finally:
         kill_tree(first)
-    second = start()
-    assert second.communicate(timeout=200)[0].splitlines()[-1] == "[10, 10]"
+    results = tune.Tuner.restore(str(tmp_path / "toy"), Toy).fit()
+    assert not results.errors and [len(r.metrics["rates"]) for r in results] == [10, 10]
     steps = [int(line) for line in (tmp_path / "steps").read_text().split()]
     assert steps.count(1) == 2 and len(steps) <= 22

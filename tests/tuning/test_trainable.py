@@ -13,6 +13,7 @@ from creators import fashion_mnist
 from distrain import BATCH_SIZE, ArgumentError, ResourceError, TorchTrainer, TrainingOperator
 from tests import parts
 from tests.parts import PARTS, PlainLoop, assert_same, assert_trained_like, learned, mean_loss
+from tests.tuning.toy import Collect
 
 
 def digest(operator):
@@ -32,18 +33,12 @@ def observed_step(trainer, info):
     return result | {"before": before, "after": after, "pids": pids}
 
 
-class Collect(tune.Callback):
-    def __init__(self):
-        self.results = []
-
-    def on_trial_result(self, iteration, trials, trial, result, **info):
-        self.results.append(result)
-
-
-@pytest.mark.parametrize("reuse_actors", [False, True])
+@pytest.mark.slow
+@pytest.mark.parametrize(("reuse_actors", "num_workers"), [(False, 2), (True, 1)])
 def test_an_exploited_trial_has_the_donors_weights_and_the_reported_settings(
-    cluster, fashion_dir, tmp_path, reuse_actors
+    cluster, fashion_dir, tmp_path, reuse_actors, num_workers
 ):
+    """Under Ray's own PBT. test_pbt.py has exploits that reuse the actors of two workers."""
     trainable = TorchTrainer.as_trainable(
         override_tune_step=observed_step,
         model_creator=fashion_mnist.model_creator,
@@ -51,7 +46,7 @@ def test_an_exploited_trial_has_the_donors_weights_and_the_reported_settings(
         optimizer_creator=fashion_mnist.optimizer_creator,
         loss_creator=fashion_mnist.loss_creator,
         config={"data_dir": fashion_dir, "num_images": 2000, "width": 64},
-        num_workers=2,
+        num_workers=num_workers,
     )
     scheduler = PopulationBasedTraining(
         time_attr="training_iteration",
@@ -78,11 +73,11 @@ def test_an_exploited_trial_has_the_donors_weights_and_the_reported_settings(
     donor, recipient = by_key[good, 2], by_key[bad, 3]
     lr, dropout = recipient["config"]["lr"], recipient["config"]["dropout"]
     assert lr in (3e-3 * 0.8, 3e-3 * 1.2) and dropout in (0.1 * 0.8, 0.1 * 1.2)
-    assert recipient["before"] == [(donor["after"][0], lr, dropout)] * 2
+    assert recipient["before"] == [(donor["after"][0], lr, dropout)] * num_workers
     assert (recipient["lr"], recipient["epoch"]) == (lr, 3)
     assert recipient["val_accuracy"] > 0.6 > 0.3 > by_key[bad, 2]["val_accuracy"]
-    assert by_key[good, 3]["before"] == [(donor["after"][0], 3e-3, 0.1)] * 2
-    assert recipient["pids"][0] == recipient["pid"] != recipient["pids"][1]
+    assert by_key[good, 3]["before"] == [(donor["after"][0], 3e-3, 0.1)] * num_workers
+    assert recipient["pids"][0] == recipient["pid"] not in recipient["pids"][1:]
 
 
 def test_a_reused_actor_starts_each_new_trial_afresh_in_the_scripts_folder(
@@ -246,6 +241,7 @@ def test_a_plateau_scheduler_that_nothing_steps_gets_a_warning(make_trial):
         trial.train(), trial.train()
 
 
+@pytest.mark.slow
 def test_a_stall_in_the_trials_own_process_fails_the_trial_by_name(cluster, tmp_path):
     class Stalls(TrainingOperator):
         def train_batch(self, batch, batch_info):

@@ -48,23 +48,25 @@ class Toy(tune.Trainable):
         self.has_copied = author != self.trial_id
 
 
+class Collect(tune.Callback):
+    def __init__(self):
+        self.results = []
+
+    def on_trial_result(self, iteration, trials, trial, result, **info):
+        self.results.append(result)
+
+
 def fit(folder):
     from distrain.tuning import PBT
 
     ray.init("local", num_cpus=2, include_dashboard=False)
-    if tune.Tuner.can_restore(f"{folder}/toy"):
-        tuner = tune.Tuner.restore(f"{folder}/toy", Toy)
-    else:
-        tuner = tune.Tuner(
-            Toy,
-            param_space=SPACE | {"folder": folder},
-            tune_config=tune.TuneConfig(
-                metric="height", mode="max", scheduler=PBT(SPACE), num_samples=2, reuse_actors=True
-            ),
-            run_config=tune.RunConfig(
-                name="toy", storage_path=folder, stop={"training_iteration": 10}, verbose=0
-            ),
-        )
-    results = tuner.fit()
-    assert not results.errors, results.errors
-    print([len(result.metrics["rates"]) for result in results])
+    tune.Tuner(
+        Toy,
+        param_space=SPACE | {"folder": folder},
+        tune_config=tune.TuneConfig(
+            metric="height", mode="max", scheduler=PBT(SPACE), num_samples=2, reuse_actors=True
+        ),
+        run_config=tune.RunConfig(
+            name="toy", storage_path=folder, stop={"training_iteration": 10}, verbose=0
+        ),
+    ).fit()

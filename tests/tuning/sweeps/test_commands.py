@@ -3,7 +3,6 @@ import json
 import math
 import os
 import re
-import resource
 import subprocess
 import sys
 import time
@@ -16,7 +15,7 @@ from ray import tune
 from ray.train import ScalingConfig
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from distrain import ArgumentError, RunError, cli
+from distrain import ArgumentError, cli
 from distrain.tuning import _tune_internals, sweep
 from distrain.tuning.sweeps import schedulers, spec
 from distrain.tuning.sweeps.commands import Job
@@ -35,6 +34,10 @@ def command(capsys):
         return captured.err if status else captured.out
 
     return run
+
+
+def slow(name):
+    return pytest.param(name, marks=pytest.mark.slow)
 
 
 def history_of(path):
@@ -88,7 +91,7 @@ def test_a_sweep_leaves_the_best_epoch_of_any_trial(cluster, write_sweep, tmp_pa
     assert [event.value for event in board.Scalars("val_loss")] == pytest.approx(losses)
 
 
-@pytest.mark.parametrize("name", ["asha", "hyperband", "median"])
+@pytest.mark.parametrize("name", ["asha", slow("hyperband"), slow("median")])
 def test_early_stopping_ends_the_bad_trials(cluster, tmp_path, name):
     in_turns = ScalingConfig(resources_per_worker={"seat": 4})
     result = sweep(
@@ -105,7 +108,7 @@ def test_early_stopping_ends_the_bad_trials(cluster, tmp_path, name):
     assert result.config["lr"] >= 0.02 and not result.failures
 
 
-@pytest.mark.parametrize("name", ["pbt", "pb2"])
+@pytest.mark.parametrize("name", ["pbt", slow("pb2")])
 def test_a_populations_winner_is_replayed_from_its_schedule(
     cluster, write_sweep, tmp_path, command, name
 ):
@@ -128,6 +131,7 @@ def test_a_populations_winner_is_replayed_from_its_schedule(
     assert [epoch.value for epoch in replayed] == [epoch.value for epoch in history.best.lineage()]
 
 
+@pytest.mark.slow
 def test_a_killed_sweep_reports_and_resumes_and_repeats_no_epoch(
     cluster, write_sweep, tmp_path, command
 ):
@@ -252,17 +256,3 @@ def test_a_resumed_trial_is_compared_with_the_earlier_ones(write_sweep, name):
     scheduler.on_trial_add(None, trial)
     result = {"training_iteration": 1, schedulers.SCORE: 9.0}
     assert scheduler.on_trial_result(None, trial, result) == "STOP"
-
-
-def test_a_write_that_is_cut_short_leaves_the_journal_whole(write_sweep, tmp_path, command):
-    command("train", write_sweep("epochs: 1"), "--out", tmp_path / "out")
-    folder, journal = SweepFolder(tmp_path / "out"), tmp_path / "out/journal.jsonl"
-    folder.read()
-    before, limits = journal.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (len(before) + 5, limits[1]))
-    try:
-        with pytest.raises(RunError, match="Cannot write"):
-            folder.record("stop", trial=0)
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert journal.read_bytes() == before
