@@ -12,7 +12,8 @@ from distrain.constants import CHECKPOINT_FILE
 from distrain.errors import ArgumentError
 from distrain.metrics.reduction import Result
 from distrain.runtime.environment import DriverEnvironment
-from distrain.runtime.serialization import Packed, pack, unpack
+from distrain.runtime.launchers.ray.launcher import SERIALIZER
+from distrain.runtime.serialization import Packed, unpack
 from distrain.settings import check_count
 from distrain.trainer import TorchTrainer, checked_settings
 
@@ -22,7 +23,10 @@ def make_train_loop(
 ) -> Callable[[Config], None]:
     checked_settings(keywords).checked_config(keywords.get("config"))
     # It stays pickled until the script's import paths are in place.
-    packed, environment = pack((trainer_cls, keywords), keywords).data, DriverEnvironment.here()
+    packed, environment = (
+        SERIALIZER.pack((trainer_cls, keywords), keywords).data,
+        DriverEnvironment.here(),
+    )
 
     def train_loop_per_worker(config: Config) -> None:
         environment.enter()
@@ -50,6 +54,7 @@ def _run(trainer_cls: type[TorchTrainer], keywords: dict[str, Any], loop_config:
         "num_gpus_per_worker": None,
         "scaling_config": None,
         "spare_workers": 0,
+        "launcher": "auto",
     }
     if torch.distributed.is_initialized() and torch.distributed.get_backend() == "gloo":
         launched["backend"] = "gloo"

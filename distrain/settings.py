@@ -23,6 +23,7 @@ _STALL_TIMEOUT_S = 1800.0
 _REQUIRED = ("model_creator", "data_creator", "optimizer_creator")
 _OPTIONAL = ("loss_creator", "scheduler_creator", "metrics_creator", "initialization_hook")
 _CHOICES: dict[str, tuple[Any, ...]] = {
+    "launcher": ("auto", "local", "ray"),
     "use_gpu": ("auto", True, False),
     "backend": ("auto", "gloo", "nccl"),
     "precision": (None, "fp32", "fp16", "bf16"),
@@ -52,6 +53,7 @@ class Settings:
     initialization_hook: Callable[[], Any] | None = None
     num_workers: int | tuple[int, int] = 1
     spare_workers: int = 0
+    launcher: str = "auto"
     num_cpus_per_worker: float = 1
     use_gpu: bool | str = "auto"
     num_gpus_per_worker: float | None = None
@@ -193,6 +195,11 @@ class Settings:
         if self.backend == "nccl" and self.gpus_per_worker(True) < 1:
             raise ArgumentError(
                 'backend="nccl" needs a whole GPU for each worker. Leave the backend at "auto".'
+            )
+        if self.launcher == "local" and self.placement != Placement():
+            raise ArgumentError(
+                'launcher="local" knows no custom resources or placement strategy. Take them out '
+                "of scaling_config, or leave the launcher out."
             )
         if self.spare_workers and self.max_workers == 1:
             raise ArgumentError(

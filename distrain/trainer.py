@@ -1,44 +1,35 @@
-"""TorchTrainer: checks its arguments, then hands the work to its group of workers."""
+"""TorchTrainer: checks its arguments, then hands the work to its controller."""
 
-import contextlib
-import itertools
-import os
 import warnings
-import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Literal, Self, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, overload
 
-from distrain import checkpoint
+from torch import nn
+
 from distrain.callbacks import Callback
 from distrain.checkpoint import PathLike
-from distrain.checkpoint.format import check_format
-from distrain.config import Config, Key, changed_keys, copy_config, merge, name_keys
-from distrain.distributed.rng import draw_seed
+from distrain.config import Config, merge, name_keys
 from distrain.engine.creators import check_signature
-from distrain.engine.models import rebuilt
-from distrain.engine.state import snapshot
-from distrain.engine.worker import TrainingStatus, Worker
-from distrain.errors import ArgumentError, CheckpointError, RunError
-from distrain.fit.loop import Fit, checked_callbacks, goal_of, run_id_of
+from distrain.errors import ArgumentError
+from distrain.fit.loop import Fit, checked_callbacks, goal_of
 from distrain.fit.run_folder import RunFolder
-from distrain.metrics.meters import to_plain
-from distrain.metrics.progress import ProgressBar, ProgressCallback, is_interactive
-from distrain.metrics.reduction import Result, join_calls, join_workers
+from distrain.metrics.progress import ProgressBar, is_interactive
+from distrain.metrics.reduction import Result
 from distrain.operator import TrainingOperator
-from distrain.runtime.failures import StateLost
-from distrain.runtime.group import WorkerGroup
-from distrain.runtime.launchers import create_group
-from distrain.runtime.launchers.spmd import as_launched
-from distrain.runtime.retries import Retries, whole_state
+from distrain.runtime.controller import Controller
 from distrain.settings import Creator, Settings, check_count
 
+if TYPE_CHECKING:
+    from distrain.tuning.trainable import TorchTrainable
+
 T = TypeVar("T")
+PathT = TypeVar("PathT", bound=PathLike)
 
 
 class TorchTrainer:
-    """Trains one model on one or more data-parallel workers.
+    """Trains a model on one or more data-parallel workers.
 
-    docs/interface.md describes each keyword. Example::
+    Example::
 
         with TorchTrainer(
             model_creator=make_model,
@@ -50,6 +41,52 @@ class TorchTrainer:
         ) as trainer:
             trainer.train()
             print(trainer.validate())
+
+    Args:
+        model_creator: ``(config)`` to a module, or to a list of them.
+        data_creator: ``(config)`` to a training loader, or to ``(training, validation)``.
+        optimizer_creator: ``(model, config)`` to one or more optimizers, or an optimizer class,
+            which gets the config's keys that it names.
+        loss_creator: ``(config)`` to a loss function, or a loss class. A model that returns its
+            own ``loss`` needs none.
+        scheduler_creator: ``(optimizer, config)`` to one or more schedulers, or a class.
+        metrics_creator: ``(config)`` to a dict of torchmetrics metrics, for validation.
+        config: Passed to every creator. ``config[BATCH_SIZE]`` is the global batch size.
+        training_operator_cls: A subclass of ``TrainingOperator``, for a step of your own.
+        initialization_hook: Run first on each worker, without arguments.
+        num_workers: The world size, or ``(min, max)`` for an elastic group.
+        spare_workers: Idle workers that are ready to replace a dead one.
+        launcher: ``"local"`` for child processes, or ``"ray"`` for actors. ``"auto"`` runs one
+            worker in this process, joins torchrun's or Ray Train's processes, takes Ray if the
+            program uses it, and otherwise is ``"local"``.
+        num_cpus_per_worker: Sets torch's threads, and what is reserved on Ray.
+        use_gpu: ``"auto"`` uses GPUs if there are any.
+        num_gpus_per_worker: One by default. A fraction lets workers share a GPU.
+        backend: ``"gloo"`` or ``"nccl"``. ``"auto"`` takes NCCL for whole GPUs.
+        scaling_config: A ``ray.train.ScalingConfig``, in place of the workers' number and
+            resources.
+        use_fp16: The same as ``precision="fp16"``.
+        precision: ``"fp32"``, or mixed precision in ``"fp16"`` or ``"bf16"``.
+        scheduler_step_freq: ``"batch"``, ``"epoch"`` or ``"manual"``.
+        seed: Fixes the initial weights, the data's order and dropout. Left out, it is drawn.
+        accumulate_batches: How many batches make one optimizer step.
+        clip_grad_norm: The largest norm of the global, unscaled gradient.
+        compile: Runs the models through ``torch.compile``.
+        sync_batchnorm: Converts BatchNorm layers to ``SyncBatchNorm``. GPUs only.
+        timeout_s: The longest wait for a worker that lags or is frozen (1,800 s if left out), or
+            for resources (30 s).
+        use_tqdm: Shows a progress bar. Left out: on a terminal or in a notebook.
+        wrap_ddp: ``False`` leaves gradient sync to your operator.
+        ddp_args: Keywords for ``DistributedDataParallel``. Any dict selects DDP.
+        add_dist_sampler: ``False`` if the loaders are already split by rank.
+        serialize_data_creation: One worker on each host runs ``data_creator`` before the others,
+            so that downloads do not collide.
+        fast_paths: ``False`` turns off the optimisations in docs/performance.md.
+
+    Raises:
+        ArgumentError: A keyword, or what a creator returned, cannot be used.
+        ResourceError: The CPUs or GPUs are not to be had.
+        WorkerError: A creator has raised.
     """
 
     def __init__(
@@ -66,6 +103,7 @@ class TorchTrainer:
         initialization_hook: Callable[[], Any] | None = None,
         num_workers: int | tuple[int, int] = 1,
         spare_workers: int = 0,
+        launcher: Literal["auto", "local", "ray"] = "auto",
         num_cpus_per_worker: float = 1,
         use_gpu: bool | Literal["auto"] = "auto",
         num_gpus_per_worker: float | None = None,
@@ -89,28 +127,9 @@ class TorchTrainer:
         **unknown: Any,
     ) -> None:
         use_tqdm = is_interactive() if use_tqdm is None else use_tqdm
-        keywords = {k: v for k, v in locals().items() if k not in ("self", "unknown")}
-        self._settings = as_launched(checked_settings(keywords | unknown))
-        self._config = self._settings.checked_config(config)
-        self._run_id: str | None = None
-        own_seed = self._new_seed()
-        self._last_saved: str | None = None
-        self._group: WorkerGroup | None = create_group(self._settings)
-        self._finalizer = weakref.finalize(self, _end_group, self._group, os.getpid())
-        try:
-            seed = self._seed = self._workers.read_once(lambda: own_seed)
-            facts = self._workers.call_all(Worker.start, self._config, seed, set())[0]
-            self._has_validation = facts.has_validation
-            self._workers.keep_warm(self._config, seed)
-            if facts.is_frequency_guessed:
-                warnings.warn(
-                    "scheduler_step_freq is not set, so the scheduler steps after every batch. "
-                    'Pass "batch", "epoch" or "manual".',
-                    stacklevel=2,
-                )
-        except BaseException:
-            self.shutdown(force=True)
-            raise
+        # A copy, since a debugger or a coverage tool may add to the locals meanwhile.
+        keywords = {k: v for k, v in dict(locals()).items() if k not in ("self", "unknown")}
+        self._controller = Controller(checked_settings(keywords | unknown), config)
 
     @classmethod
     def as_trainable(
@@ -118,12 +137,18 @@ class TorchTrainer:
         override_tune_step: Callable[["TorchTrainer", dict[str, Any]], Result] | None = None,
         steps_per_iteration: int | None = None,
         **keywords: Any,
-    ) -> Any:
+    ) -> "type[TorchTrainable]":
         """A ``tune.Trainable`` subclass whose trials each run one trainer.
 
         Example::
 
             tune.run(TorchTrainer.as_trainable(**parts), config={"lr": tune.uniform(0.01, 0.1)})
+
+        Args:
+            override_tune_step: ``(trainer, info)`` to an iteration's result. By default an
+                iteration trains for an epoch and then validates.
+            steps_per_iteration: Train for so many batches in place of an epoch.
+            **keywords: Those of ``TorchTrainer``. A trial's config is merged over ``config``.
         """
         from distrain.tuning.trainable import make_trainable
 
@@ -137,6 +162,9 @@ class TorchTrainer:
 
             loop = TorchTrainer.as_train_loop(**parts)
             ray.train.torch.TorchTrainer(loop, train_loop_config={"epochs": 10}, ...).fit()
+
+        Args:
+            **keywords: Those of ``TorchTrainer``. Ray Train decides on workers and GPUs.
         """
         from distrain.ray_train import make_train_loop
 
@@ -145,13 +173,33 @@ class TorchTrainer:
     @property
     def config(self) -> Config:
         """A copy of the current config. ``reconfigure`` changes it."""
-        config: Config = copy_config(self._config)
-        return config
+        return self._controller.config
 
     @property
     def num_workers(self) -> int:
         """How many workers there are now."""
-        return self._settings.max_workers if self._group is None else self._group.num_workers
+        return self._controller.num_workers
+
+    @overload
+    def train(
+        self,
+        num_steps: int | None = None,
+        profile: bool = False,
+        reduce_results: Literal[True] = True,
+        max_retries: int = 3,
+        info: Mapping[str, Any] | None = None,
+    ) -> Result: ...
+
+    @overload
+    def train(
+        self,
+        num_steps: int | None = None,
+        profile: bool = False,
+        *,
+        reduce_results: Literal[False],
+        max_retries: int = 3,
+        info: Mapping[str, Any] | None = None,
+    ) -> list[Result]: ...
 
     def train(
         self,
@@ -160,14 +208,41 @@ class TorchTrainer:
         reduce_results: bool = True,
         max_retries: int = 3,
         info: Mapping[str, Any] | None = None,
-    ) -> Any:
-        """Go on to the end of the epoch, or for ``num_steps`` batches if that comes first."""
+    ) -> Result | list[Result]:
+        """Train to the end of the epoch, and return the metrics.
+
+        Args:
+            num_steps: Stop after so many global batches, if the epoch has not ended by then.
+            profile: Add timings to the result, under ``profile``.
+            reduce_results: ``False`` returns a list with each rank's own result.
+            max_retries: How many worker failures to recover from before raising.
+            info: Passed to the operator's ``train_epoch`` and ``train_batch``.
+        """
         check_count("max_retries", max_retries, 0)
         arguments = _loop_arguments(num_steps, profile, info)
-        with ProgressBar(self._shows_bar) as bar, self._explaining_total_loss():
-            retries = Retries(self._workers, max_retries)
-            stretches = retries.train(*arguments, bar.show if bar.is_shown else None)
-        return _reported(stretches, reduce_results)
+        with ProgressBar(self._controller.shows_progress) as bar:
+            show = bar.show if bar.is_shown else None
+            results = self._controller.train(*arguments, max_retries, show)
+        return results.reduced() if reduce_results else results.by_rank()
+
+    @overload
+    def validate(
+        self,
+        num_steps: int | None = None,
+        profile: bool = False,
+        reduce_results: Literal[True] = True,
+        info: Mapping[str, Any] | None = None,
+    ) -> Result: ...
+
+    @overload
+    def validate(
+        self,
+        num_steps: int | None = None,
+        profile: bool = False,
+        *,
+        reduce_results: Literal[False],
+        info: Mapping[str, Any] | None = None,
+    ) -> list[Result]: ...
 
     def validate(
         self,
@@ -175,12 +250,17 @@ class TorchTrainer:
         profile: bool = False,
         reduce_results: bool = True,
         info: Mapping[str, Any] | None = None,
-    ) -> Any:
-        """Score the validation data from its start. Training's position is not disturbed."""
-        arguments = _loop_arguments(num_steps, profile, info)
-        with self._explaining_total_loss():
-            results = Retries(self._workers).repeat(Worker.validate, *arguments)
-        return _reported([results], reduce_results)
+    ) -> Result | list[Result]:
+        """Score the validation data from its start. Training's position is not disturbed.
+
+        Args:
+            num_steps: Score only so many global batches.
+            profile: Add timings to the result, under ``profile``.
+            reduce_results: ``False`` returns a list with each rank's own result.
+            info: Passed to the operator's ``validate`` and ``validate_batch``.
+        """
+        results = self._controller.validate(*_loop_arguments(num_steps, profile, info))
+        return results.reduced() if reduce_results else results.by_rank()
 
     def fit(
         self,
@@ -192,10 +272,20 @@ class TorchTrainer:
         metric: str | None = None,
         mode: str = "min",
     ) -> list[Result]:
-        """Train and validate until ``epochs`` are done in all, and return each epoch's result.
+        """Train and validate, and return each epoch's result.
 
-        With ``run_dir`` it logs, keeps the last checkpoint and the best by ``metric``, and resumes
-        by itself: ``trainer.fit(20, run_dir="runs/first")``.
+        Example::
+
+            trainer.fit(20, run_dir="runs/first")
+
+        Args:
+            epochs: How many to reach in all, counting those of earlier calls.
+            run_dir: A folder for logs and for the last and the best checkpoint. If it holds a run,
+                that is resumed.
+            checkpoint_every: Also save every so many batches.
+            callbacks: ``Callback`` objects, or functions ``(trainer, result)``. True ends the fit.
+            metric: What makes an epoch the best. By default the validation loss.
+            mode: ``"min"`` or ``"max"``, whichever is better for ``metric``.
         """
         check_count("epochs", epochs, 1)
         if checkpoint_every is not None:
@@ -204,80 +294,88 @@ class TorchTrainer:
                 raise ArgumentError("checkpoint_every needs a run_dir to write to.")
         checked = checked_callbacks(callbacks)
         goal = goal_of(metric, mode, checked)
-        folder = None if run_dir is None else RunFolder(run_dir, self._workers.is_leader)
-        fit = Fit(self, folder, checkpoint_every, checked, goal)
-        return fit.run(epochs, self._shows_bar)
+        folder = None if run_dir is None else RunFolder(run_dir, self._controller.group.is_leader)
+        return Fit(self, self._controller, folder, checkpoint_every, checked, goal).run(epochs)
 
     def update_scheduler(self, metric: Any = None) -> None:
         """Step the manual schedulers. Plateau schedulers get ``metric``."""
-        Retries(self._workers).once(Worker.update_scheduler, to_plain(metric))
+        self._controller.update_scheduler(metric)
 
     def apply_all_workers(self, fn: Callable[[], T]) -> list[T]:
         """Call ``fn()`` on every worker, and return the results in rank order."""
         _check_function(fn, [])
-        return self._workers.call_all(Worker.apply, fn)
+        return self._controller.apply(fn)
 
     def apply_all_operators(self, fn: Callable[[Any], T]) -> list[T]:
         """Call ``fn(operator)`` on every worker, and return the results in rank order."""
         _check_function(fn, ["operator"])
-        return self._workers.call_all(Worker.apply_to_operator, fn)
+        return self._controller.apply_to_operators(fn)
 
-    def get_model(self, to_cpu: bool = True) -> Any:
-        """A copy of the model with its current weights, or a list if there are several."""
-        try:
-            models = self._workers.call_leader(Worker.copy_models, to_cpu)
-        except ArgumentError:  # torch refuses to pickle some modules, such as parametrized ones
-            models = rebuilt(self._settings, *self._workers.call_leader(Worker.model_recipe))
+    def get_model(self, to_cpu: bool = True) -> nn.Module | Any:
+        """A copy of the model with its current weights, or a list if there are several.
+
+        Args:
+            to_cpu: ``False`` leaves the copy on the worker's device.
+        """
+        models = self._controller.copy_models(to_cpu)
         return models[0] if len(models) == 1 else models
 
     def state_dict(self) -> dict[str, Any]:
         """A snapshot on the CPU, from which ``load_state_dict`` resumes exactly."""
-        state: dict[str, Any] = snapshot(whole_state(self._workers))
-        return state
+        return self._controller.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any], blocking: bool = True) -> None:
-        """Resume from a state. It always blocks, and if it fails the trainer is unchanged."""
-        self._load(Worker.load, state, "the state")
+        """Resume from what ``state_dict`` returned. If that fails, the trainer is unchanged.
 
-    def save(self, path: PathLike) -> Any:
-        """Write the state to one file, at a local path or an fsspec URL. Return ``path``."""
-        state = whole_state(self._workers)
-        self._workers.write_once(lambda: checkpoint.write(state, path))
-        self._last_saved = f"step {state['position']['global_step']}, which is saved in {path}"
+        Args:
+            state: It is not changed.
+            blocking: Accepted for RaySGD's sake. A load always blocks.
+        """
+        self._controller.load(state, "the state")
+
+    def save(self, path: PathT) -> PathT:
+        """Write the state to one file, atomically, and return ``path``.
+
+        Args:
+            path: A local path or an fsspec URL.
+        """
+        self._controller.save(path)
         return path
 
     def load(self, path: PathLike, *, weights_only: bool = True) -> None:
-        """Resume from a file that ``save`` or RaySGD wrote.
+        """Resume from a file that ``save``, ``fit``, a Tune trial or RaySGD wrote.
 
-        ``weights_only=False`` unpickles any object, and so runs whatever code the file holds.
+        Args:
+            path: A local path or an fsspec URL.
+            weights_only: ``False`` unpickles any object, and so runs whatever code the file holds.
         """
-        state = self._workers.read_once(lambda: checkpoint.read(path, weights_only))
-        self._load(Worker.load, state, path)
+        self._controller.load(self._controller.checkpointer.read(path, weights_only), path)
 
     def reconfigure(self, changes: Mapping[str, Any]) -> None:
         """Change the config of the live run: ``trainer.reconfigure({"lr": 0.01})``.
 
         Each setting becomes what a run begun with the new config would have by now, and all that
         was learned stays. If that cannot be done, nothing changes.
+
+        Args:
+            changes: Merged into the config, level by level.
         """
         if not isinstance(changes, Mapping):
             raise ArgumentError(f"changes must be a dict, not {type(changes).__name__}.")
-        config = self._settings.checked_config(merge(self._config, changes))
-        changed = changed_keys(self._config, config)
-        Retries(self._workers).repeat(Worker.reconfigure, config, changed)
-        self._config = config
-        self._workers.keep_warm(config, self._seed)
-        if unread := self._unread(changed):
+        changed = self._controller.reconfigure(merge(self._controller.config, changes))
+        if unread := self._controller.unread(changed):
             warnings.warn(
                 f"Nothing has read {name_keys(unread)} so far, so the change may have no effect.",
                 stacklevel=2,
             )
 
     def shutdown(self, force: bool = False) -> None:
-        """End the workers. ``force`` does not wait for them to tidy up."""
-        group, self._group = self._group, None
-        if group is not None and self._finalizer.detach():
-            group.shutdown(force)
+        """End the workers. Leaving a ``with`` block does that too, and so does the process's exit.
+
+        Args:
+            force: Do not wait for the workers to close their loaders.
+        """
+        self._controller.shutdown(force)
 
     def __enter__(self) -> Self:
         return self
@@ -285,87 +383,10 @@ class TorchTrainer:
     def __exit__(self, *_: object) -> None:
         self.shutdown()
 
-    @property
-    def _workers(self) -> WorkerGroup:
-        if self._group is None:
-            raise RunError("This trainer has been shut down.")
-        return self._group
 
-    @property
-    def _shows_bar(self) -> bool:
-        return bool(self._settings.use_tqdm) and self._workers.is_leader
-
-    def _new_seed(self) -> int:
-        return draw_seed() if self._settings.seed is None else int(self._settings.seed)
-
-    def _load(self, command: Callable[..., T], state: Any, source: PathLike, *args: Any) -> T:
-        workers = self._workers
-        try:
-            check_format(state)
-            result = Retries(workers).repeat(command, dict(state), *args)[0]
-        except CheckpointError as error:
-            raise CheckpointError(f"Cannot load {source}. {error}") from error.__cause__
-        self._run_id = run_id_of(state)
-        return result
-
-    @contextlib.contextmanager
-    def _explaining_total_loss(self) -> Iterator[None]:
-        try:
-            yield
-        except StateLost:
-            since = self._last_saved or "it was built or loaded"
-            raise StateLost(
-                f"All workers have died or stalled. What this trainer has learned since {since} is "
-                "lost. Load a checkpoint to go on; fit(run_dir=...) does that by itself."
-            ) from None
-
-    # The rest is for fit and the Tune adapter.
-
-    def _train(self, num_steps: int | None, on_progress: ProgressCallback | None) -> Result:
-        result: Result = _reported(
-            Retries(self._workers).train(num_steps, False, {}, on_progress), True
-        )
-        return result
-
-    def _status(self) -> TrainingStatus:
-        return self._workers.call_leader(Worker.status)
-
-    def _warn_of_unstepped_scheduler(self, where: str) -> None:
-        if self._status().has_unstepped_scheduler:
-            warnings.warn(
-                f"A manual or plateau scheduler has not been stepped. Call "
-                f"trainer.update_scheduler in {where}.",
-                stacklevel=1,
-            )
-
-    def _prepare_to_start_over(self) -> None:
-        Retries(self._workers).repeat(Worker.remember_initial_weights)
-
-    def _start_over(self, config: Config) -> None:
-        """Become a new trainer with another config, on the same workers."""
-        config = self._settings.checked_config(config)
-        changed = changed_keys(self._config, config)
-        self._seed = self._new_seed()
-        facts = Retries(self._workers).repeat(Worker.start, config, self._seed, changed)[0]
-        self._workers.keep_warm(config, self._seed)
-        self._config, self._has_validation = config, facts.has_validation
-        self._prepare_to_start_over()
-
-    def _load_under_config(self, state: Any, source: PathLike, config: Config | None) -> set[Key]:
-        """Load what was learned, under the live config or a new trial's. Return what differs."""
-        stale = None
-        if config is None:
-            config = self._config
-        else:
-            config = self._settings.checked_config(config)
-            stale = changed_keys(self._config, config)
-        mutated = self._load(Worker.load_under_config, state, source, config, stale)
-        self._config, self._seed = config, state["seed"]
-        self._workers.keep_warm(config, self._seed)
-        return mutated
-
-    def _unread(self, keys: set[Key]) -> set[Key]:
-        return keys and set.intersection(*Retries(self._workers).repeat(Worker.unread, keys))
+def controller_of(trainer: TorchTrainer) -> Controller:
+    """For distrain's own modules that drive a trainer, such as the Tune adapter."""
+    return trainer._controller
 
 
 def checked_settings(keywords: Mapping[str, Any]) -> Settings:
@@ -388,19 +409,7 @@ def _loop_arguments(
     return num_steps and int(num_steps), profile, dict(info or {})
 
 
-def _reported(stretches: list[list[Result]], reduce_results: bool) -> Any:
-    if reduce_results:
-        return join_calls([join_workers(results) for results in stretches])
-    by_rank = itertools.zip_longest(*stretches)
-    return [join_calls([join_workers([r]) for r in results if r]) for results in by_rank]
-
-
 def _check_function(function: Any, arguments: list[str]) -> None:
     if not callable(function):
         raise ArgumentError(f"fn must be a function, not {type(function).__name__}.")
     check_signature("fn", function, arguments)
-
-
-def _end_group(group: WorkerGroup, owner: int) -> None:
-    if os.getpid() == owner:  # and not a forked process that has inherited the trainer
-        group.shutdown()

@@ -71,7 +71,12 @@ def shrink_and_grow(context: Context) -> None:
             num_samples += trainer.train(1, info=info)["num_samples"]
         num_samples += trainer.train(info=info)["num_samples"]
         sizes.append(trainer.num_workers)
-        uses = (-GLOBAL_BATCH_SIZE * trainer.get_model().weights).round().unique().tolist()
+        uses = (
+            (-GLOBAL_BATCH_SIZE * trainer.get_model().state_dict()["weights"])
+            .round()
+            .unique()
+            .tolist()
+        )
     context.figures |= {"workers": sizes, "samples": num_samples, "uses of each": uses}
     expect(sizes[1] < sizes[0], "the group has not shrunk")
     expect(sizes[2] == sizes[0] or context.add_node is None, "the group has not grown")

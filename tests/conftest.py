@@ -21,7 +21,7 @@ def cluster():
     import ray  # not at the top, so that the tests of one worker run without Ray
 
     os.environ["RAY_prestart_worker_first_driver"] = "0"  # noqa: SIM112
-    # Seats let a test limit its trials, however many CPUs the pooled workers hold by then.
+    # Seats let a test limit its trials, whatever CPUs they ask for.
     ray.init(
         "local",
         resources={"seat": 4},
@@ -35,25 +35,17 @@ def cluster():
     ray.shutdown()
 
 
-@pytest.fixture(scope="session")
-def pool(cluster):
-    from tests.pool import WorkerPool
-
-    pool = WorkerPool()
-    yield pool
-    pool.close()
-
-
 @pytest.fixture
-def make_trainer(request, monkeypatch):
-    """Builds a trainer from tests.parts and the given keywords, on workers that tests share."""
+def make_trainer(request):
+    """Builds a trainer from tests.parts and the given keywords. Several workers are local ones."""
     trainers = []
 
     def make(**keywords):
-        with monkeypatch.context() as patch:
-            if keywords.get("num_workers", 1) != 1:
-                patch.setattr("distrain.trainer.create_group", request.getfixturevalue("pool").lend)
-            trainers.append(TorchTrainer(**PARTS | keywords))
+        if keywords.get("launcher") == "ray":
+            request.getfixturevalue("cluster")
+        elif keywords.get("num_workers", 1) != 1:  # "auto" would see that some test imports Ray
+            keywords.setdefault("launcher", "local")
+        trainers.append(TorchTrainer(**PARTS | keywords))
         return trainers[-1]
 
     yield make

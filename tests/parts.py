@@ -1,10 +1,13 @@
 """A small task, and a plain torch loop that knows nothing of distrain to compare it with."""
 
+from dataclasses import replace
+
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from distrain import BATCH_SIZE, TrainingOperator
+from distrain.trainer import controller_of
 
 SEED = 7
 SYNCS = {"shared_memory": {}, "ddp": {"ddp_args": {}}}
@@ -92,6 +95,11 @@ def assert_trained_like(trainer, model, atol=1e-5):
     assert_same(first, model.state_dict(), atol)
     for weights in others:
         assert_same(weights, first)
+
+
+def set_waits(trainer, **seconds):
+    group = controller_of(trainer).group
+    group.waits = replace(group.waits, **seconds)
 
 
 def learned(state):

@@ -63,6 +63,8 @@ def test_a_missing_or_broken_idx_file_is_named(tmp_path, content, message):
 
 
 def test_the_ray_data_script_learns(cluster, monkeypatch, make_trainer, capsys):
-    monkeypatch.setattr(ray_data, "TorchTrainer", lambda **keywords: make_trainer(**keywords))
+    monkeypatch.setattr(
+        ray_data, "TorchTrainer", lambda **keywords: make_trainer(**keywords, launcher="ray")
+    )
     ray_data.main()
     assert accuracies(capsys.readouterr().out)[-1] > 0.85

@@ -39,3 +39,8 @@ def check_format(state: Any) -> None:
     for key, kind in _KINDS.items():
         if key not in state or not isinstance(state[key], kind):
             raise CheckpointError(f"Its entry `{key}` is missing or of the wrong type.")
+
+
+def run_id_of(state: Mapping[str, Any]) -> str | None:
+    """What tells a checkpoint's run from others, even from those with the same seed."""
+    return state.get("fit", {}).get("run_id")

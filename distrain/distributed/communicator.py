@@ -1,10 +1,9 @@
-"""A worker's place among the others, and torch's default process group that joins them."""
+"""Join and leave process groups, and run the small collectives that are not gradients."""
 
 import contextlib
 import os
 import socket
-import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -17,9 +16,9 @@ from distrain.errors import RunError
 
 T = TypeVar("T")
 
-_LEFT = "distrain/left"
-# All who join are up and idle, so this bounds only the wait for one that has just died.
+# All ranks that join are up and idle, so this bounds only the wait for one that has just died.
 _JOIN_TIMEOUT = timedelta(seconds=15)
+_LONG = timedelta(days=1)  # a watchdog reports such a wait, and ends it if a rank is dead
 
 
 class PeerError(RunError):
@@ -35,18 +34,20 @@ class Rendezvous:
 
 
 class Communicator:
-    """A group of one by default. A failed call leaves the group, and the next joins a new one."""
+    """Owns a worker's rank and its process groups. It is a group of one until it joins another.
 
-    def __init__(
-        self, rank: int = 0, size: int = 1, local_rank: int = 0, share_a_host: bool = True
-    ) -> None:
-        self.rank, self.size, self.local_rank = rank, size, local_rank
-        self.share_a_host = share_a_host
+    A rank whose call has failed leaves the group, and all ranks then join a new one.
+    """
+
+    def __init__(self, rank: int = 0) -> None:
+        self.rank, self.size, self.local_rank = rank, 1, 0
+        self.share_a_host = True
+        self.num_batches = 0  # taken so far, which tells a watchdog that there is progress
+        self.group: Any = None  # for gradients: NCCL's or gloo's
+        self._cpu_group: Any = None  # gloo's, which takes CPU tensors
         self._server: dist.TCPStore | None = None
-        self._store: dist.TCPStore | None = None
-        self._cpu_group: Any = None  # beside an NCCL group, which takes no CPU tensors
-        self.group: Any = None  # for gradients. None is the default group.
-        self._is_aborted = False
+        self._timeout = _JOIN_TIMEOUT
+        self._owns_default_group = self._is_aborted = False
         self._gloo_listeners: set[tuple[str, int]] = set()
 
     def open_store(self, host: str) -> int:
@@ -60,12 +61,16 @@ class Communicator:
         )
         return port
 
-    def join(self, rendezvous: Rendezvous) -> None:
-        timeout = timedelta(seconds=rendezvous.timeout_s)
-        self._is_aborted = False
+    def join(self, rendezvous: Rendezvous, rank: int, hosts: Sequence[str]) -> None:
+        """Form torch's default process group. ``hosts`` names each rank's machine.
+
+        The store is not used afterwards, so that nothing waits on rank 0 alone.
+        """
+        self._take_place(rank, hosts)
+        self._timeout, self._is_aborted = timedelta(seconds=rendezvous.timeout_s), False
         is_gloo = rendezvous.backend == "gloo"
-        store = self._store = dist.TCPStore(rendezvous.host, rendezvous.port, timeout=_JOIN_TIMEOUT)
-        listeners_before = _listeners()
+        store = dist.TCPStore(rendezvous.host, rendezvous.port, timeout=_JOIN_TIMEOUT)
+        listeners_before, self._owns_default_group = _listeners(), True
         # On an error NCCL is to give up the group, and not, as by default, the whole process.
         os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2")
         with blame_peers():
@@ -74,68 +79,62 @@ class Communicator:
                 store=store,
                 rank=self.rank,
                 world_size=self.size,
-                timeout=_JOIN_TIMEOUT if is_gloo else timeout,
+                timeout=_JOIN_TIMEOUT if is_gloo else self._timeout,
             )
-            gloo: Any = (
-                dist.group.WORLD
-                if is_gloo
-                else dist.new_group(backend="gloo", timeout=_JOIN_TIMEOUT)
+            self.group = dist.group.WORLD
+            self._cpu_group = (
+                self.group if is_gloo else dist.new_group(backend="gloo", timeout=_JOIN_TIMEOUT)
             )
-        gloo.set_timeout(timeout)
-        store.set_timeout(timeout)
-        if not is_gloo:
-            self._cpu_group = gloo
-            arguments = (rendezvous, dist.group.WORLD)
-            threading.Thread(target=_abort_when_one_leaves, args=arguments, daemon=True).start()
+        self._cpu_group.set_timeout(self._timeout)
+        store.set_timeout(self._timeout)
         self._gloo_listeners = set().union(*self.gather(_listeners() - listeners_before))
 
     def join_beside_default(self, backend: str, timeout: timedelta) -> None:
-        """A launcher's default group must last, so a failure breaks only groups of one's own."""
-        listeners_before, self._is_aborted = _listeners(), False
+        """Form groups of its own, since a launcher's default group must outlast a failure."""
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self._timeout, self._is_aborted, listeners_before = timeout, False, _listeners()
         with blame_peers():
-            self._cpu_group = dist.new_group(backend="gloo", timeout=timeout)
-            is_gloo = backend == "gloo"
-            self.group = (
-                self._cpu_group if is_gloo else dist.new_group(backend=backend, timeout=timeout)
-            )
+            self.group = self._cpu_group = dist.new_group(backend="gloo", timeout=timeout)
+            if backend != "gloo":
+                self.group = dist.new_group(backend=backend, timeout=timeout)
         self._gloo_listeners = set().union(*self.gather(_listeners() - listeners_before))
+        self._take_place(self.rank, self.gather(socket.gethostname()))
+
+    def limit_waits(self, is_timed: bool) -> None:
+        """Outside training and validation a rank may take long, as when it downloads its data."""
+        if self._cpu_group is not None:
+            self._cpu_group.set_timeout(self._timeout if is_timed else max(self._timeout, _LONG))
 
     def abort_waits(self) -> None:
-        """For another thread to call when a worker is gone, and cannot say so itself."""
+        """For another thread to call, when a rank is gone and cannot say so itself."""
         self._is_aborted = True
-        self._server = None  # which ends the wait of those who are joining
-        self._abort_nccl()
+        self._server = None  # which ends the wait of those that are joining
+        self._break_groups()
 
     def check_not_aborted(self) -> None:
+        """Call this before each batch."""
+        self.num_batches += 1
         if self._is_aborted:
             raise PeerError("The call has been given up.")
 
-    def _abort_nccl(self) -> None:
-        group: Any = dist.group.WORLD if self.group is None else self.group
-        if self._cpu_group is not None and group not in (None, self._cpu_group):
+    def leave(self) -> None:
+        """Free all ranks that wait for this one."""
+        self._break_groups()
+        groups = [None] if self._owns_default_group else {self.group, self._cpu_group} - {None}
+        self.group = self._cpu_group = None
+        self._owns_default_group, self._gloo_listeners = False, set()
+        for group in groups if dist.is_initialized() else ():
+            dist.destroy_process_group(group)
+
+    def _break_groups(self) -> None:
+        if self._gloo_listeners:
+            _cut_connections(self._gloo_listeners)
+        if (group := self.group) not in (None, self._cpu_group):  # NCCL notices no closed socket
             group.abort()
 
-    def leave(self) -> bool:
-        """Free all who wait for this worker. Return whether it is the first to leave."""
-        if self.group is not None:
-            _cut_connections(self._gloo_listeners)
-            self._abort_nccl()
-            for group in {self.group, self._cpu_group} if dist.is_initialized() else ():
-                dist.destroy_process_group(group)
-            self.group = self._cpu_group = None
-        if self._store is None:
-            return True
-        store, self._store = self._store, None
-        try:
-            is_first = store.add(_LEFT, 1) == 1
-        except dist.DistError:  # rank 0 is gone, and its store with it
-            is_first = False
-        _cut_connections(self._gloo_listeners)
-        self._abort_nccl()
-        self._cpu_group = None
-        if dist.is_initialized():
-            dist.destroy_process_group()
-        return is_first
+    def _take_place(self, rank: int, hosts: Sequence[str]) -> None:
+        self.rank, self.size = rank, len(hosts)
+        self.local_rank, self.share_a_host = hosts[:rank].count(hosts[rank]), len(set(hosts)) == 1
 
     def gather(self, value: T) -> list[T]:
         """Every worker's value, in rank order."""
@@ -204,10 +203,3 @@ def _cut_connections(listeners: set[tuple[str, int]]) -> None:
         if connection.raddr and listeners & {tuple(connection.laddr), tuple(connection.raddr)}:
             with contextlib.suppress(OSError), socket.socket(fileno=os.dup(connection.fd)) as link:
                 link.shutdown(socket.SHUT_RDWR)
-
-
-def _abort_when_one_leaves(rendezvous: Rendezvous, group: Any) -> None:
-    """NCCL does not notice that a peer has left, so a thread watches the store for it."""
-    with contextlib.suppress(dist.DistError):
-        dist.TCPStore(rendezvous.host, rendezvous.port).wait([_LEFT], timedelta(days=3650))
-    group.abort()

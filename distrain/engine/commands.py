@@ -10,15 +10,20 @@ class CommandTraits(NamedTuple):
     is_collective: bool = True  # all ranks must run it together; otherwise one may run it alone
     carries_state: bool = False  # its tensors are only read, so they may travel without a copy
     replaces_state: bool = False  # it still works after all workers have lost their state
+    is_timed: bool = False  # a rank that lags timeout_s behind has stalled, though it is alive
 
 
 def command(
-    *, collective: bool = True, carries_state: bool = False, replaces_state: bool = False
+    *,
+    collective: bool = True,
+    carries_state: bool = False,
+    replaces_state: bool = False,
+    timed: bool = False,
 ) -> Callable[[F], F]:
     """Give a method its ``CommandTraits``. A method without this decorator is collective."""
 
     def declare(method: F) -> F:
-        vars(method)["traits"] = CommandTraits(collective, carries_state, replaces_state)
+        vars(method)["traits"] = CommandTraits(collective, carries_state, replaces_state, timed)
         return method
 
     return declare

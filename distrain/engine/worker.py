@@ -111,6 +111,7 @@ class Worker:
         tensors = [t for t in (*models.parameters(), *models.buffers()) if not is_lazy(t)]
         self._initial_weights = [(weakref.ref(t), t.detach().to("cpu", copy=True)) for t in tensors]
 
+    @command(timed=True)
     def train(self, num_steps: int | None, profile: bool, info: dict[str, Any]) -> Result:
         self.context.timers.reset(profile)
         session = self.session
@@ -123,6 +124,7 @@ class Worker:
         self._state_before_call = None
         return self._profiled(result, profile)
 
+    @command(timed=True)
     def validate(self, num_steps: int | None, profile: bool, info: dict[str, Any]) -> Result:
         self.context.timers.reset(profile)
         return self._profiled(self.session.validate(num_steps, info), profile)
@@ -131,9 +133,11 @@ class Worker:
     def update_scheduler(self, metric: Any) -> None:
         self.session.loop.schedulers.step_manually(metric)
 
+    @command(timed=True)
     def apply(self, fn: Callable[[], Any]) -> Any:
         return fn()
 
+    @command(timed=True)
     def apply_to_operator(self, fn: Callable[[Any], Any]) -> Any:
         return fn(self.session.operator)
 
@@ -282,12 +286,11 @@ class Worker:
             self._session.close()
         self._session = None
 
-    def disconnect(self) -> bool:
-        """Leave the process group, which unblocks the other ranks. Return whether it was first."""
-        is_first = self.context.comm.leave()
+    def disconnect(self) -> None:
+        """Leave the process group, which unblocks the other ranks."""
+        self.context.comm.leave()
         if self._session is not None:
             self._session.loop.disconnect()
-        return is_first
 
     @command(carries_state=True)
     def reconnect(self, state: State | None, mark: RankProgress) -> None:

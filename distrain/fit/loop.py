@@ -1,27 +1,31 @@
 """The loop behind ``TorchTrainer.fit``: train, validate, report, checkpoint, resume."""
 
+import contextlib
 import signal
 import time
 import uuid
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from distrain.callbacks import Callback, EarlyStopping
+from distrain.checkpoint.format import run_id_of
 from distrain.config import changed_keys, name_keys, to_storable
 from distrain.constants import NUM_SAMPLES
 from distrain.engine.creators import check_signature
-from distrain.engine.worker import TrainingStatus, Worker
+from distrain.engine.worker import TrainingStatus
 from distrain.errors import ArgumentError, ResourceError
+from distrain.fit.interval import Interval
 from distrain.fit.run_folder import RunFolder, as_plain_data
 from distrain.fit.signals import Interrupts
 from distrain.metrics.best import BestMetric, check_mode
 from distrain.metrics.meters import to_plain
 from distrain.metrics.progress import Progress, ProgressBar, ProgressCallback
-from distrain.metrics.reduction import Result, join_calls, join_validation
-from distrain.runtime.failures import StateLost
-from distrain.runtime.retries import DEFAULT_RETRIES, Retries
+from distrain.metrics.reduction import Result
+from distrain.runtime.controller import Controller
+from distrain.runtime.failures import StateLost, WorkerFailure
+from distrain.runtime.retries import DEFAULT_RETRIES
 
 if TYPE_CHECKING:
     from distrain.trainer import TorchTrainer
@@ -38,149 +42,172 @@ class _Function(Callback):
 
 
 class Fit:
+    """One call of ``fit``. It owns the history, and the calls of the epoch that is under way."""
+
     def __init__(
         self,
         trainer: "TorchTrainer",
+        controller: Controller,
         folder: RunFolder | None,
         checkpoint_every: int | None,
         callbacks: Sequence[Callback],
         goal: tuple[str | None, str],
     ) -> None:
-        self._trainer, self._folder, self._every = trainer, folder, checkpoint_every
+        self._trainer, self._controller = trainer, controller
+        self._folder, self._every = folder, checkpoint_every
         self._callbacks, self._goal = callbacks, goal
         self._history: list[Result] = []
-        self._unfinished: list[Result] = []  # the calls of an epoch that is under way
+        self._unfinished: list[Result] = []
         self._interrupts = Interrupts()
         self._first_step: int | None = None
 
-    def run(self, epochs: int, shows_bar: bool) -> list[Result]:
-        with self._interrupts, ProgressBar(shows_bar) as bar:
+    def run(self, epochs: int) -> list[Result]:
+        controller = self._controller
+        with self._interrupts, ProgressBar(controller.shows_progress) as bar:
             for restarts_left in reversed(range(DEFAULT_RETRIES + 1)):
                 try:
                     if self._first_step is None:
-                        self._first_step = self._status().position.global_step
+                        self._first_step = controller.status().position.global_step
                     if self._folder is not None:
                         self._resume(self._folder)
                     self._run_epochs(epochs, bar)
                     if self._folder is not None:
-                        self._trainer._workers.write_once(self._folder.finish_saving)
+                        controller.group.write_once(controller.checkpointer.finish_writing)
                     break
-                except ResourceError:  # no replacement is to be had, but the state is whole
-                    if self._folder is not None:
-                        self._folder.save(self._state())
+                except (ResourceError, WorkerFailure):  # it cannot go on, but the state is whole
+                    with contextlib.suppress(StateLost):
+                        self._save()
                     raise
                 except StateLost:
                     if self._folder is None or not restarts_left:
                         raise
                     self._restart(self._folder)
                 except Exception as error:
-                    if self._trainer._group is not None:
-                        self._trainer._group.announce(error)
+                    controller.announce(error)
                     raise
                 finally:
                     if self._folder is not None:
                         self._folder.close()
+                        controller.checkpointer.finish_writing()
         return self._history
 
     def _restart(self, folder: RunFolder) -> None:
-        """Get new workers, which ``_resume`` then brings to the last checkpoint."""
-        folder.close()
+        """Start new workers, which ``_resume`` then brings to the last checkpoint."""
+        self._controller.checkpointer.finish_writing()
         if not folder.last.exists() and self._first_step != 0:
             raise StateLost()
         warnings.warn("All workers have died. Going on from the last checkpoint.", stacklevel=4)
-        trainer = self._trainer
-        Retries(trainer._workers).repeat(Worker.start, trainer.config, trainer._seed, set())
+        self._controller.restart()
         self._history, self._unfinished = [], []
 
     def _run_epochs(self, epochs: int, bar: ProgressBar) -> None:
-        trainer = self._trainer
+        trainer, controller = self._trainer, self._controller
         if self._folder is not None:
-            self._folder.open_logs(self._history, self._status().position.global_step)
+            self._folder.open_logs(self._history, controller.status().position.global_step)
         stops = [callback.on_fit_start(trainer, self._history) for callback in self._callbacks]
-        if self._every and not self._status().is_divisible:
+        if self._every and not controller.status().is_divisible:
             warnings.warn(
                 "With checkpoint_every, the operator's train_epoch is called several times an "
                 "epoch. What it does once an epoch, such as stepping a scheduler, belongs under "
                 "`if iterator.has_ended_epoch:`.",
                 stacklevel=4,
             )
-        any_of = trainer._workers.any_of
-        while not any_of(any(stops)) and (
-            self._unfinished or self._status().position.epoch < epochs
+        while not controller.group.any_of(any(stops)) and (
+            self._unfinished or controller.status().position.epoch < epochs
         ):
             result = self._run_epoch(epochs, bar)
             if result is None:
                 return
             self._history.append(result)
-            if trainer._workers.is_leader:
+            if controller.group.is_leader:
                 bar.print(_summary(result, epochs))
             try:
                 stops = [callback.on_epoch_end(trainer, result) for callback in self._callbacks]
             finally:  # a callback's error must not cost the epoch
                 if self._folder is not None:
-                    self._keep(self._folder, result)
+                    self._log_and_save(self._folder, result)
             if len(self._history) == 1:
-                trainer._warn_of_unstepped_scheduler("a callback")
+                controller.warn_of_unstepped_scheduler("a callback")
 
     def _run_epoch(self, epochs: int, bar: ProgressBar) -> Result | None:
         """Returns None if a signal has come, once the run is saved."""
-        status = self._status()
+        controller, calls = self._controller, self._unfinished
         # If its validation has failed, an epoch is unfinished though its training is done.
-        epoch = self._unfinished[0]["epoch"] - 1 if self._unfinished else status.position.epoch
-        while status.position.epoch == epoch:
-            if self._trainer._workers.any_of(self._interrupts.received is not None):
+        epoch = calls[0]["epoch"] - 1 if calls else controller.status().position.epoch
+
+        def train(_: int | None) -> Result:
+            status, start = controller.status(), time.perf_counter()
+            num_steps = self._every and self._every - status.position.global_step % self._every
+            with self._logging():
+                on_progress = self._on_progress(bar, status, epochs)
+                result = controller.train(num_steps, on_progress=on_progress).reduced()
+            return as_plain_data(result) | {"seconds": time.perf_counter() - start}
+
+        def should_stop() -> bool:
+            """Asked before each call of ``train``, so the call before is saved here."""
+            if len(calls) > num_saved:
+                self._save()
+            is_interrupted = controller.group.any_of(self._interrupts.received is not None)
+            if is_interrupted:
                 self._interrupts.received = self._interrupts.received or signal.SIGTERM
-                return None
-            step, start = status.position.global_step, time.perf_counter()
-            num_steps = self._every and self._every - step % self._every
-            on_progress = self._on_progress(bar, status, epochs)
-            result = self._logging(self._trainer._train, num_steps, on_progress)
-            self._unfinished.append(
-                as_plain_data(result) | {"seconds": time.perf_counter() - start}
-            )
-            status = self._status()
-            if status.position.epoch == epoch and self._folder is not None:
-                self._folder.save(self._state())
-        seconds = sum(call["seconds"] for call in self._unfinished)
-        result = join_calls(self._unfinished)
-        if self._trainer._has_validation:
-            try:
-                scores = self._logging(self._trainer.validate)
-            except BaseException as error:
-                if self._folder is not None and not isinstance(error, StateLost):
-                    self._folder.save(self._state())
-                raise
-            result = join_validation(result, as_plain_data(scores))
-        self._unfinished = []
+            return is_interrupted
+
+        num_saved = len(calls)
+        interval = Interval(controller, train, self._validate, calls)
+        if (result := interval.run(epoch=epoch, should_stop=should_stop)) is None:
+            return None
+        seconds, self._unfinished = sum(call["seconds"] for call in calls), []
         return result | {
-            "global_step": status.position.global_step,
+            "global_step": controller.status().position.global_step,
             "seconds": seconds,
             "samples_per_second": result[NUM_SAMPLES] / seconds,
         }
 
-    def _logging(self, call: Callable[..., Result], *args: Any) -> Result:
-        """Make a call, and write down what rank 0's operator logs in it."""
-        if self._folder is None:
-            return call(*args)
-        retries = Retries(self._trainer._workers)
-        retries.repeat(Worker.collect_logs, True)
-        result = call(*args)
-        self._folder.log_entries(retries.repeat(Worker.collect_logs, False)[0])
-        return result
+    def _validate(self) -> Result:
+        try:
+            with self._logging():
+                scores: Result = as_plain_data(self._trainer.validate())
+        except BaseException as error:
+            if not isinstance(error, StateLost):
+                self._save()
+            raise
+        return scores
 
-    def _keep(self, folder: RunFolder, result: Result) -> None:
+    @contextlib.contextmanager
+    def _logging(self) -> Iterator[None]:
+        """Write down what rank 0's operator logs in the block."""
+        if self._folder is not None:
+            self._controller.collect_logs(keep_going=True)
+        yield
+        if self._folder is not None:
+            self._folder.log_entries(self._controller.collect_logs(keep_going=False))
+
+    def _log_and_save(self, folder: RunFolder, result: Result) -> None:
         metric, mode = self._goal
         metric = metric or next(
             (name for name in ("val_loss", "train_loss") if name in result), None
         )
-        folder.finish_saving()  # so that the logs are never two epochs ahead
+        self._controller.checkpointer.finish_writing()  # so the logs are never two epochs ahead
         folder.log_epoch(as_plain_data(result))
         is_best = False
         try:
             if metric is not None:
                 is_best = BestMetric(metric, mode, history=self._history[:-1]).update(result)
         finally:
-            folder.save(self._state(), is_best)
+            self._save(is_best)
+
+    def _save(self, is_best: bool = False) -> None:
+        if (folder := self._folder) is None:
+            return
+        own = {
+            "run_id": self._controller.run_id,
+            "history": as_plain_data(self._history),
+            "unfinished": list(self._unfinished),
+        }
+        # last.pt comes last, so that a run that is killed in between repeats the epoch.
+        paths = [folder.best, folder.last] if is_best else [folder.last]
+        state = self._trainer.state_dict() | {"fit": own}
+        self._controller.checkpointer.write_in_background(state, paths)
 
     def _on_progress(
         self, bar: ProgressBar, status: TrainingStatus, epochs: int
@@ -190,34 +217,26 @@ class Fit:
         left = length and (epochs - position.epoch) * length - position.batch
         total = left and position.global_step + left
 
-        def watch(progress: Progress) -> bool:
+        def on_progress(progress: Progress) -> bool:
             if bar.is_shown:
                 done = position.global_step + progress.num_batches_done
                 bar.show(progress._replace(num_batches_done=done, num_batches=total))
             return self._interrupts.received is not None
 
-        return watch
-
-    def _state(self) -> dict[str, Any]:
-        own = {
-            "run_id": self._trainer._run_id,
-            "history": as_plain_data(self._history),
-            "unfinished": list(self._unfinished),
-        }
-        return self._trainer.state_dict() | {"fit": own}
+        return on_progress
 
     def _resume(self, folder: RunFolder) -> None:
-        trainer, read_once = self._trainer, self._trainer._workers.read_once
-        state, new_id = read_once(lambda: (folder.read_last(), uuid.uuid4().hex))
+        controller = self._controller
+        state, new_id = controller.group.read_once(lambda: (folder.read_last(), uuid.uuid4().hex))
         if state is None:
-            trainer._run_id = new_id
+            controller.begin_run(new_id)
             return
-        step = self._status().position.global_step
+        step = controller.status().position.global_step
         if step == 0:
-            trainer._load(Worker.load, state, folder.last)
+            controller.load(state, folder.last)
             self._warn_of_changes(state)
-            step = self._status().position.global_step
-        elif trainer._run_id is None or trainer._run_id != run_id_of(state):
+            step = controller.status().position.global_step
+        elif controller.run_id is None or controller.run_id != run_id_of(state):
             raise ArgumentError(
                 f"{folder.last} is from another run, and resuming it would discard what this "
                 "trainer has learned. Choose another run_dir, or use a new trainer."
@@ -227,7 +246,7 @@ class Fit:
                 f"This trainer is at step {step}, behind {folder.last}. Load that to resume it, "
                 "or choose another run_dir to go on from here."
             )
-        trainer._run_id = trainer._run_id or new_id
+        controller.begin_run(controller.run_id or new_id)
         own = state.get("fit", {})
         self._history = own.get("history", [])
         self._unfinished = (
@@ -242,14 +261,6 @@ class Fit:
                 "reconfigure before fit.",
                 stacklevel=5,
             )
-
-    def _status(self) -> TrainingStatus:
-        return self._trainer._status()
-
-
-def run_id_of(state: Any) -> str | None:
-    """What tells a checkpoint's run from others, even from those with the same seed."""
-    return state.get("fit", {}).get("run_id") if isinstance(state, Mapping) else None
 
 
 def checked_callbacks(callbacks: Any) -> list[Callback]:

@@ -4,7 +4,6 @@ import json
 import math
 import os
 from collections.abc import Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ import numpy as np
 
 from distrain import checkpoint
 from distrain.checkpoint import PathLike
+from distrain.checkpoint.atomic import replacing
 from distrain.errors import ArgumentError
 from distrain.loggers import TensorBoardLogger
 from distrain.metrics.log_buffer import Entry
@@ -27,7 +27,6 @@ class RunFolder:
         self.last, self.best = self._path / "last.pt", self._path / "best.pt"
         self._metrics, self._scalars = self._path / "metrics.jsonl", self._path / "scalars.jsonl"
         self._board: Any = None
-        self._saving: Future[None] | None = None
         try:
             if is_written_here:
                 self._path.mkdir(parents=True, exist_ok=True)
@@ -79,33 +78,10 @@ class RunFolder:
             with self._scalars.open("a") as file:
                 file.writelines(lines)
 
-    def save(self, state: dict[str, Any], is_best: bool = False) -> None:
-        """Write in the background, once the state before it is written."""
-        if not self._is_written_here:
-            return
-        self.finish_saving()
-        # last.pt comes last, so that a run that is killed in between repeats the epoch.
-        paths = [self.best, self.last] if is_best else [self.last]
-        writer = ThreadPoolExecutor(max_workers=1)
-        self._saving = writer.submit(_write_all, state, paths)
-        writer.shutdown(wait=False)
-
-    def finish_saving(self) -> None:
-        """Raises what the writing has raised."""
-        saving, self._saving = self._saving, None
-        if saving is not None:
-            saving.result()
-
     def close(self) -> None:
         board, self._board = self._board, None
         if board is not None:
             board.close()
-        self.finish_saving()
-
-
-def _write_all(state: dict[str, Any], paths: list[Path]) -> None:
-    for path in paths:
-        checkpoint.write(state, path)
 
 
 def as_plain_data(value: Any) -> Any:
@@ -137,7 +113,5 @@ def _is_up_to(line: str, step: int) -> bool:
 
 
 def _replace(path: Path, lines: Iterable[str]) -> None:
-    partial = path.with_suffix(".partial")
-    with partial.open("w") as file:
-        file.writelines(lines)
-    partial.replace(path)
+    with replacing(path) as file:
+        file.writelines(line.encode() for line in lines)

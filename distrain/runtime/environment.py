@@ -23,6 +23,8 @@ class _Source(NamedTuple):
 
 @dataclass(frozen=True)
 class DriverEnvironment:
+    """The script's working directory, its import paths, and the source of its own modules."""
+
     directory: str
     import_paths: tuple[str, ...]
     sources: dict[str, _Source]  # of the local modules, since another node may not have them

@@ -1,13 +1,14 @@
 """Describe what went wrong on a worker, and tell the cause from its consequences."""
 
+import time
 import traceback
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 
 from distrain.distributed.communicator import is_link_failure
-from distrain.engine.recovery_state import WorkerStatus
 from distrain.errors import DistrainError, RunError, WorkerError
+from distrain.runtime.watchdog import format_stacks
 
 
 class WorkerFailure(WorkerError):
@@ -15,11 +16,17 @@ class WorkerFailure(WorkerError):
 
 
 class StateLost(RunError):
+    """No worker is left that holds the state."""
+
     def __init__(self, details: str = "") -> None:
         super().__init__(
             details
             or "All workers have died or stalled, and their state is lost. Load a checkpoint."
         )
+
+
+class RayNeeded(RunError):
+    """Code on a local worker has imported Ray, so ``launcher="auto"`` starts over on Ray."""
 
 
 class Kind(IntEnum):
@@ -32,53 +39,47 @@ class Kind(IntEnum):
 
 @dataclass(frozen=True)
 class Failure:
+    """What a worker gives in place of a result."""
+
     rank: int
     kind: Kind
-    is_first: bool
     error: DistrainError
     cause: BaseException | None = None
+    time: float = field(default_factory=time.time)
 
     @classmethod
-    def from_exception(
-        cls, rank: int, is_remote: bool, cause: Exception, is_first: bool
-    ) -> "Failure":
+    def from_exception(cls, rank: int, cause: Exception, is_remote: bool) -> "Failure":
         if is_remote and is_link_failure(cause):
             error: WorkerError = WorkerFailure(f"Worker {rank} cannot go on. {cause}", rank)
-            return cls(rank, Kind.LOST_CONTACT, is_first, error)
+            return cls(rank, Kind.LOST_CONTACT, error)
         if isinstance(cause, DistrainError):
-            return cls(rank, Kind.RAISED, is_first, cause)
+            return cls(rank, Kind.RAISED, cause)
         headline = " ".join("".join(traceback.format_exception_only(cause)).splitlines())
         details = "".join(traceback.format_exception(cause)) if is_remote else ""
-        error = WorkerError(f"Worker {rank} raised {headline}\n\n{details}".rstrip(), rank)
-        return cls(rank, Kind.RAISED, is_first, error, cause)
+        message = f"Worker {rank} raised {headline}\n\n{details}".rstrip()
+        # Text that is no UTF-8, such as a file's name, would make printing the error fail.
+        printable = message.encode(errors="backslashreplace").decode()
+        return cls(rank, Kind.RAISED, WorkerError(printable, rank), cause)
 
     @classmethod
-    def from_death(cls, rank: int, reason: str) -> "Failure":
+    def from_death(cls, rank: int, reason: BaseException) -> "Failure":
+        if isinstance(reason, RayNeeded):
+            return cls(rank, Kind.RAISED, reason)
         # Ray's last line says why, and then goes on about possible causes.
-        reason = reason.strip().splitlines()[-1].partition(" Some common causes")[0]
-        return cls(rank, Kind.DIED, False, WorkerFailure(f"Worker {rank} died. {reason}", rank))
-
-
-def furthest(standings: Mapping[int, WorkerStatus]) -> int:
-    """The survivor that leads."""
-    if not standings:
-        raise StateLost()
-    return max(standings, key=lambda rank: (standings[rank].mark, -rank))
+        line = (str(reason).strip() or repr(reason)).splitlines()[-1]
+        message = f"Worker {rank} died. {line.partition(' Some common causes')[0]}"
+        return cls(rank, Kind.DIED, WorkerFailure(message, rank))
 
 
 def blame(
     failures: Sequence[Failure], silent: Mapping[int, str], timeout_s: float
 ) -> DistrainError:
     """The one error to raise, given who has failed, and the stacks of who has not answered."""
-    worst = min(failures, key=lambda f: (f.kind, not f.is_first, f.rank), default=None)
+    worst = min(failures, key=lambda failure: (failure.kind, failure.time), default=None)
     if silent and (worst is None or worst.kind is Kind.LOST_CONTACT):
-        names = " and ".join(map(str, silent))
-        stacks = "".join(
-            f"\nWorker {rank} is at:\n{stack}" for rank, stack in silent.items() if stack
-        )
         return WorkerFailure(
-            f"Worker {names} has stalled: the others have waited {timeout_s:g} s for it. "
-            f"If it needs longer, raise timeout_s.{stacks}",
+            f"Worker {' and '.join(map(str, silent))} has stalled: the others have waited "
+            f"{timeout_s:g} s for it. If it needs longer, raise timeout_s.{format_stacks(silent)}",
             min(silent),
         )
     assert worst is not None

@@ -1,4 +1,4 @@
-"""The interface between the trainer and its workers."""
+"""The interface between the controller and its workers."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class TrialSlot:
+class TrialResources:
     """The resources that Tune has reserved for the trial in whose actor a trainer is built."""
 
     placement_group: Any
@@ -23,22 +23,22 @@ class TrialSlot:
 
 
 # Passed beside the constructor and not through it, since subclasses may have their own.
-trial_slot: ContextVar[TrialSlot | None] = ContextVar("trial_slot", default=None)
+trial_resources: ContextVar[TrialResources | None] = ContextVar("trial_resources", default=None)
 
 
 @dataclass
-class Recovery:
+class RecoveryReport:
     """What the survivors knew of the call that failed."""
 
-    standings: list[WorkerStatus] = field(default_factory=list)
-    facts: Result = field(default_factory=dict)
-    went_back: bool = False
+    statuses: list[WorkerStatus] = field(default_factory=list)
+    common_result: Result = field(default_factory=dict)  # the part that is the same on all ranks
+    went_back: bool = False  # to the start of the call, since the last step was half applied
 
 
 class WorkerGroup(ABC):
-    """Carries out commands, which are methods of ``Replica``, and turns failures into errors.
+    """Carries out commands, which are methods of ``Worker``, and turns failures into errors.
 
-    The defaults are those of a single worker, which is never lost.
+    The defaults are those of a single worker in the calling process.
     """
 
     may_hide_state = False  # whether other workers' operators may have one if the leader's has none
@@ -76,18 +76,18 @@ class WorkerGroup(ABC):
     def announce(self, error: Exception) -> None:  # noqa: B027
         """Have the other processes raise it too, rather than wait for this one."""
 
-    def recover(self) -> Recovery:
+    def recover(self) -> RecoveryReport:
         """Make the group whole again, if a call has failed."""
-        return Recovery()
+        return RecoveryReport()
 
     def keep_warm(self, config: Config, seed: int) -> None:  # noqa: B027
-        """Tell the reserves what to prepare for."""
+        """Tell spare workers what to prepare for."""
 
     def can_grow(self) -> bool:
         return False
 
     def grow(self) -> None:  # noqa: B027
-        """Take in the reserves that are ready, up to ``max_workers``."""
+        """Take in the workers that are ready, up to ``max_workers``."""
 
     @abstractmethod
     def call_all(

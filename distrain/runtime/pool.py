@@ -1,171 +1,151 @@
-"""The seats of a group, and the actors that take them.
+"""The slots of a group, and the worker processes that fill them.
 
-An actor is asked for on every seat, all the time. It is ready whenever Ray has found room for it,
-which makes spares, replacements and elastic growth one mechanism.
+A worker is asked for in every slot, all the time, and is ready whenever the launcher has found
+room for it. That makes spares, replacements and elastic growth one mechanism.
 """
 
+import concurrent.futures
 import contextlib
 import time
 from collections.abc import Sequence
+from concurrent.futures import FIRST_COMPLETED, Future
 from dataclasses import dataclass, field
 from typing import Any
 
 import psutil
-import ray
-from ray.exceptions import RayError
-from ray.util.placement_group import PlacementGroup
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from distrain.config import Config
-from distrain.runtime.agent import Actor, WorkerAgent, WorkerMetadata
-from distrain.runtime.environment import DriverEnvironment
+from distrain.engine.worker import Worker
+from distrain.runtime.agent import WorkerAgent, WorkerMetadata
 from distrain.runtime.failures import Failure, Kind
-from distrain.runtime.launchers.ray.placement import Bundle
-from distrain.runtime.serialization import pack, unpack
+from distrain.runtime.launchers.base import Launcher, Request, WorkerHandle
+from distrain.runtime.serialization import Packed, unpack
 from distrain.settings import Settings
 
-_EXIT_WAIT_S = 2.0
 _MAX_FAILED_STARTS = 5
 
 
 @dataclass(eq=False)
 class WorkerSlot:
-    strategy: Any
-    actor: Any = None
-    inline: WorkerAgent | None = None  # in place of an actor, for rank 0 in a Tune trial
-    place: WorkerMetadata | None = None
-    process: psutil.Process | None = None  # if it is on this node
-    preparing: list[Any] = field(default_factory=list)
+    index: int
+    handle: WorkerHandle | None = None
+    agent: WorkerAgent | None = None  # in place of a handle, for rank 0 of a Tune trial
+    metadata: WorkerMetadata | None = None
+    process: psutil.Process | None = None  # if it is on the driver's node
+    starting: list[Future[Packed]] = field(default_factory=list)
     num_failed_starts: int = 0
+    _cpu_s: float = 0.0
 
     @property
     def is_ready(self) -> bool:
-        return self.place is not None and not self.preparing
+        return self.metadata is not None and not self.starting
+
+    def has_used_cpu(self) -> bool:
+        """Whether its process is known to have run since this was last asked."""
+        before = self._cpu_s
+        with contextlib.suppress(psutil.Error):
+            self._cpu_s = sum(self.process.cpu_times()[:2]) if self.process else before
+        return self._cpu_s != before
 
 
 class WorkerPool:
-    def __init__(
-        self, settings: Settings, bundle: Bundle, group: PlacementGroup, hosts_rank_0: bool
-    ) -> None:
-        self.settings, self._bundle = settings, bundle
+    """Owns the worker processes, from their start until they are gone."""
+
+    def __init__(self, settings: Settings, launcher: Launcher, rank_0: WorkerAgent | None) -> None:
+        self._launcher = launcher
+        self.slots = [WorkerSlot(i) for i in range(settings.max_workers + settings.spare_workers)]
+        self.slots[0].agent = rank_0
         self.recipe: tuple[Config, int] | None = None  # the config and seed to warm up with
-        self._environment = DriverEnvironment.here()
-        options: dict[str, Any] = {"concurrency_groups": {"status": 1}}
-        self._actor_cls: Any = ray.remote(**options)(Actor)
-        reserved = range(settings.num_reserved)
-        self.seats = [
-            WorkerSlot(PlacementGroupSchedulingStrategy(group, index)) for index in reserved
-        ]
-        self.seats += [
-            WorkerSlot("DEFAULT") for _ in range(settings.max_workers - settings.min_workers)
-        ]
-        if hosts_rank_0:
-            self.seats[0].inline = WorkerAgent()
-        self._ending: list[psutil.Process] = []
-        self._boot_request: tuple[Settings, Any] | None = None
+        # Kept, since the creators may close over a lot of data.
+        self._boot = Request(
+            WorkerAgent.boot, settings, launcher.gpus_per_worker, names=vars(settings)
+        )
+        self._exiting: list[psutil.Process] = []
 
     def fill(self) -> None:
-        """Ask for an actor on each empty seat, without waiting for it."""
-        for seat in self.seats:
-            if seat.actor is None and seat.inline is None:
-                others = dict(self._bundle)
-                seat.actor = self._actor_cls.options(
-                    num_cpus=others.pop("CPU"),
-                    num_gpus=others.pop("GPU", 0),
-                    memory=others.pop("memory", None),
-                    resources=others,
-                    scheduling_strategy=seat.strategy,
-                ).remote(self._environment)
-                self.boot(seat)
-                self.warm_up(seat)
+        """Start a worker in each empty slot, without waiting for it."""
+        for slot in self.slots:
+            if slot.handle is None and slot.agent is None:
+                self._boot.stored_by(self._launcher)  # if that fails, nothing has been started
+                slot.handle = self._launcher.start(slot.index)
+                if slot.handle is not None:
+                    slot.starting.append(slot.handle.submit(self._boot))
+                    self._warm_up(slot)
+        if (first := self.slots[0]).agent is not None and first.metadata is None:
+            self._take_answer(first, first.agent.attempt(self._boot.method, *self._boot.args))
 
-    def boot(self, seat: WorkerSlot) -> None:
-        arguments = (self.settings, self._bundle.get("GPU", 0), self.seats.index(seat))
-        if seat.inline is not None:
-            self._take_answer(seat, seat.inline.attempt(WorkerAgent.boot, *arguments))
-            return
-        if self._boot_request is None or self._boot_request[0] is not self.settings:
-            # Stored once for all, as the creators may close over a lot of data.
-            packed = pack(self.settings, vars(self.settings))
-            self._boot_request = (self.settings, ray.put(packed))
-        seat.preparing.append(seat.actor.boot.remote(self._boot_request[1], *arguments[1:]))
-
-    def warm_up(self, seat: WorkerSlot) -> None:
-        if self.recipe is not None and seat.actor is not None:
-            request = pack((WorkerAgent.warm_up, self.recipe), {"config": self.recipe[0]})
-            seat.preparing.append(seat.actor.call.remote(request, False))
+    def keep_warm(self, config: Config, seed: int, members: Sequence[WorkerSlot]) -> None:
+        """Have workers that start from now on, and the first spares, run ``data_creator``."""
+        is_first, self.recipe = self.recipe is None, (config, seed)
+        for slot in self.slots:
+            if is_first and slot not in members:
+                self._warm_up(slot)
 
     def ready(self, wait_s: float = 0.0) -> list[WorkerSlot]:
-        """The seats that could take part now. Raises what an actor has raised while starting."""
-        waiting = {seat.preparing[0]: seat for seat in self.seats if seat.preparing}
-        if waiting:
-            ray.wait(list(waiting), timeout=wait_s)
-        for seat in waiting.values():
-            while seat.preparing and ray.wait(seat.preparing[:1], timeout=0)[0]:
-                self._take_answer(seat, fetch(self.seats.index(seat), seat.preparing.pop(0)))
-        return [seat for seat in self.seats if seat.is_ready]
+        """The slots that could take part now. Raises what a worker has raised while starting."""
+        waiting = {slot.starting[0]: slot for slot in self.slots if slot.starting}
+        concurrent.futures.wait(waiting, wait_s, FIRST_COMPLETED)
+        for slot in waiting.values():
+            while slot.starting and slot.starting[0].done():
+                self._take_answer(slot, answer_of(slot.index, slot.starting.pop(0)))
+        return [slot for slot in self.slots if slot.is_ready]
 
     def await_ready(self, num_wanted: int, wait_s: float) -> list[WorkerSlot]:
-        """The ready seats, once there are enough or time is up."""
+        """The ready slots, once there are enough or time is up."""
         deadline, ready = time.monotonic() + wait_s, self.ready()
-        while len(ready) < num_wanted and time.monotonic() < deadline:
-            ready = self.ready(wait_s=0.5)
+        while len(ready) < num_wanted and (left_s := deadline - time.monotonic()) > 0:
+            if not any(slot.starting for slot in self.slots):
+                break
+            ready = self.ready(left_s)
         return ready
 
-    def dismiss(self, seat: WorkerSlot, is_lost: bool = False) -> None:
-        if seat.actor is None:
+    def dismiss(self, slot: WorkerSlot, has_failed: bool = False) -> None:
+        if slot.handle is None:
             return
         doomed = []
-        if seat.process is not None:
-            self._ending = [*filter(psutil.Process.is_running, self._ending), seat.process]
+        if slot.process is not None:
+            self._exiting = [*filter(psutil.Process.is_running, self._exiting), slot.process]
             # A loader process takes seconds to notice that it is an orphan. A healthy worker is
-            # left to Ray, which would report any other end as a crash.
+            # left to the launcher, since Ray would report any other end as a crash.
             with contextlib.suppress(psutil.Error):
-                doomed = seat.process.children(recursive=True) + [seat.process] * is_lost
-        ray.kill(seat.actor)
+                doomed = slot.process.children(recursive=True) + [slot.process] * has_failed
+        slot.handle.kill()
         _kill(doomed)
-        seat.actor, seat.place, seat.process, seat.preparing = None, None, None, []
+        slot.handle, slot.metadata, slot.process, slot.starting = None, None, None, []
 
-    def dismiss_all(self) -> None:
-        for seat in self.seats:
-            self.dismiss(seat)
-        _kill(psutil.wait_procs(self._ending, timeout=_EXIT_WAIT_S)[1])
+    def dismiss_all(self, wait_s: float) -> None:
+        for slot in self.slots:
+            self.dismiss(slot)
+        _kill(psutil.wait_procs(self._exiting, timeout=wait_s)[1])
 
-    def _take_answer(self, seat: WorkerSlot, answer: Any) -> None:
+    def _warm_up(self, slot: WorkerSlot) -> None:
+        if self.recipe is not None and slot.handle is not None:
+            names = {"config": self.recipe[0]}
+            request = Request(WorkerAgent.run, Worker.warm_up, *self.recipe, names=names)
+            slot.starting.append(slot.handle.submit(request))
+
+    def _take_answer(self, slot: WorkerSlot, answer: Any) -> None:
         if isinstance(answer, Failure):
-            self.dismiss(seat)
-            seat.num_failed_starts += 1
-            is_first_start = self.recipe is None
-            if (
-                answer.kind is not Kind.DIED
-                or is_first_start
-                or seat.num_failed_starts > _MAX_FAILED_STARTS
-            ):
+            self.dismiss(slot)
+            slot.num_failed_starts += 1
+            may_retry = self.recipe is not None and slot.num_failed_starts <= _MAX_FAILED_STARTS
+            if answer.kind is not Kind.DIED or not may_retry:
                 raise answer.error from answer.cause
             self.fill()
         elif isinstance(answer, WorkerMetadata):
-            seat.place = answer
-            if seat.actor is not None and answer.node_id == ray.get_runtime_context().get_node_id():
+            slot.metadata = answer
+            if slot.handle is not None and answer.node_id == self._launcher.node_id:
                 with contextlib.suppress(psutil.Error):
-                    seat.process = psutil.Process(answer.pid)
-        if seat.is_ready:
-            seat.num_failed_starts = 0
+                    slot.process = psutil.Process(answer.pid)
+        if slot.is_ready:
+            slot.num_failed_starts = 0
 
 
-def fetch(rank: int, reference: Any) -> Any:
-    try:
-        return unpack(ray.get(reference))
-    except RayError as error:
-        return Failure.from_death(rank, str(error) or repr(error))
-
-
-def seated(
-    members: Sequence[WorkerSlot | None], reserves: Sequence[WorkerSlot], most: int
-) -> list[WorkerSlot]:
-    """The next group. Who is left keeps their rank, as far as there are reserves for the gaps."""
-    spare = iter(reserves)
-    filled = [member or next(spare, None) for member in members]
-    return [seat for seat in (*filled, *spare) if seat is not None][:most]
+def answer_of(rank: int, future: Future[Packed]) -> Any:
+    """The result or the ``Failure`` in a future that is done."""
+    if (death := future.exception()) is not None:
+        return Failure.from_death(rank, death)
+    return unpack(future.result())
 
 
 def _kill(processes: Sequence[psutil.Process]) -> None:

@@ -1,4 +1,4 @@
-"""The policy for a lost worker: recover, say so, and finish the call as if nothing had happened."""
+"""The policy for a worker failure: recover, warn, and finish the call as if unbroken."""
 
 import contextlib
 import warnings
@@ -6,24 +6,24 @@ from collections.abc import Callable
 from typing import Any
 
 from distrain.data.reader import Position
-from distrain.engine.state import State, with_own_parts
 from distrain.engine.worker import Worker
-from distrain.errors import ResourceError
 from distrain.metrics import step_log
 from distrain.metrics.progress import Progress, ProgressCallback
 from distrain.metrics.reduction import Result
 from distrain.runtime.failures import StateLost, WorkerFailure
-from distrain.runtime.group import Recovery, T, WorkerGroup
+from distrain.runtime.group import RecoveryReport, T, WorkerGroup
 
 DEFAULT_RETRIES = 3
 
 
 class Retries:
+    """Owns the retries that one call of the user's has left."""
+
     def __init__(self, group: WorkerGroup, num_left: int = DEFAULT_RETRIES) -> None:
         self._group, self._num_left = group, num_left
 
     def repeat(self, command: Callable[..., T], *args: Any) -> list[T]:
-        """Carry out a command that can simply be run again."""
+        """Run a command that can simply be run again."""
         while True:
             try:
                 return self._group.call_all(command, *args)
@@ -32,7 +32,7 @@ class Retries:
                     self._recover(error)
 
     def once(self, command: Callable[..., Any], *args: Any) -> None:
-        """Carry out a command that needs no other worker, so that the survivors have done it."""
+        """Run a command that is not collective. After a failure, the survivors have done it."""
         self._group.recover()
         try:
             self._group.call_all(command, *args)
@@ -46,8 +46,8 @@ class Retries:
         info: dict[str, Any],
         on_progress: ProgressCallback | None,
     ) -> list[list[Result]]:
-        """One call of ``train``. Returns the workers' results for each stretch between changes."""
-        group, stretches = self._group, []
+        """One call of ``train``. Returns the ranks' results for each group that took part."""
+        group, segments = self._group, []
         start = position = self._position()
         num_done, is_stopped = 0, False
 
@@ -60,7 +60,7 @@ class Retries:
             return is_stopped or (progress.is_divisible and may_grow and group.can_grow())
 
         while position.epoch <= start.epoch and not (num_steps and num_done >= num_steps):
-            with contextlib.suppress(WorkerFailure):  # the call will meet that loss too
+            with contextlib.suppress(WorkerFailure):  # the call will meet that failure too
                 group.grow()
             may_grow, num_workers = group.num_workers < group.max_workers, group.num_workers
             try:
@@ -69,18 +69,18 @@ class Retries:
                     num_done = 0
                 arguments = (num_steps and num_steps - num_done, profile, info)
                 watching = watch if on_progress or may_grow else None
-                stretches.append(group.call_all(Worker.train, *arguments, on_progress=watching))
+                segments.append(group.call_all(Worker.train, *arguments, on_progress=watching))
                 if is_stopped or not may_grow:
                     break
                 position = self._position()
             except WorkerFailure as error:
                 recovery, first = self._recover(error), start.global_step + max(num_done, 0)
                 position = self._position()
-                stretches += _salvaged(recovery, range(first, position.global_step), num_workers)
+                segments += _salvaged(recovery, range(first, position.global_step), num_workers)
             num_done = position.global_step - start.global_step
-        return stretches
+        return segments
 
-    def _recover(self, error: WorkerFailure) -> Recovery:
+    def _recover(self, error: WorkerFailure) -> RecoveryReport:
         if not self._num_left:
             raise error
         self._num_left -= 1
@@ -96,21 +96,8 @@ class Retries:
         return self.repeat(Worker.status)[0].position
 
 
-def whole_state(group: WorkerGroup) -> State:
-    """The leader's state, with what each worker holds for itself. It may share their memory."""
-    state = group.call_leader(Worker.state_view)
-    has_own_parts = state["accumulation"] is not None or state["operator"] is not None
-    has_own_parts |= group.may_hide_state
-    if group.num_workers == 1 or not has_own_parts or group.awaits_workers:
-        return state
-    try:
-        return with_own_parts(state, group.call_all(Worker.own_parts))
-    except (WorkerFailure, ResourceError) as error:  # it is still a state, and better than none
-        warnings.warn(f"The state lacks what each worker holds for itself. {error}", stacklevel=1)
-        return state
-
-
-def _salvaged(recovery: Recovery, steps: range, num_workers: int) -> list[list[Result]]:
-    records = step_log.merged([recovery_status.records for recovery_status in recovery.standings])
+def _salvaged(recovery: RecoveryReport, steps: range, num_workers: int) -> list[list[Result]]:
+    """The results of the steps that a failed call had finished, from the survivors' logs."""
+    records = step_log.merged([status.records for status in recovery.statuses])
     results = step_log.results_of(records, steps, num_workers)
-    return [[recovery.facts | result for result in results]] if steps else []
+    return [[recovery.common_result | result for result in results]] if steps else []

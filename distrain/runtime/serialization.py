@@ -1,40 +1,112 @@
 """Pickle what goes to the workers, with errors that name what cannot."""
 
 import functools
+import importlib
 import inspect
 import io
 import pickle
 import warnings
 from collections.abc import Mapping
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from ray import cloudpickle
 
 from distrain.errors import ArgumentError
 
 _MAX_DEPTH = 5
-_MIN_LENT_BYTES = 2**16
+_MIN_OUT_OF_BAND_BYTES = 2**16
 
 
 class Packed(NamedTuple):
     data: bytes
-    arrays: tuple[np.ndarray, ...] = ()  # Ray moves these without pickling or copying them again
+    # The memory of large tensors, which a launcher moves without pickling it.
+    arrays: tuple[np.ndarray, ...] = ()
 
 
-class _Lender(cloudpickle.Pickler):
+class Serializer:
+    """Pickles with the given ``cloudpickle`` module: the package, or Ray's copy for Ray's objects.
+
+    Both ends must use the same one, which knows a class again when it comes back.
+    """
+
+    def __init__(self, cloudpickle: ModuleType) -> None:
+        self._pickler: Any = type("Pickler", (_Pickling, cloudpickle.Pickler), {})
+        self._out_of_band_pickler: Any = type("Pickler", (_OutOfBandTensors, self._pickler), {})
+
+    def dumps(self, value: Any, out_of_band: bool = False) -> Packed:
+        file = io.BytesIO()
+        pickler = (self._out_of_band_pickler if out_of_band else self._pickler)(file)
+        pickler.dump(value)
+        return Packed(file.getvalue(), tuple(pickler.arrays) if out_of_band else ())
+
+    def pack(self, value: Any, names: Mapping[str, Any], out_of_band: bool = False) -> Packed:
+        """Pickle ``value`` in one piece, so that what its parts share is sent once.
+
+        ``names`` are the parts by the names that the user knows, to find the one at fault.
+        """
+        try:
+            return self.dumps(value, out_of_band)
+        except Exception as error:  # an object's own __reduce__ may raise anything
+            name = next((n for n, part in names.items() if not self._can_dump(part)), "An argument")
+            reason = f"it cannot be pickled ({error})"
+            if found := self._find_unpicklable(names.get(name, value), _MAX_DEPTH):
+                variable, kind = found[0], type(found[1]).__name__
+                reason = f"it refers to `{variable}` ({kind}), which cannot be pickled"
+            raise ArgumentError(
+                f"{name} cannot be sent to the workers: {reason}. "
+                "Create it on the worker, inside a creator or in TrainingOperator.setup."
+            ) from error
+
+    def _can_dump(self, value: Any) -> bool:
+        try:
+            self.dumps(value)
+        except Exception:
+            return False
+        return True
+
+    def _find_unpicklable(self, value: Any, depth: int) -> tuple[str, Any] | None:
+        """The variable that the user wrote, and not some lock deep inside its object."""
+        for name, member in _members(value).items():
+            if member is not value and not self._can_dump(member):
+                is_code = callable(member) or isinstance(member, Mapping)
+                deeper = self._find_unpicklable(member, depth - 1) if is_code and depth else None
+                return deeper or (str(name), member)
+        return None
+
+
+def unpack(packed: Packed) -> Any:
+    try:
+        return _Unpickler(packed).load()
+    except ImportError as error:
+        raise ArgumentError(
+            f"A worker cannot import what it was sent: {error}. Install it on every node, or "
+            "send it along with Ray's runtime_env."
+        ) from error
+
+
+class _Pickling:
+    def reducer_override(self, value: Any) -> Any:
+        # cloudpickle knows only plain modules. Code that names both `self.config` and
+        # `torch.distributed` takes in `torch.distributed.config`, whose type is a subclass.
+        if isinstance(value, ModuleType) and type(value) is not ModuleType:
+            return importlib.import_module, (value.__name__,)
+        return super().reducer_override(value)  # type: ignore[misc]
+
+
+class _OutOfBandTensors:
     """Leaves the memory of large tensors out of the pickle."""
 
     def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file)
+        super().__init__(file)  # type: ignore[call-arg]
         self.arrays: list[np.ndarray] = []
         self._indices: dict[int, int] = {}
 
     def persistent_id(self, value: Any) -> Any:
         if type(value) is not torch.Tensor or value.layout != torch.strided or value.is_quantized:
             return None
-        if not value.is_cpu or value.requires_grad or value.nbytes < _MIN_LENT_BYTES:
+        if not value.is_cpu or value.requires_grad or value.nbytes < _MIN_OUT_OF_BAND_BYTES:
             return None
         if id(value) not in self._indices:
             self._indices[id(value)] = len(self.arrays)
@@ -44,8 +116,8 @@ class _Lender(cloudpickle.Pickler):
         return self._indices[id(value)], value.dtype, tuple(value.shape), strides
 
 
-class _Borrower(pickle.Unpickler):
-    """Its large tensors lie in Ray's object store, and must not be written to."""
+class _Unpickler(pickle.Unpickler):
+    """Its large tensors lie in shared memory, and must not be written to."""
 
     def __init__(self, packed: Packed) -> None:
         super().__init__(io.BytesIO(packed.data))
@@ -58,67 +130,6 @@ class _Borrower(pickle.Unpickler):
         if strides is None or 0 in strides:
             return tensor
         return torch.empty_strided(shape, strides, dtype=dtype).copy_(tensor)
-
-
-def dumps(value: Any, lend_tensors: bool = False) -> Packed:
-    if not lend_tensors:
-        return Packed(cloudpickle.dumps(value))
-    file = io.BytesIO()
-    lender = _Lender(file)
-    lender.dump(value)
-    return Packed(file.getvalue(), tuple(lender.arrays))
-
-
-def pack(value: Any, names: Mapping[str, Any], lend_tensors: bool = False) -> Packed:
-    """Pickle ``value`` in one piece, so that what its parts share is sent once.
-
-    ``names`` are the parts by the names that the user knows, to find the one at fault.
-    """
-    try:
-        packed = dumps(value, lend_tensors)
-    except Exception as error:  # an object's own __reduce__ may raise anything
-        name = next((name for name, part in names.items() if not can_pack(part)), "An argument")
-        raise ArgumentError(
-            f"{name} cannot be sent to the workers: {_culprit(names.get(name, value), error)}. "
-            "Create it on the worker, inside a creator or in TrainingOperator.setup."
-        ) from error
-    return packed
-
-
-def unpack(packed: Packed) -> Any:
-    try:
-        return _Borrower(packed).load()
-    except ImportError as error:
-        raise ArgumentError(
-            f"A worker cannot import what it was sent: {error}. Install it on every node, or "
-            "send it along with Ray's runtime_env."
-        ) from error
-
-
-def can_pack(value: Any) -> bool:
-    try:
-        cloudpickle.dumps(value)
-    except Exception:
-        return False
-    return True
-
-
-def _culprit(value: Any, error: Exception) -> str:
-    found = _find_unpicklable(value, depth=_MAX_DEPTH)
-    if found is None:
-        return f"it cannot be pickled ({error})"
-    name, member = found
-    return f"it refers to `{name}` ({type(member).__name__}), which cannot be pickled"
-
-
-def _find_unpicklable(value: Any, depth: int) -> tuple[str, Any] | None:
-    """The variable that the user wrote, and not some lock deep inside its object."""
-    for name, member in _members(value).items():
-        if member is not value and not can_pack(member):
-            is_code = callable(member) or isinstance(member, Mapping)
-            deeper = _find_unpicklable(member, depth - 1) if is_code and depth else None
-            return deeper or (str(name), member)
-    return None
 
 
 def _members(value: Any) -> Mapping[Any, Any]:

@@ -11,7 +11,7 @@ from distrain.checkpoint import PathLike, atomic
 from distrain.config import Config, changed_keys, from_storable, merge, name_keys, nested, value_at
 from distrain.constants import CHECKPOINT_FILE
 from distrain.errors import ArgumentError, CheckpointError
-from distrain.trainer import TorchTrainer
+from distrain.trainer import TorchTrainer, controller_of
 
 if TYPE_CHECKING:
     from ray.tune import Checkpoint
@@ -123,7 +123,7 @@ def config_at(schedule: Schedule, global_step: int, base: Config) -> Config:
 
 def apply_schedule(schedule: Schedule, trainer: TorchTrainer) -> int:
     """Give the trainer the config for its position, and return that position in batches."""
-    step = trainer._status().position.global_step
+    step = controller_of(trainer).status().position.global_step
     config = config_at(schedule, step, trainer.config)
     if changed := changed_keys(trainer.config, config):
         if not step:  # the initial weights may depend on it

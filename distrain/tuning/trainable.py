@@ -10,21 +10,20 @@ from typing import Any, ClassVar
 import ray
 from ray import tune
 
-from distrain import checkpoint
 from distrain.config import Config, Key, merge, name_keys, to_storable
-from distrain.constants import BATCH_COUNT, CHECKPOINT_FILE
+from distrain.constants import CHECKPOINT_FILE
 from distrain.engine.creators import check_signature
-from distrain.engine.worker import Worker
 from distrain.errors import ArgumentError, ResourceError
+from distrain.fit.interval import Interval
 from distrain.metrics.meters import to_plain
-from distrain.metrics.reduction import Result, join_calls, join_validation
+from distrain.metrics.reduction import Result
 from distrain.runtime.environment import DriverEnvironment
-from distrain.runtime.group import TrialSlot, trial_slot
+from distrain.runtime.group import TrialResources, trial_resources
 from distrain.runtime.launchers.ray import placement
-from distrain.runtime.retries import whole_state
-from distrain.runtime.serialization import Packed, pack, unpack
+from distrain.runtime.launchers.ray.launcher import SERIALIZER
+from distrain.runtime.serialization import Packed, unpack
 from distrain.settings import Settings, check_count
-from distrain.trainer import TorchTrainer, checked_settings
+from distrain.trainer import TorchTrainer, checked_settings, controller_of
 from distrain.tuning.schedule import Stage
 
 TuneStep = Callable[[TorchTrainer, dict[str, Any]], Result]
@@ -67,7 +66,7 @@ class TorchTrainable(tune.Trainable):
     @property
     def trainer(self) -> TorchTrainer:
         if self._next_config is not None:
-            self._trainer._start_over(self._next_config)
+            controller_of(self._trainer).start_over(self._next_config)
             self._next_config = None
         return self._trainer
 
@@ -80,12 +79,12 @@ class TorchTrainable(tune.Trainable):
         self._recipe: _Recipe = unpack(Packed(next(iter(stored.values()), self._packed_recipe)))
         self._begin(config)
         keywords = {"use_tqdm": False, **self._recipe.keywords, "config": self._merged(config)}
-        token = trial_slot.set(self._slot())
+        token = trial_resources.set(self._resources())
         try:
             self.trainer = self._recipe.trainer_cls(**keywords)
         finally:
-            trial_slot.reset(token)
-        self.trainer._prepare_to_start_over()
+            trial_resources.reset(token)
+        controller_of(self.trainer).remember_initial_weights()
 
     def step(self) -> Result:
         if (override := self._recipe.override_tune_step) is None:
@@ -97,24 +96,25 @@ class TorchTrainable(tune.Trainable):
                     f"override_tune_step must return a dict, not {type(result).__name__}."
                 )
         self._confirm_mutations()
-        status = self.trainer._status()
-        added: Result = {"progress": status.progress}
-        if written := self.trainer._workers.call_leader(Worker.written_config):
+        controller = controller_of(self.trainer)
+        added: Result = {"progress": controller.status().progress}
+        if written := controller.written_config():
             added[WRITTEN_CONFIG] = written
         plain: Result = to_plain(added | dict(result))
         return plain
 
     def save_checkpoint(self, checkpoint_dir: str) -> None:
-        state = whole_state(self.trainer._workers) | {"stages": list(map(asdict, self._stages))}
-        checkpoint.write(state, os.path.join(checkpoint_dir, CHECKPOINT_FILE))
+        path = os.path.join(checkpoint_dir, CHECKPOINT_FILE)
+        controller_of(self.trainer).save(path, {"stages": list(map(asdict, self._stages))})
 
     def load_checkpoint(self, folder: Any) -> None:
         path = os.path.join(folder, CHECKPOINT_FILE)
-        state = checkpoint.read(path)
+        controller = controller_of(self._trainer)
+        state = controller.checkpointer.read(path)
         # Tune does not say whether this is an exploit. The configs do.
-        self._unconfirmed = self._trainer._load_under_config(state, path, self._next_config)
+        self._unconfirmed = controller.load_under_config(state, path, self._next_config)
         self._next_config = None
-        status, own = self._trainer._status(), self._stages[-1].config
+        status, own = controller.status(), self._stages[-1].config
         stages = [Stage(**stage) for stage in state.get("stages", ())] or self._stages[:1]
         if self._unconfirmed:
             step = status.position.global_step
@@ -141,7 +141,7 @@ class TorchTrainable(tune.Trainable):
     def _merged(self, config: Config) -> Config:
         return merge(dict(self._recipe.keywords.get("config") or {}), config)
 
-    def _slot(self) -> TrialSlot | None:
+    def _resources(self) -> TrialResources | None:
         group = ray.util.get_current_placement_group() if self.trial_resources else None
         if group is None:  # built by hand, outside Tune
             return None
@@ -155,28 +155,23 @@ class TorchTrainable(tune.Trainable):
                 f"The trial was given {bundles}, but needs {num_workers} bundles of {needed}. "
                 "Leave out tune.with_resources: the trainable declares its own."
             )
-        return TrialSlot(group, needed.get("GPU", 0))
+        return TrialResources(group, needed.get("GPU", 0))
 
     def _train_and_validate(self) -> Result:
-        steps_left = self._recipe.steps_per_iteration
-        results = [self.trainer.train(steps_left)]
-        while steps_left and (steps_left := steps_left - results[-1][BATCH_COUNT]):
-            results.append(self.trainer.train(steps_left))  # on into the next epoch
-        result = join_calls(results)
-        if self.trainer._has_validation:
-            result = join_validation(result, self.trainer.validate())
+        trainer, controller = self.trainer, controller_of(self.trainer)
+        interval = Interval(controller, trainer.train, trainer.validate)
+        result = interval.run(num_steps=self._recipe.steps_per_iteration)
+        assert result is not None
         if self._recipe.after_epoch is not None:
             own = self._recipe.after_epoch(self.trainer, result)
             result |= own if isinstance(own, dict) else {}
         if self.iteration == 1:  # by now a subclass has had its chance
-            self.trainer._warn_of_unstepped_scheduler(
-                "override_tune_step, or a sweep's after_epoch"
-            )
+            controller.warn_of_unstepped_scheduler("override_tune_step, or a sweep's after_epoch")
         return result
 
     def _confirm_mutations(self) -> None:
         """Fail if a whole iteration has gone by and nothing has read a mutated key."""
-        unread, self._unconfirmed = self.trainer._unread(self._unconfirmed), set()
+        unread, self._unconfirmed = controller_of(self.trainer).unread(self._unconfirmed), set()
         if not unread:
             return
         message = (
@@ -199,6 +194,8 @@ def make_trainable(
     after_epoch: Callable[[TorchTrainer, Result], Any] | None = None,
 ) -> Any:
     settings = checked_settings(keywords)
+    if settings.launcher == "local":
+        raise ArgumentError('A Tune trial runs on Ray, so its launcher cannot be "local".')
     if settings.min_workers < settings.max_workers:
         raise ArgumentError("A trial's resources are fixed, so num_workers must be one number.")
     if not isinstance(keywords.get("config"), Mapping | None):
@@ -213,7 +210,7 @@ def make_trainable(
     if steps_per_iteration is not None:
         check_count("steps_per_iteration", steps_per_iteration, 1)
     recipe = _Recipe(trainer_cls, keywords, override_tune_step, steps_per_iteration, after_epoch)
-    packed = pack(recipe, keywords | {"override_tune_step": override_tune_step}).data
+    packed = SERIALIZER.pack(recipe, keywords | {"override_tune_step": override_tune_step}).data
     is_small = len(packed) <= _MAX_EMBEDDED_BYTES
     attributes = {
         "_packed_recipe": packed if is_small else b"",

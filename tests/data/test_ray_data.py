@@ -21,7 +21,10 @@ def streams(config):
 
 def test_two_workers_use_each_row_once_and_resume_exactly(make_trainer):
     trainer = make_trainer(
-        data_creator=streams, config={BATCH_SIZE: 12, "blocks": [50, 7, 44]}, num_workers=2
+        data_creator=streams,
+        config={BATCH_SIZE: 12, "blocks": [50, 7, 44]},
+        num_workers=2,
+        launcher="ray",
     )
     first = trainer.train(3)
     state = trainer.state_dict()
@@ -48,9 +51,11 @@ def test_two_workers_use_each_row_once_and_resume_exactly(make_trainer):
 
 
 def test_a_worker_without_rows_stands_in_and_one_worker_gives_the_same(make_trainer):
-    for num_workers in (2, 1):
+    for num_workers, launcher in ((2, "ray"), (1, "auto")):
         config = {BATCH_SIZE: 12 * num_workers, "blocks": [101]}
-        trainer = make_trainer(data_creator=streams, config=config, num_workers=num_workers)
+        trainer = make_trainer(
+            data_creator=streams, config=config, num_workers=num_workers, launcher=launcher
+        )
         plain = PlainLoop()
         for _ in range(2):
             assert trainer.train()["num_samples"] == 101

@@ -21,6 +21,7 @@ from tests.parts import (
     assert_trained_like,
     dataset,
     learned,
+    set_waits,
 )
 
 
@@ -178,7 +179,7 @@ def test_what_cannot_be_pickled_is_named_and_the_trainer_goes_on(make_trainer):
 
 
 def failure(rank, kind, is_first=False):
-    return Failure(rank, kind, is_first, WorkerError("", rank))
+    return Failure(rank, kind, WorkerError("", rank), time=0 if is_first else 1)
 
 
 @pytest.mark.parametrize(
@@ -195,12 +196,12 @@ def test_the_cause_is_blamed_and_not_who_waited(failures, silent, culprit):
     assert blame(failures, dict.fromkeys(silent, ""), timeout_s=1).rank == culprit
 
 
-def test_a_survivor_that_is_still_busy_is_waited_for(make_trainer, monkeypatch):
-    monkeypatch.setattr("distrain.runtime.supervisor._STRAGGLER_WAIT_S", 0.1)
+def test_a_survivor_that_is_still_busy_is_waited_for(make_trainer):
     trainer, plain = make_trainer(num_workers=2), PlainLoop()
+    set_waits(trainer, straggler_s=0.1)
     trainer.train(), plain.train()
     with pytest.raises(WorkerError, match="Worker 1 died"):
-        trainer.apply_all_workers(lambda: os._exit(1) if dist.get_rank() else time.sleep(3))
+        trainer.apply_all_workers(lambda: os._exit(1) if dist.get_rank() else time.sleep(1.5))
     assert_same(trainer.state_dict()["models"][0], plain.model.state_dict(), atol=1e-5)
 
 

@@ -1,6 +1,7 @@
 """While one replica lives, a lost worker costs no finished step."""
 
 import os
+import re
 import signal
 import time
 
@@ -10,11 +11,18 @@ from torch import nn
 
 from distrain import BATCH_SIZE, ArgumentError, ResourceError, TrainingOperator, WorkerError
 from distrain.engine.recovery_state import WorkerStatus
-from distrain.runtime.failures import furthest
-from distrain.runtime.pool import seated
+from distrain.runtime.recovery import Action, assign_ranks, plan_recovery
 from tests import parts
 from tests.parallel.test_equality import Adversarial, two_models, two_optimizers
-from tests.parts import SYNCS, PlainLoop, assert_same, assert_trained_like, learned, mean_loss
+from tests.parts import (
+    SYNCS,
+    PlainLoop,
+    assert_same,
+    assert_trained_like,
+    learned,
+    mean_loss,
+    set_waits,
+)
 from tests.test_operator import OwnLoops
 
 
@@ -83,10 +91,16 @@ def run_twice(trainer, folder, deaths):
     ("keywords", "deaths"),
     [
         ({"num_workers": 2, "spare_workers": 1}, ["0 2 update", "1 8 validate"]),
+        ({"num_workers": 2, "spare_workers": 1, "launcher": "ray"}, ["0 2 update", "1 8 validate"]),
         ({"num_workers": 3, **SYNCS["ddp"]}, ["1 3 forward", "0 0 setup"]),
         ({"num_workers": 2, "accumulate_batches": 5, "use_fp16": True}, ["0 3 forward"]),
     ],
-    ids=["rank 0 after its update, and in validation", "during a recovery", "while accumulating"],
+    ids=[
+        "rank 0 after its update, and in validation",
+        "the same on Ray",
+        "during a recovery",
+        "while accumulating",
+    ],
 )
 def test_a_run_with_deaths_equals_an_unbroken_one(make_trainer, tmp_path, keywords, deaths):
     trainer = make_trainer(**everything(tmp_path), **keywords)
@@ -156,20 +170,23 @@ def test_a_stalled_worker_is_named_with_its_stack_and_replaced(make_trainer, tmp
     class Stalls(TrainingOperator):
         def train_batch(self, batch, batch_info):
             if self.global_step == 1 and sync == "ddp":
-                time.sleep(9)  # on all workers, which is no stall
+                time.sleep(4)  # on all workers, which is reported but is no stall
             if (self.world_rank, self.global_step) == (1, 3):
                 once(tmp_path / "stall", take_a_nap)
             return super().train_batch(batch, batch_info)
 
     trainer, plain = (
-        make_trainer(training_operator_cls=Stalls, num_workers=2, timeout_s=8, **SYNCS[sync]),
+        make_trainer(training_operator_cls=Stalls, num_workers=2, timeout_s=3, **SYNCS[sync]),
         PlainLoop(),
     )
     pids = trainer.apply_all_workers(os.getpid)
     doom(tmp_path, "stall")
-    with pytest.warns(UserWarning, match="(?s)Worker 1 has stalled.*in take_a_nap") as caught:
+    set_waits(trainer, lost_contact_s=0.5)
+    with pytest.warns(UserWarning) as caught:
         result = trainer.train()
-    assert len(caught) == 1 and result["train_loss"] == pytest.approx(mean_loss(plain.train()))
+    (stall,) = [str(w.message) for w in caught if "Still waiting" not in str(w.message)]
+    assert re.search("(?s)Worker 1 has stalled.*in take_a_nap", stall)
+    assert result["train_loss"] == pytest.approx(mean_loss(plain.train()))
     assert_trained_like(trainer, plain.model)
     assert [
         old == new for old, new in zip(pids, trainer.apply_all_workers(os.getpid), strict=True)
@@ -253,12 +270,25 @@ def test_a_large_state_reaches_the_workers_with_its_types_and_layout(make_traine
     assert target.train(num_steps=1)["batch_count"] == 1
 
 
-def test_the_furthest_survivor_leads_and_survivors_keep_their_ranks():
-    marks = {1: (5, 0, 1), 2: (6, 0, 0), 3: (6, 0, 0)}
-    assert furthest({rank: WorkerStatus(mark, {}, {}) for rank, mark in marks.items()}) == 2
-    assert seated([None, "b", None], ["x", "y", "z"], most=3) == ["x", "b", "y"]
-    assert seated(["a", None, "c"], [], most=3) == ["a", "c"]
-    assert seated(["a"], ["x", "y"], most=2) == ["a", "x"]
+@pytest.mark.parametrize(
+    ("marks", "plan"),
+    [
+        ({0: (6, 0, 0), 1: (6, 0, 0), 2: (6, 0, 0)}, (Action.REJOIN, 0)),
+        ({0: (5, 0, 1), 1: (6, 0, 0), 2: (6, 0, 0)}, (Action.CATCH_UP, 1)),
+        ({1: (5, 0, 0), 2: (5, 0, 1)}, (Action.REPLACE, 2)),
+        ({1: (6, 0, 0), 2: (6, 0, 0)}, (Action.REPLACE, 1)),
+        ({}, (Action.LOAD_CHECKPOINT, 0)),
+    ],
+)
+def test_the_plan_copies_from_the_survivor_that_has_come_furthest(marks, plan):
+    statuses = {rank: WorkerStatus(mark, {}, {}) for rank, mark in marks.items()}
+    assert plan_recovery(statuses, world_size=3) == plan
+
+
+def test_survivors_keep_their_ranks():
+    assert assign_ranks([None, "b", None], ["x", "y", "z"], 3) == ["x", "b", "y"]
+    assert assign_ranks(["a", None, "c"], [], 3) == ["a", "c"]
+    assert assign_ranks(["a"], ["x", "y"], 2) == ["a", "x"]
 
 
 @pytest.mark.filterwarnings("ignore:Worker . died")
@@ -296,17 +326,24 @@ def test_batches_of_an_earlier_call_that_run_again_are_not_counted_again(make_tr
     assert_trained_like(trainer, plain.model)
 
 
-def test_the_state_can_be_saved_while_no_replacement_starts(make_trainer, tmp_path, monkeypatch):
+def test_the_state_can_be_saved_while_no_replacement_starts(make_trainer, tmp_path):
+    def wait_while_blocked():
+        while (tmp_path / "blocked").exists():
+            time.sleep(0.01)
+
     trainer = make_trainer(
         training_operator_cls=MortalDefault,
+        initialization_hook=wait_while_blocked,
         config={BATCH_SIZE: 12, "folder": tmp_path},
         num_workers=2,
     )
-    doom(tmp_path, "0 3 forward")
-    with monkeypatch.context() as patch, pytest.raises(ResourceError, match="1 of 2 workers"):
-        patch.setattr("distrain.runtime.supervisor._START_WAIT_S", 0)
+    doom(tmp_path, "0 3 forward", "blocked")
+    set_waits(trainer, start_s=0.1)
+    with pytest.raises(ResourceError, match="1 of 2 workers"):
         trainer.fit(1, run_dir=tmp_path / "run")
     assert torch.load(tmp_path / "run/last.pt")["position"]["global_step"] == 3
+    (tmp_path / "blocked").unlink()
+    set_waits(trainer, start_s=60)
     assert trainer.train()["batch_count"] == 9 - 3
 
 

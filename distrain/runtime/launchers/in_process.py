@@ -1,28 +1,32 @@
 """One worker, in the calling process."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 
 from distrain.distributed.communicator import Communicator
 from distrain.distributed.rng import globals_preserved
+from distrain.engine.commands import traits_of
 from distrain.engine.worker import Worker
 from distrain.errors import DistrainError
 from distrain.metrics.progress import ProgressCallback
 from distrain.runtime.failures import Failure
-from distrain.runtime.group import T, TrialSlot, WorkerGroup
-from distrain.runtime.process import new_worker
+from distrain.runtime.group import T, TrialResources, WorkerGroup
+from distrain.runtime.watchdog import reporting_stalls
+from distrain.runtime.worker_setup import new_worker
 from distrain.settings import Settings
 
 
 class InProcessGroup(WorkerGroup):
-    def __init__(self, settings: Settings, slot: TrialSlot | None) -> None:
-        gpus = slot.gpus_per_worker if slot else settings.gpus_per_worker(torch.cuda.is_available())
+    def __init__(self, settings: Settings, trial: TrialResources | None) -> None:
+        has_gpus = torch.cuda.is_available()
+        gpus = trial.gpus_per_worker if trial else settings.gpus_per_worker(has_gpus)
+        self._comm, self._timeout_s = Communicator(), settings.stall_timeout_s
         with _as_worker(torch.device("cpu")):
             self._worker: Worker | None = new_worker(
-                settings, gpus, Communicator(), "actor" if slot else "caller"
+                settings, gpus, self._comm, "supervised" if trial else "caller"
             )
 
     def call_all(
@@ -30,7 +34,9 @@ class InProcessGroup(WorkerGroup):
     ) -> list[T]:
         assert self._worker is not None
         self._worker.on_progress = on_progress
-        with _as_worker(self._worker.context.device):
+        may_hang = traits_of(command).is_collective
+        reporting = reporting_stalls(self._comm, self._timeout_s) if may_hang else nullcontext()
+        with reporting, _as_worker(self._worker.context.device):
             return [command(self._worker, *args)]
 
     def call_leader(self, command: Callable[..., T], *args: Any) -> T:
@@ -44,11 +50,11 @@ class InProcessGroup(WorkerGroup):
 
 @contextmanager
 def _as_worker(device: torch.device) -> Iterator[None]:
-    """Leave the caller's random state alone, and raise what a worker in an actor would."""
+    """Leave the caller's random state alone, and raise what a worker in another process would."""
     try:
         with globals_preserved(device):
             yield
     except DistrainError:
         raise
     except Exception as error:
-        raise Failure.from_exception(0, False, error, is_first=True).error from error
+        raise Failure.from_exception(0, error, is_remote=False).error from error

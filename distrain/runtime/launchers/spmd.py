@@ -1,18 +1,13 @@
 """Workers that a launcher such as torchrun or Ray Train has started.
 
-Each process runs the whole script, so each has a trainer of its own with one replica. They make
+Each process runs the whole script, so each has a trainer of its own with one worker. They make
 the same calls and get the same results. A process that dies is the launcher's to replace.
 """
 
 import atexit
-import contextlib
 import os
-import pickle
-import socket
-import threading
-import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from datetime import timedelta
 from typing import Any
@@ -21,45 +16,26 @@ import torch
 import torch.distributed as dist
 
 from distrain.distributed.communicator import Communicator, PeerError
+from distrain.distributed.mailbox import Mailbox
 from distrain.distributed.rng import globals_preserved
-from distrain.errors import ArgumentError, DistrainError, ResourceError, RunError, WorkerError
+from distrain.engine.worker import Worker
+from distrain.errors import DistrainError, ResourceError, RunError, WorkerError
 from distrain.metrics.progress import ProgressCallback
 from distrain.operator import TrainingOperator
-from distrain.runtime.failures import Failure, Kind, blame, furthest
-from distrain.runtime.group import Recovery, T, WorkerGroup, trial_slot
-from distrain.runtime.process import new_worker
+from distrain.runtime.failures import Failure, Kind, blame
+from distrain.runtime.group import RecoveryReport, T, WorkerGroup
+from distrain.runtime.recovery import Action, plan_recovery
+from distrain.runtime.waits import Waits
+from distrain.runtime.watchdog import reporting_stalls, watching
+from distrain.runtime.worker_setup import new_worker
 from distrain.settings import Settings
-
-_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
-_STRAGGLER_WAIT_S = 25.0
-_POLL_S, _WATCH_INTERVAL_S = 0.005, 1.0
-
-
-def launched_size() -> int | None:
-    """How many processes a launcher has started, if this is one of several."""
-    if trial_slot.get() is not None or not all(name in os.environ for name in _VARIABLES):
-        return None
-    size = int(os.environ["WORLD_SIZE"])
-    return size if size > 1 else None
-
-
-def as_launched(settings: Settings) -> Settings:
-    """The launcher decides how many workers there are, unless the script has asked otherwise."""
-    size = launched_size()
-    if size is None:
-        return settings
-    if settings.max_workers == 1:
-        return replace(settings, num_workers=size)
-    if not settings.min_workers <= size <= settings.max_workers:
-        raise ArgumentError(
-            f"The launcher has started {size} processes, but num_workers is "
-            f"{settings.num_workers}. Make them agree, or leave num_workers out."
-        )
-    return settings
 
 
 class SpmdGroup(WorkerGroup):
+    """Owns this process's worker. Failures reach the other ranks through the launcher's store."""
+
     def __init__(self, settings: Settings) -> None:
+        self.waits = Waits()
         self._timeout = timedelta(seconds=settings.stall_timeout_s)
         num_gpus = settings.gpus_per_worker(torch.cuda.is_available())
         self._backend = settings.backend_for(num_gpus)
@@ -67,26 +43,19 @@ class SpmdGroup(WorkerGroup):
             _choose_gpu(num_gpus)
         if not dist.is_initialized():
             _join_launcher(self._backend, self._timeout)
-        rank, size = dist.get_rank(), dist.get_world_size()
-        self._comm = Communicator(rank, size)
+        self._comm = Communicator()
         self._comm.join_beside_default(self._backend, self._timeout)
-        hosts, names = zip(
-            *self._comm.gather((socket.gethostname(), uuid.uuid4().hex)), strict=True
-        )
-        self._comm.local_rank = hosts[:rank].count(hosts[rank])
-        self._comm.share_a_host = len(set(hosts)) == 1
         world: Any = dist.group.WORLD
-        self._store: Any = dist.PrefixStore(f"distrain/{names[0]}", world.get_group_store())
+        name = self._comm.send_to_all(uuid.uuid4().hex, 0)
+        self._mailbox = Mailbox(dist.PrefixStore(f"distrain/{name}", world.get_group_store()))
         operator_cls: Any = settings.training_operator_cls or TrainingOperator
         self.may_hide_state = operator_cls.state_dict is not TrainingOperator.state_dict
         self._num_calls = self._num_writes = self._generation = 0
         self._is_broken = self._is_lost = False
-        self._watch = _Watch(self._store, self._failure_keys(), self._comm)
         try:
             with globals_preserved(torch.device("cpu")):
-                self._worker = new_worker(settings, num_gpus, self._comm, "launched")
+                self._worker: Worker = new_worker(settings, num_gpus, self._comm, "launched")
         except BaseException:
-            self._watch.stop()
             self._comm.leave()
             raise
 
@@ -111,7 +80,7 @@ class SpmdGroup(WorkerGroup):
         return self._together(name, lambda: self._comm.gather(command(self._worker, *args)))
 
     def call_leader(self, command: Callable[..., T], *args: Any) -> T:
-        """Each has its own copy of the state, so one process may ask without the others."""
+        """Each rank has a whole copy of the state, so one may ask without the others."""
         with globals_preserved(self._worker.context.device):
             return command(self._worker, *args)
 
@@ -129,16 +98,19 @@ class SpmdGroup(WorkerGroup):
         """The leader waits for no one, so that it may also do this under ``if rank == 0``."""
         self._num_writes += 1  # and not the path, which may differ by rank
         key = f"written/{self._generation}/{self._num_calls}/{self._num_writes}"
+        timeout_s = self._timeout.total_seconds()
         if self.is_leader:
             try:
-                write()
+                with watching(lambda: self._mailbox.beat(key), min(1, timeout_s / 4)):
+                    write()
             except Exception as error:
-                self._post(key, error if isinstance(error, DistrainError) else RunError(str(error)))
+                own = error if isinstance(error, DistrainError) else RunError(str(error))
+                self._mailbox.post(key, own)
                 raise
-            self._post(key, None)
+            self._mailbox.post(key, None)
             return
         failure_keys = [] if self._is_broken else self._failure_keys()
-        for answer in self._answers([key, *failure_keys], self._timeout.total_seconds()):
+        for answer in self._mailbox.receive([key, *failure_keys], timeout_s, heartbeat=key):
             if isinstance(answer, Failure):
                 raise self._fail(PeerError("Another worker has failed."))
             if answer is None:
@@ -150,112 +122,78 @@ class SpmdGroup(WorkerGroup):
         if not self._is_broken:
             self._fail(error)
 
-    def recover(self) -> Recovery:
-        """After an exception, bring all workers to where the furthest one is."""
+    def recover(self) -> RecoveryReport:
+        """After an exception, bring all ranks to where the furthest one is."""
         if self._is_broken and not self._is_lost:
-            try:
-                self._store.wait(self._failure_keys(), self._timeout)
-            except dist.DistError:
-                self._is_lost = True
+            failures = self._mailbox.receive(self._failure_keys(), self._timeout.total_seconds())
+            self._is_lost = len(list(failures)) < self._comm.size
         if self._is_lost:
             raise RunError("A worker has died or stalled. Start the job again to go on.")
         if self._is_broken:
             self._generation, self._num_calls, self._is_broken = self._generation + 1, 0, False
             self._comm.join_beside_default(self._backend, self._timeout)
-            self._watch = _Watch(self._store, self._failure_keys(), self._comm)
-            self._together("recover", self._level)
-        return Recovery()
+            self._together("recover", self._catch_up)
+        return RecoveryReport()
 
     def shutdown(self, force: bool = False) -> None:
-        self._watch.stop()
         self._worker.close()
 
-    def _level(self) -> None:
-        worker, comm = self._worker, self._comm
-        standings = dict(enumerate(comm.gather(worker.recovery_status())))
-        leader, state = furthest(standings), None
-        if len({recovery_status.mark for recovery_status in standings.values()}) > 1:
-            state = comm.send_to_all(worker.state_view() if comm.rank == leader else None, leader)
-        worker.reconnect(state, standings[leader].mark)
+    def _catch_up(self) -> None:
+        worker, comm, state = self._worker, self._comm, None
+        statuses = dict(enumerate(comm.gather(worker.recovery_status())))
+        action, source = plan_recovery(statuses, comm.size)
+        if action is Action.CATCH_UP:
+            state = comm.send_to_all(worker.state_view() if comm.rank == source else None, source)
+        worker.reconnect(state, statuses[source].mark)
 
     def _together(self, name: str, act: Callable[[], Any]) -> Any:
         self._num_calls, self._num_writes = self._num_calls + 1, 0
+        comm, timeout_s = self._comm, self._timeout.total_seconds()
         try:
-            names = self._comm.exchange(name.encode()[:32].ljust(32))
-            if len(set(names)) > 1:
-                calls = ", ".join(other.decode().strip() for other in names)
-                raise RunError(
-                    f"By rank, the processes are at {calls}. Under a launcher every process must "
-                    "make the same calls on its trainer."
-                )
-            with globals_preserved(self._worker.context.device):
-                return act()
+            with reporting_stalls(comm, timeout_s, self._abort_if_one_has_failed):
+                names = comm.exchange(name.encode()[:32].ljust(32))
+                if len(set(names)) > 1:
+                    calls = ", ".join(other.decode().strip() for other in names)
+                    raise RunError(
+                        f"By rank, the processes are at {calls}. Under a launcher every process "
+                        "must make the same calls on its trainer."
+                    )
+                with globals_preserved(self._worker.context.device):
+                    return act()
         except Exception as error:
             blamed = self._fail(error)
         except BaseException:
-            self._watch.stop()
             self._worker.disconnect()
             self._is_broken = self._is_lost = True
             raise
         raise blamed
 
+    def _abort_if_one_has_failed(self) -> None:
+        """NCCL and validation would not notice."""
+        if self._mailbox.has(f"any failure/{self._generation}"):
+            self._comm.abort_waits()
+
     def _fail(self, error: Exception) -> DistrainError:
-        """Free the others and tell them why. Returns the error to raise."""
-        self._watch.stop()
+        """Free the other ranks and tell them why. Returns the error to raise."""
         self._is_broken, keys = True, self._failure_keys()
-        own = Failure.from_exception(self._comm.rank, True, error, is_first=True)
-        self._post(keys[own.rank], replace(own, cause=None))
+        own = Failure.from_exception(self._comm.rank, error, is_remote=True)
+        self._mailbox.post(keys[own.rank], replace(own, cause=None))
+        self._mailbox.post(f"any failure/{self._generation}", None)
         self._worker.disconnect()
         if own.kind is Kind.RAISED:
             return blame([own], {}, 0)
-        silent = set(range(self._comm.size))
-        for failure in self._answers(keys, _STRAGGLER_WAIT_S):
+        silent = set(range(self._comm.size)) - {own.rank}
+        wait_s = min(self.waits.straggler_s, self._timeout.total_seconds() / 2)
+        for failure in self._mailbox.receive(keys, wait_s):
             if failure.kind is Kind.RAISED:
                 return blame([failure], {}, 0)
             silent.discard(failure.rank)
-        # Not a LostWorker, which would be retried.
+        # Not a WorkerFailure, which would be retried.
         self._is_lost, rank = bool(silent), min(silent, default=own.rank)
         return WorkerError(f"Worker {rank} has died or stalled. {own.error}", rank)
 
     def _failure_keys(self) -> list[str]:
         return [f"failures/{self._generation}/{rank}" for rank in range(self._comm.size)]
-
-    def _post(self, key: str, value: Any) -> None:
-        with contextlib.suppress(dist.DistError):  # the store has gone with rank 0
-            self._store.set(key, pickle.dumps(value))
-
-    def _answers(self, keys: list[str], wait_s: float) -> Iterator[Any]:
-        """The values of these keys as they are posted, until time is up."""
-        deadline = time.monotonic() + wait_s
-        with contextlib.suppress(dist.DistError):
-            while keys and time.monotonic() < deadline:
-                posted = [key for key in keys if self._store.check([key])]
-                yield from (pickle.loads(self._store.get(key)) for key in posted)
-                keys = [key for key in keys if key not in posted]
-                time.sleep(_POLL_S)
-
-
-class _Watch:
-    """Ends this worker's call when another has failed. NCCL and validation would not notice."""
-
-    def __init__(self, store: Any, failure_keys: list[str], comm: Communicator) -> None:
-        self._is_stopped = threading.Event()
-        self._thread = threading.Thread(
-            target=self._run, args=(store, failure_keys, comm), daemon=True
-        )
-        self._thread.start()
-
-    def stop(self) -> None:
-        self._is_stopped.set()
-        if threading.current_thread() is not self._thread:  # a finalizer runs in any thread
-            self._thread.join()
-
-    def _run(self, store: Any, failure_keys: list[str], comm: Communicator) -> None:
-        with contextlib.suppress(dist.DistError):
-            while not self._is_stopped.wait(_WATCH_INTERVAL_S):
-                if any(store.check([key]) for key in failure_keys):
-                    comm.abort_waits()
-                    return
 
 
 def _choose_gpu(num_gpus: float) -> None:

@@ -10,7 +10,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ray import cloudpickle
+import cloudpickle
+import ray.cloudpickle
 
 from distrain.errors import ArgumentError, did_you_mean
 from distrain.runtime.environment import is_local
@@ -88,7 +89,8 @@ def _import_file(path: Path) -> ModuleType:
         raise ImportError("it is not a Python file")
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
-    cloudpickle.register_pickle_by_value(module)
+    for pickler in (cloudpickle, ray.cloudpickle):  # for local workers, and for Ray's
+        pickler.register_pickle_by_value(module)
     return module
 
 

@@ -18,7 +18,7 @@ from distrain.config import Config, Key, dotted
 from distrain.errors import ArgumentError, DistrainError, RunError
 from distrain.metrics.reduction import Result
 from distrain.runtime.launchers.ray import placement
-from distrain.trainer import TorchTrainer, checked_settings
+from distrain.trainer import TorchTrainer, checked_settings, controller_of
 from distrain.tuning import _tune_internals
 from distrain.tuning._tune_internals import CheckpointRegistry
 from distrain.tuning.hyperband import LimitedHyperBand
@@ -59,7 +59,7 @@ class _SweepTrainable(TorchTrainable):
             score = recorder.metric_in(metrics, metric)
         if not math.isfinite(score) and not keeps_nan:
             score = _WORST if mode == "min" else -_WORST
-        unread = sorted(map(dotted, self.trainer._unread(self._searched)))
+        unread = sorted(map(dotted, controller_of(self.trainer).unread(self._searched)))
         return result | {schedulers.SCORE: score, _METRICS: metrics, _UNREAD: unread}
 
 

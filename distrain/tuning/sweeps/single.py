@@ -7,7 +7,7 @@ from distrain.config import from_storable, name_keys
 from distrain.constants import CHECKPOINT_FILE
 from distrain.errors import ArgumentError
 from distrain.metrics.reduction import Result
-from distrain.trainer import TorchTrainer
+from distrain.trainer import TorchTrainer, controller_of
 from distrain.tuning.schedule import Schedule, apply_schedule, config_at
 from distrain.tuning.sweeps import recorder
 from distrain.tuning.sweeps.folder import SweepFolder
@@ -66,6 +66,6 @@ def evaluate(keywords: dict[str, Any], path: Any, changes: list[tuple[str, Any]]
             trainer.state_dict() | {k: state[k] for k in ("models", "operator")}
         )
         result: Result = trainer.validate()
-        if unread := trainer._unread(keys):
+        if unread := controller_of(trainer).unread(keys):
             raise ArgumentError(f"--set has no effect, since nothing reads {name_keys(unread)}.")
     return result

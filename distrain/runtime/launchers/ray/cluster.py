@@ -1,14 +1,17 @@
-"""Join a Ray cluster, or start a private one that ends with its last trainer."""
+"""Join a Ray cluster, or start a private one that ends with its last trainer.
+
+All of Ray's private API that start-up needs is here.
+"""
 
 import logging
 import math
 import os
+import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import ray
-from ray._private import ray_constants
-from ray._private.utils import get_num_cpus
 
 from distrain.errors import ResourceError
 
@@ -60,9 +63,18 @@ def _join(address: str) -> None:
 
 
 def _start(min_cpus: float) -> None:
-    num_cpus = math.ceil(min_cpus) if min_cpus > get_num_cpus() else None
+    num_cpus = math.ceil(min_cpus) if min_cpus and min_cpus > _num_cpus() else None
     with _loopback_only():
         ray.init("local", num_cpus=num_cpus, include_dashboard=False, logging_level=logging.WARNING)
+
+
+def _num_cpus() -> float:
+    """As Ray will count them, with a container's limit."""
+    try:
+        from ray._private.utils import get_num_cpus
+    except ImportError:
+        return os.cpu_count() or 1
+    return get_num_cpus()
 
 
 @contextmanager
@@ -71,12 +83,19 @@ def _loopback_only() -> Iterator[None]:
     variables = _PRIVATE_ENVIRONMENT | {_NICENESS: os.environ.get(_NICENESS, "0")}
     before = {name: os.environ.get(name) for name in variables}
     os.environ.update(variables)
-    # Private in Ray, which reads the variable once, on import, and has no argument for it.
-    was_cluster, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
+    # Ray reads the variable once, on import, and has no argument for it.
+    constants = getattr(sys.modules.get("ray._private.ray_constants"), "__dict__", {})
+    if (was_cluster := constants.get("ENABLE_RAY_CLUSTER")) is None:
+        warnings.warn(
+            f"distrain cannot keep Ray {ray.__version__} on loopback. To choose where it listens, "
+            "call ray.init yourself.",
+            stacklevel=1,
+        )
+    constants["ENABLE_RAY_CLUSTER"] = False
     try:
         yield
     finally:
-        ray_constants.ENABLE_RAY_CLUSTER = was_cluster
+        constants["ENABLE_RAY_CLUSTER"] = was_cluster
         for name, value in before.items():
             if value is None:
                 del os.environ[name]

@@ -1,4 +1,4 @@
-"""What every process that holds a replica does first."""
+"""What every process that holds a worker does first."""
 
 from typing import Literal
 
@@ -16,11 +16,11 @@ def new_worker(
     settings: Settings,
     num_gpus: float,
     comm: Communicator,
-    process: Literal["actor", "launched", "caller"],
+    process: Literal["supervised", "launched", "caller"],
 ) -> Worker:
     """The caller's own process keeps its allocator, and a launcher has chosen the threads."""
     is_tuned = process != "caller" and settings.fast_paths and keep_freed_memory()
-    if process == "actor":
+    if process == "supervised":
         torch.set_num_threads(max(1, int(settings.num_cpus_per_worker)))
     worker = Worker(settings, _prepare_process(settings, num_gpus), comm)
     worker.has_tuned_allocator = is_tuned
@@ -42,5 +42,5 @@ def _prepare_process(settings: Settings, num_gpus: float) -> torch.device:
             f"{num_visible} here. Pass use_gpu=False to train on the CPU."
         )
     torch.cuda.init()
-    # In an actor, Ray has hidden all GPUs but the worker's own.
+    # A supervised worker sees no GPUs except its own.
     return torch.device("cuda", torch.cuda.current_device())

@@ -1,0 +1,66 @@
+"""Move a state between the workers and a file."""
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from distrain import checkpoint
+from distrain.checkpoint import PathLike
+from distrain.checkpoint.format import State
+from distrain.engine.state import with_own_parts
+from distrain.engine.worker import Worker
+from distrain.errors import ResourceError
+from distrain.runtime.failures import WorkerFailure
+from distrain.runtime.group import WorkerGroup
+
+
+class Checkpointer:
+    """Passes one file through the driver. It owns the write that runs in the background."""
+
+    def __init__(self, group: Callable[[], WorkerGroup]) -> None:
+        self._group = group
+        self._writing: Future[None] | None = None
+
+    def gather(self) -> State:
+        """The leader's state, with what each rank holds for itself. It may share their memory."""
+        group = self._group()
+        state = group.call_leader(Worker.state_view)
+        has_own_parts = state["accumulation"] is not None or state["operator"] is not None
+        has_own_parts |= group.may_hide_state
+        if group.num_workers == 1 or not has_own_parts or group.awaits_workers:
+            return state
+        try:
+            return with_own_parts(state, group.call_all(Worker.own_parts))
+        except (WorkerFailure, ResourceError) as error:  # it is still a state, and better than none
+            message = f"The state lacks what each worker holds for itself. {error}"
+            warnings.warn(message, stacklevel=1)
+            return state
+
+    def save(self, path: PathLike, metadata: Mapping[str, Any]) -> int:
+        """Write the state with further entries that hold no tensors. Returns its global step."""
+        state = self.gather() | dict(metadata)
+        self._group().write_once(lambda: checkpoint.write(state, path))
+        return int(state["position"]["global_step"])
+
+    def read(self, path: PathLike, weights_only: bool = True) -> Any:
+        return self._group().read_once(lambda: checkpoint.read(path, weights_only))
+
+    def write_in_background(self, snapshot: State, paths: Sequence[PathLike]) -> None:
+        """Write to each path in turn, once the write before has finished."""
+
+        def write() -> None:
+            for path in paths:
+                checkpoint.write(snapshot, path)
+
+        if self._group().is_leader:
+            self.finish_writing()
+            writer = ThreadPoolExecutor(max_workers=1)
+            self._writing = writer.submit(write)
+            writer.shutdown(wait=False)
+
+    def finish_writing(self) -> None:
+        """Wait for the background write, and raise what it has raised."""
+        writing, self._writing = self._writing, None
+        if writing is not None:
+            writing.result()

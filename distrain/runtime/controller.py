@@ -1,0 +1,256 @@
+"""Drive a group of workers through one run."""
+
+import contextlib
+import itertools
+import os
+import warnings
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+from torch import nn
+
+from distrain.checkpoint import PathLike
+from distrain.checkpoint.format import State, check_format, run_id_of
+from distrain.config import Config, Key, changed_keys, copy_config
+from distrain.distributed.rng import draw_seed
+from distrain.engine.models import rebuilt
+from distrain.engine.state import snapshot
+from distrain.engine.worker import TrainingStatus, Worker
+from distrain.errors import ArgumentError, CheckpointError, RunError
+from distrain.metrics.log_buffer import Entry
+from distrain.metrics.meters import to_plain
+from distrain.metrics.progress import ProgressCallback
+from distrain.metrics.reduction import Result, join_calls, join_workers
+from distrain.runtime.checkpointer import Checkpointer
+from distrain.runtime.failures import RayNeeded, StateLost
+from distrain.runtime.group import WorkerGroup
+from distrain.runtime.launchers.choice import create_group, with_launched_size
+from distrain.runtime.retries import DEFAULT_RETRIES, Retries
+from distrain.settings import Settings
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class RankResults:
+    """Each rank's result, for each group of workers that took part in a call."""
+
+    segments: list[list[Result]]
+
+    def reduced(self) -> Result:
+        return join_calls([join_workers(results) for results in self.segments])
+
+    def by_rank(self) -> list[Result]:
+        columns = itertools.zip_longest(*self.segments)
+        return [join_calls([join_workers([r]) for r in results if r]) for results in columns]
+
+
+class Controller:
+    """Owns a run's config, seed, run id and workers.
+
+    ``TorchTrainer``, ``fit`` and the Tune adapter reach the workers through it.
+    """
+
+    def __init__(self, settings: Settings, config: Any) -> None:
+        self.settings = with_launched_size(settings)
+        self._config = self.settings.checked_config(config)
+        self._seed = self._new_seed()
+        self.run_id: str | None = None
+        self.has_validation = False
+        self._last_saved: str | None = None
+        self._group: WorkerGroup | None = None
+        owner = weakref.proxy(self)  # no cycle, so that dropping a trainer ends its workers
+        self.checkpointer = Checkpointer(lambda: owner.group)
+        try:
+            self._start_workers(self.settings)
+        except RayNeeded:
+            self._start_workers(replace(self.settings, launcher="ray"))
+
+    @property
+    def config(self) -> Config:
+        config: Config = copy_config(self._config)
+        return config
+
+    @property
+    def group(self) -> WorkerGroup:
+        if self._group is None:
+            raise RunError("This trainer has been shut down.")
+        return self._group
+
+    @property
+    def num_workers(self) -> int:
+        return self.settings.max_workers if self._group is None else self._group.num_workers
+
+    @property
+    def shows_progress(self) -> bool:
+        return bool(self.settings.use_tqdm) and self.group.is_leader
+
+    def train(
+        self,
+        num_steps: int | None,
+        profile: bool = False,
+        info: dict[str, Any] | None = None,
+        max_retries: int = DEFAULT_RETRIES,
+        on_progress: ProgressCallback | None = None,
+    ) -> RankResults:
+        with self._explaining_lost_state():
+            retries = Retries(self.group, max_retries)
+            return RankResults(retries.train(num_steps, profile, info or {}, on_progress))
+
+    def validate(self, num_steps: int | None, profile: bool, info: dict[str, Any]) -> RankResults:
+        with self._explaining_lost_state():
+            return RankResults([self._call(Worker.validate, num_steps, profile, info)])
+
+    def status(self) -> TrainingStatus:
+        return self.group.call_leader(Worker.status)
+
+    def update_scheduler(self, metric: Any) -> None:
+        Retries(self.group).once(Worker.update_scheduler, to_plain(metric))
+
+    def warn_of_unstepped_scheduler(self, where: str) -> None:
+        if self.status().has_unstepped_scheduler:
+            warnings.warn(
+                f"A manual or plateau scheduler has not been stepped. Call "
+                f"trainer.update_scheduler in {where}.",
+                stacklevel=1,
+            )
+
+    def apply(self, fn: Callable[[], T]) -> list[T]:
+        return self.group.call_all(Worker.apply, fn)
+
+    def apply_to_operators(self, fn: Callable[[Any], T]) -> list[T]:
+        return self.group.call_all(Worker.apply_to_operator, fn)
+
+    def collect_logs(self, keep_going: bool) -> list[Entry]:
+        """What rank 0's operator has logged since the last call with ``keep_going``."""
+        return self._call(Worker.collect_logs, keep_going)[0]
+
+    def copy_models(self, to_cpu: bool) -> list[nn.Module]:
+        try:
+            return self.group.call_leader(Worker.copy_models, to_cpu)
+        except ArgumentError:  # torch refuses to pickle some modules, such as parametrized ones
+            return rebuilt(self.settings, *self.group.call_leader(Worker.model_recipe))
+
+    def state_dict(self) -> State:
+        state: State = snapshot(self.checkpointer.gather())
+        return state
+
+    def save(self, path: PathLike, metadata: Mapping[str, Any] | None = None) -> None:
+        step = self.checkpointer.save(path, metadata or {})
+        self._last_saved = f"step {step}, which is saved in {path}"
+
+    def load(self, state: Any, source: PathLike) -> None:
+        """Resume with the state's settings. ``source`` names it in errors."""
+        self._load(Worker.load, state, source)
+
+    def load_under_config(self, state: Any, source: PathLike, config: Config | None) -> set[Key]:
+        """Load what was learned, under the live config or a new trial's. Return what differs."""
+        stale = None
+        if config is None:
+            config = self._config
+        else:
+            config = self.settings.checked_config(config)
+            stale = changed_keys(self._config, config)
+        mutated = self._load(Worker.load_under_config, state, source, config, stale)
+        self._adopt(config, state["seed"])
+        return mutated
+
+    def reconfigure(self, config: Config) -> set[Key]:
+        """Go on under another config. Return the keys that have changed."""
+        config = self.settings.checked_config(config)
+        changed = changed_keys(self._config, config)
+        self._call(Worker.reconfigure, config, changed)
+        self._adopt(config, self._seed)
+        return changed
+
+    def unread(self, keys: set[Key]) -> set[Key]:
+        """Those of ``keys`` that nothing has read on any rank."""
+        return keys and set.intersection(*self._call(Worker.unread, keys))
+
+    def written_config(self) -> Config:
+        return self.group.call_leader(Worker.written_config)
+
+    def begin_run(self, run_id: str) -> None:
+        self.run_id = run_id
+
+    def restart(self) -> None:
+        """Begin the same run afresh, on new workers if all have died."""
+        self._call(Worker.start, self._config, self._seed, set())
+
+    def remember_initial_weights(self) -> None:
+        """Prepare for ``start_over``."""
+        self._call(Worker.remember_initial_weights)
+
+    def start_over(self, config: Config) -> None:
+        """Begin a new run with another config, on the same workers."""
+        config, seed = self.settings.checked_config(config), self._new_seed()
+        info = self._call(Worker.start, config, seed, changed_keys(self._config, config))[0]
+        self.has_validation = info.has_validation
+        self._adopt(config, seed)
+        self.remember_initial_weights()
+
+    def announce(self, error: Exception) -> None:
+        """Under torchrun, have the other processes raise it too, and not wait for this one."""
+        if self._group is not None:
+            self._group.announce(error)
+
+    def shutdown(self, force: bool = False) -> None:
+        group, self._group = self._group, None
+        if group is not None and self._finalizer.detach():
+            group.shutdown(force)
+
+    def _start_workers(self, settings: Settings) -> None:
+        group = self._group = create_group(settings)
+        self._finalizer = weakref.finalize(self, _end_group, group, os.getpid())
+        try:
+            seed = group.read_once(lambda: self._seed)
+            info = group.call_all(Worker.start, self._config, seed, set())[0]
+            self.has_validation = info.has_validation
+            self._adopt(self._config, seed)
+            if info.is_frequency_guessed:
+                warnings.warn(
+                    "scheduler_step_freq is not set, so the scheduler steps after every batch. "
+                    'Pass "batch", "epoch" or "manual".',
+                    stacklevel=4,
+                )
+        except BaseException:
+            self.shutdown(force=True)
+            raise
+
+    def _adopt(self, config: Config, seed: int) -> None:
+        self._config, self._seed = config, seed
+        self.group.keep_warm(config, seed)
+
+    def _new_seed(self) -> int:
+        return draw_seed() if self.settings.seed is None else int(self.settings.seed)
+
+    def _call(self, command: Callable[..., T], *args: Any) -> list[T]:
+        return Retries(self.group).repeat(command, *args)
+
+    def _load(self, command: Callable[..., T], state: Any, source: PathLike, *args: Any) -> T:
+        retries = Retries(self.group)
+        try:
+            check_format(state)
+            result = retries.repeat(command, dict(state), *args)[0]
+        except CheckpointError as error:
+            raise CheckpointError(f"Cannot load {source}. {error}") from error.__cause__
+        self.run_id = run_id_of(state)
+        return result
+
+    @contextlib.contextmanager
+    def _explaining_lost_state(self) -> Iterator[None]:
+        try:
+            yield
+        except StateLost:
+            since = self._last_saved or "it was built or loaded"
+            raise StateLost(
+                f"All workers have died or stalled. What this trainer has learned since {since} is "
+                "lost. Load a checkpoint to go on; fit(run_dir=...) does that by itself."
+            ) from None
+
+
+def _end_group(group: WorkerGroup, owner: int) -> None:
+    if os.getpid() == owner:  # and not a forked process that has inherited the trainer
+        group.shutdown()

@@ -1,0 +1,1 @@
+"""Workers as child processes of this machine, forked from a server that has imported torch."""

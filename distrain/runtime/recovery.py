@@ -1,0 +1,39 @@
+"""Decide how a group goes on after a failure. The functions here are pure."""
+
+from collections.abc import Mapping, Sequence
+from enum import Enum, auto
+from typing import NamedTuple, TypeVar
+
+from distrain.engine.recovery_state import WorkerStatus
+
+T = TypeVar("T")
+
+
+class Action(Enum):
+    REJOIN = auto()  # the same workers, all at the same step, form a new process group
+    CATCH_UP = auto()  # the same, but some first take the source's state
+    REPLACE = auto()  # a group with new workers, or fewer, starts from the source's state
+    LOAD_CHECKPOINT = auto()  # no worker is left
+
+
+class RecoveryPlan(NamedTuple):
+    action: Action
+    source: int = 0  # the lowest rank among those that have come furthest
+
+
+def plan_recovery(statuses: Mapping[int, WorkerStatus], world_size: int) -> RecoveryPlan:
+    """``statuses`` has an entry for each rank that still answers."""
+    if not statuses:
+        return RecoveryPlan(Action.LOAD_CHECKPOINT)
+    source = max(statuses, key=lambda rank: (statuses[rank].mark, -rank))
+    if len(statuses) < world_size:
+        return RecoveryPlan(Action.REPLACE, source)
+    is_one_behind = any(status.mark != statuses[source].mark for status in statuses.values())
+    return RecoveryPlan(Action.CATCH_UP if is_one_behind else Action.REJOIN, source)
+
+
+def assign_ranks(members: Sequence[T | None], spares: Sequence[T], max_workers: int) -> list[T]:
+    """The next group. Survivors keep their ranks, as far as there are spares for the gaps."""
+    remaining = iter(spares)
+    filled = [next(remaining, None) if member is None else member for member in members]
+    return [member for member in (*filled, *remaining) if member is not None][:max_workers]
