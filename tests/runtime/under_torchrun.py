@@ -1,4 +1,4 @@
-"""The script that test_launchers.py has torchrun start."""
+"""The script that test_spmd.py has torchrun start."""
 
 import os
 import signal

@@ -1,4 +1,4 @@
-"""Starting and ending workers. These trainers get new processes, and not the shared ones."""
+"""Starting and ending workers on Ray."""
 
 import os
 import threading
@@ -15,14 +15,7 @@ from distrain.runtime.launchers.ray import placement
 from distrain.settings import Settings
 from tests import parts
 from tests.parts import PARTS, PlainLoop, assert_trained_like, dataset
-from tests.scripts import run_python
-
-
-def is_running(pid):
-    try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
+from tests.scripts import is_running, run_python
 
 
 def live_placement_groups():
