@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: install demo test lint benchmark release
+.PHONY: install demo test test-slow test-all lint benchmark release
 
 install: $(INSTALLED)
 
@@ -16,7 +16,12 @@ demo: install
 	$(BIN)/python -m integration.pbt
 
 test: install
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -m 'not slow'
+
+test-slow: install
+	$(BIN)/python -m pytest -m slow
+
+test-all: test test-slow
 
 lint: install
 	$(BIN)/ruff check

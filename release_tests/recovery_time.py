@@ -88,9 +88,11 @@ def ray_train(folder: Path) -> None:
 
 
 CONTENDERS: dict[str, Any] = {
-    "a spare": partial(distrain, num_workers=2, spare_workers=1),
-    "shrinking": partial(distrain, num_workers=(1, 2)),
-    "a cold replacement": partial(distrain, num_workers=2),
+    "a spare": partial(distrain, num_workers=2, spare_workers=1, launcher="local"),
+    "shrinking": partial(distrain, num_workers=(1, 2), launcher="local"),
+    "a new process": partial(distrain, num_workers=2, launcher="local"),
+    "a spare on Ray": partial(distrain, num_workers=2, spare_workers=1, launcher="ray"),
+    "a new actor on Ray": partial(distrain, num_workers=2, launcher="ray"),
     "Ray Train": ray_train,
 }
 
@@ -98,12 +100,15 @@ CONTENDERS: dict[str, Any] = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--local", action="store_true", help="leave out the contenders on Ray")
     args = parser.parse_args()
 
-    ray.init("local", num_cpus=3, include_dashboard=False, log_to_driver=False)
-    seconds: dict[str, list[float]] = {name: [] for name in CONTENDERS}
+    contenders = {n: c for n, c in CONTENDERS.items() if not (args.local and "Ray" in n)}
+    if not args.local:
+        ray.init("local", num_cpus=3, include_dashboard=False, log_to_driver=False)
+    seconds: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(args.rounds):
-        for name, contender in CONTENDERS.items():
+        for name, contender in contenders.items():
             with tempfile.TemporaryDirectory() as folder:
                 contender(Path(folder))
                 killed, stepped = (
@@ -113,10 +118,11 @@ def main() -> None:
     medians = {name: statistics.median(values) for name, values in seconds.items()}
     for name, values in seconds.items():
         print(f"| {name} | {medians[name]:.2f} | {min(values):.2f} to {max(values):.2f} |")
-    if max(medians["a spare"], medians["shrinking"]) > QUICK_S:
-        raise SystemExit(f"A warm recovery takes more than {QUICK_S} s.")
-    if medians["a cold replacement"] > medians["Ray Train"] / 2:
-        raise SystemExit("A cold replacement takes more than half of Ray Train's time.")
+    cold = ("a new actor on Ray", "Ray Train")
+    if slow := [name for name in medians if name not in cold and medians[name] > QUICK_S]:
+        raise SystemExit(f"Recovery by {' and by '.join(slow)} takes more than {QUICK_S} s.")
+    if not args.local and medians[cold[0]] > medians[cold[1]] / 2:
+        raise SystemExit("A new actor takes more than half of Ray Train's time.")
 
 
 if __name__ == "__main__":
