@@ -15,7 +15,7 @@ from distrain.fast_paths import hooks
 from distrain.settings import Settings
 
 
-def rebuilt(settings: Settings, config: Config, weights: list[Any]) -> list[nn.Module]:
+def rebuild_models(settings: Settings, config: Config, weights: list[Any]) -> list[nn.Module]:
     with globals_preserved(torch.device("cpu")):
         models: list[nn.Module] = Creators(settings, config).models().items
     for model, saved in zip(models, weights, strict=True):

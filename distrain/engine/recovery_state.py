@@ -15,14 +15,14 @@ RankProgress = tuple[int, int, int]
 class WorkerStatus(NamedTuple):
     """How far one rank got before a failure, and the metrics that it holds of the failed call."""
 
-    mark: RankProgress
+    progress: RankProgress
     records: Records
-    facts: Result
+    common_result: Result
 
 
 @dataclass(frozen=True)
 class RecoveryState:
     config: Config
     state: dict[str, Any]
-    agreement: LoaderInfo
-    mark: RankProgress | None  # None if the last step was half applied, so the state is older
+    loader_info: LoaderInfo
+    progress: RankProgress | None  # None if the last step was half applied, so the state is older

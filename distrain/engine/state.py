@@ -111,7 +111,7 @@ def scheduler_state(scheduler: Any) -> dict[str, Any]:
     }
 
 
-def with_own_parts(state: State, by_rank: Sequence[tuple[Any, Any]]) -> State:
+def with_rank_states(state: State, by_rank: Sequence[tuple[Any, Any]]) -> State:
     """Add each rank's accumulated gradients, and its operator's state where that differs."""
     accumulations, operators = zip(*by_rank, strict=True)
     own = [None if same(operator, state["operator"]) else operator for operator in operators]

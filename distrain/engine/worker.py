@@ -150,7 +150,7 @@ class Worker:
         state: State = snapshot(self.state_view())
         return state
 
-    def own_parts(self) -> tuple[Any, Any]:
+    def rank_state(self) -> tuple[Any, Any]:
         return snapshot(accumulation_of(self.session)), snapshot(self.session.operator.state_dict())
 
     @command(collective=False)
@@ -251,7 +251,7 @@ class Worker:
         session = self.session
         if session.loop.failed_mid_update and self._state_before_call is not None:
             return RecoveryState(
-                session.config, self._state_before_call, session.loaders.info, mark=None
+                session.config, self._state_before_call, session.loaders.info, progress=None
             )
         return RecoveryState(
             session.config, self.state_view(), session.loaders.info, self._rank_progress()
@@ -271,9 +271,9 @@ class Worker:
         """Continue from another rank's state, after workers were replaced, added or removed."""
         config, state = recovery_state.config, rewind_if_incomplete(recovery_state.state)
         if self._session is not None:
-            if recovery_state.mark is None and self._state_before_call is not None:
+            if recovery_state.progress is None and self._state_before_call is not None:
                 state = state | {"operator": self._state_before_call["operator"]}
-            state = self._with_own_operator(state, recovery_state.mark)
+            state = self._with_own_operator(state, recovery_state.progress)
         with self._replacing(
             config, state["seed"], set(), self._loaders_for(recovery_state)
         ) as session:
@@ -293,9 +293,9 @@ class Worker:
             self._session.loop.disconnect()
 
     @command(carries_state=True)
-    def reconnect(self, state: State | None, mark: RankProgress) -> None:
+    def reconnect(self, state: State | None, progress: RankProgress) -> None:
         """Resume in a new group, from the state of the leading rank if one got ahead."""
-        state = state and self._with_own_operator(rewind_if_incomplete(state), mark)
+        state = state and self._with_own_operator(rewind_if_incomplete(state), progress)
         if not self.context.settings.wrap_ddp:
             # The operator's own DDP wrapper belongs to the old group, so setup must run again.
             state = state or self.state_dict()
@@ -310,15 +310,15 @@ class Worker:
         loop = self.session.loop
         return loop.position.global_step, loop.position.epoch, loop.num_uncommitted_updates
 
-    def _with_own_operator(self, state: State, mark: RankProgress | None) -> State:
+    def _with_own_operator(self, state: State, progress: RankProgress | None) -> State:
         """A rank that is at the same step as the leader keeps its own operator's state."""
-        if mark != self._rank_progress():
+        if progress != self._rank_progress():
             return state
         return state | {"operator": snapshot(self.session.operator.state_dict()), "operators": None}
 
     def _loaders_for(self, recovery_state: RecoveryState) -> Loaders:
         config, seed = recovery_state.config, recovery_state.state["seed"]
-        if recovery_state.agreement.is_presplit:  # they belong to a rank, which may have changed
+        if recovery_state.loader_info.is_presplit:  # they belong to a rank, which may have changed
             return create_loaders(self.context, config, seed)
         known = (
             self._preloaded
@@ -326,8 +326,8 @@ class Worker:
             else (self.session.config, self.session.loaders)
         )
         if known is not None and known[1].are_valid_for(changed_keys(known[0], config), seed):
-            return known[1].with_info(recovery_state.agreement)
-        return create_own_loaders(self.context, config, seed).with_info(recovery_state.agreement)
+            return known[1].with_info(recovery_state.loader_info)
+        return create_own_loaders(self.context, config, seed).with_info(recovery_state.loader_info)
 
     def _profiled(self, result: Result, profile: bool) -> Result:
         if profile:

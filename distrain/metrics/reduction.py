@@ -9,7 +9,7 @@ from distrain.metrics.meters import Series, Summary, to_plain
 Result = dict[str, Any]
 
 
-def join_workers(results: Sequence[Result]) -> Result:
+def reduce_ranks(results: Sequence[Result]) -> Result:
     """What one process would have reported, from the ranks' results in rank order."""
     counted = [result for result in results if result[NUM_SAMPLES]] or list(results)
     joined = {name: _join(name, counted) for result in counted for name in result}

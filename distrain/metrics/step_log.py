@@ -56,7 +56,9 @@ class StepMetricsLog:
             for messages in self._received
             for sender, message in enumerate(messages)
         ]
-        return merged([*found, {(step, rank): record for step, record in self._resolved().items()}])
+        return merge_records(
+            [*found, {(step, rank): record for step, record in self._resolved().items()}]
+        )
 
     def _resolved(self) -> dict[int, Record]:
         return {
@@ -65,7 +67,7 @@ class StepMetricsLog:
         }
 
 
-def merged(parts: Sequence[Records]) -> Records:
+def merge_records(parts: Sequence[Records]) -> Records:
     records: Records = {}
     for part in parts:
         for key, (num_samples, metrics) in part.items():

@@ -8,7 +8,7 @@ from typing import Any
 from distrain import checkpoint
 from distrain.checkpoint import PathLike
 from distrain.checkpoint.format import State
-from distrain.engine.state import with_own_parts
+from distrain.engine.state import with_rank_states
 from distrain.engine.worker import Worker
 from distrain.errors import ResourceError
 from distrain.runtime.failures import WorkerFailure
@@ -26,12 +26,12 @@ class Checkpointer:
         """The leader's state, with what each rank holds for itself. It may share their memory."""
         group = self._group()
         state = group.call_leader(Worker.state_view)
-        has_own_parts = state["accumulation"] is not None or state["operator"] is not None
-        has_own_parts |= group.may_hide_state
-        if group.num_workers == 1 or not has_own_parts or group.awaits_workers:
+        has_rank_state = state["accumulation"] is not None or state["operator"] is not None
+        has_rank_state |= group.may_hide_state
+        if group.num_workers == 1 or not has_rank_state or group.awaits_workers:
             return state
         try:
-            return with_own_parts(state, group.call_all(Worker.own_parts))
+            return with_rank_states(state, group.call_all(Worker.rank_state))
         except (WorkerFailure, ResourceError) as error:  # it is still a state, and better than none
             message = f"The state lacks what each worker holds for itself. {error}"
             warnings.warn(message, stacklevel=1)

@@ -15,14 +15,14 @@ from distrain.checkpoint import PathLike
 from distrain.checkpoint.format import State, check_format, run_id_of
 from distrain.config import Config, Key, changed_keys, copy_config
 from distrain.distributed.rng import draw_seed
-from distrain.engine.models import rebuilt
+from distrain.engine.models import rebuild_models
 from distrain.engine.state import snapshot
 from distrain.engine.worker import TrainingStatus, Worker
 from distrain.errors import ArgumentError, CheckpointError, RunError
 from distrain.metrics.log_buffer import Entry
 from distrain.metrics.meters import to_plain
 from distrain.metrics.progress import ProgressCallback
-from distrain.metrics.reduction import Result, join_calls, join_workers
+from distrain.metrics.reduction import Result, join_calls, reduce_ranks
 from distrain.runtime.checkpointer import Checkpointer
 from distrain.runtime.failures import RayNeeded, StateLost
 from distrain.runtime.group import WorkerGroup
@@ -40,11 +40,11 @@ class RankResults:
     segments: list[list[Result]]
 
     def reduced(self) -> Result:
-        return join_calls([join_workers(results) for results in self.segments])
+        return join_calls([reduce_ranks(results) for results in self.segments])
 
     def by_rank(self) -> list[Result]:
         columns = itertools.zip_longest(*self.segments)
-        return [join_calls([join_workers([r]) for r in results if r]) for results in columns]
+        return [join_calls([reduce_ranks([r]) for r in results if r]) for results in columns]
 
 
 class Controller:
@@ -131,7 +131,7 @@ class Controller:
         try:
             return self.group.call_leader(Worker.copy_models, to_cpu)
         except ArgumentError:  # torch refuses to pickle some modules, such as parametrized ones
-            return rebuilt(self.settings, *self.group.call_leader(Worker.model_recipe))
+            return rebuild_models(self.settings, *self.group.call_leader(Worker.model_recipe))
 
     def state_dict(self) -> State:
         state: State = snapshot(self.checkpointer.gather())

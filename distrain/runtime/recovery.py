@@ -25,10 +25,12 @@ def plan_recovery(statuses: Mapping[int, WorkerStatus], world_size: int) -> Reco
     """``statuses`` has an entry for each rank that still answers."""
     if not statuses:
         return RecoveryPlan(Action.LOAD_CHECKPOINT)
-    source = max(statuses, key=lambda rank: (statuses[rank].mark, -rank))
+    source = max(statuses, key=lambda rank: (statuses[rank].progress, -rank))
     if len(statuses) < world_size:
         return RecoveryPlan(Action.REPLACE, source)
-    is_one_behind = any(status.mark != statuses[source].mark for status in statuses.values())
+    is_one_behind = any(
+        status.progress != statuses[source].progress for status in statuses.values()
+    )
     return RecoveryPlan(Action.CATCH_UP if is_one_behind else Action.REJOIN, source)
 
 

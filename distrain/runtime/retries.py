@@ -98,6 +98,6 @@ class Retries:
 
 def _salvaged(recovery: RecoveryReport, steps: range, num_workers: int) -> list[list[Result]]:
     """The results of the steps that a failed call had finished, from the survivors' logs."""
-    records = step_log.merged([status.records for status in recovery.statuses])
+    records = step_log.merge_records([status.records for status in recovery.statuses])
     results = step_log.results_of(records, steps, num_workers)
     return [[recovery.common_result | result for result in results]] if steps else []

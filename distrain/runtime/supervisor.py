@@ -11,7 +11,7 @@ from distrain.config import Config
 from distrain.distributed.communicator import Rendezvous
 from distrain.engine.commands import traits_of
 from distrain.engine.recovery_state import RecoveryState, WorkerStatus
-from distrain.engine.state import with_own_parts
+from distrain.engine.state import with_rank_states
 from distrain.engine.worker import Worker
 from distrain.errors import DistrainError, ResourceError, RunError, WorkerError
 from distrain.metrics.progress import ProgressCallback
@@ -128,7 +128,7 @@ class Supervisor(WorkerGroup):
     def grow(self) -> None:
         if self.num_workers < self._settings.max_workers and self.can_grow():
             leaders = self.call_leader(Worker.recovery_state)
-            state = with_own_parts(leaders.state, self.call_all(Worker.own_parts))
+            state = with_rank_states(leaders.state, self.call_all(Worker.rank_state))
             self._recovery_state, self._is_broken = replace(leaders, state=state), True
             self.recover()
 
@@ -149,13 +149,15 @@ class Supervisor(WorkerGroup):
         """Form a new process group, in which every worker is where the furthest one is."""
         if self._recovery_state is None:
             plan, statuses = self._plan()
-            self._report = RecoveryReport(list(statuses.values()), statuses[plan.source].facts)
+            self._report = RecoveryReport(
+                list(statuses.values()), statuses[plan.source].common_result
+            )
             if plan.action is not Action.REPLACE:
                 self._rejoin(plan, statuses[plan.source])
                 return
             self._start_replacements()  # which then start while the state is fetched
             (self._recovery_state,) = self._run([plan.source], Worker.recovery_state)
-            self._report.went_back = self._recovery_state.mark is None
+            self._report.went_back = self._recovery_state.progress is None
         self._replace_failed(Worker.restore_recovery_state, self._recovery_state)
         self._recovery_state = None
 
@@ -174,7 +176,7 @@ class Supervisor(WorkerGroup):
             (state,) = self._run([plan.source], Worker.state_view)
         self._ask(self._members, Request(WorkerAgent.leave))
         self._join(list(self._members.values()))
-        self._run(self._members, Worker.reconnect, state, source.mark)
+        self._run(self._members, Worker.reconnect, state, source.progress)
         self._is_broken = False
 
     def _replace_failed(self, command: Callable[..., Any], *args: Any) -> None:

@@ -144,7 +144,7 @@ class SpmdGroup(WorkerGroup):
         action, source = plan_recovery(statuses, comm.size)
         if action is Action.CATCH_UP:
             state = comm.send_to_all(worker.state_view() if comm.rank == source else None, source)
-        worker.reconnect(state, statuses[source].mark)
+        worker.reconnect(state, statuses[source].progress)
 
     def _together(self, name: str, act: Callable[[], Any]) -> Any:
         self._num_calls, self._num_writes = self._num_calls + 1, 0
