@@ -34,7 +34,7 @@ def read_idx(folder: Path, name: str) -> torch.Tensor:
     if len(content) < 8 or not content.startswith(_UNSIGNED_BYTES):
         raise ValueError(f"{path} is not an idx file of bytes.")
     shape = struct.unpack_from(f">{content[3]}I", content, 4)
-    values = bytearray(content[4 + 4 * len(shape) :])
+    values = bytearray(memoryview(content)[4 + 4 * len(shape) :])
     if len(values) != math.prod(shape):
         raise ValueError(f"{path} holds {len(values)} values, but its header promises {shape}.")
     return torch.frombuffer(values, dtype=torch.uint8).view(shape)
@@ -45,7 +45,7 @@ def load(folder: str | Path, prefix: str, num_images: int | None = None) -> Tens
     folder = Path(folder).expanduser()
     images = read_idx(folder, f"{prefix}-images-idx3-ubyte")[:num_images]
     labels = read_idx(folder, f"{prefix}-labels-idx1-ubyte")[:num_images]
-    return TensorDataset(images.unsqueeze(1) / 255, labels.long())
+    return TensorDataset(images.unsqueeze(1).float().div_(255), labels.long())
 
 
 def model_creator(config: dict[str, Any]) -> nn.Module:

@@ -1,4 +1,4 @@
-"""Exact data-parallel PyTorch training on Ray."""
+"""Exact data-parallel PyTorch training, on one machine or on Ray."""
 
 from distrain.constants import BATCH_COUNT, BATCH_SIZE, NUM_SAMPLES, SCHEDULER_STEP
 from distrain.errors import (

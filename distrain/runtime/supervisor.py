@@ -148,6 +148,8 @@ class Supervisor(WorkerGroup):
     def _repair(self) -> None:
         """Form a new process group, in which every worker is where the furthest one is."""
         if self._recovery_state is None:
+            if self._survivors():
+                self._start_replacements()  # they start up while the survivors are asked
             plan, statuses = self._plan()
             self._report = RecoveryReport(
                 list(statuses.values()), statuses[plan.source].common_result
@@ -155,7 +157,6 @@ class Supervisor(WorkerGroup):
             if plan.action is not Action.REPLACE:
                 self._rejoin(plan, statuses[plan.source])
                 return
-            self._start_replacements()  # which then start while the state is fetched
             (self._recovery_state,) = self._run([plan.source], Worker.recovery_state)
             self._report.went_back = self._recovery_state.progress is None
         self._replace_failed(Worker.restore_recovery_state, self._recovery_state)
