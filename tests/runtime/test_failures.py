@@ -57,8 +57,8 @@ STATEFUL = {
 }
 
 
-@pytest.progress.parametrize("when", ["before", "after"])
-@pytest.progress.parametrize(
+@pytest.mark.parametrize("when", ["before", "after"])
+@pytest.mark.parametrize(
     ("num_workers", "sync"), [(1, "ddp"), (2, "shared_memory"), (2, "ddp"), (4, "ddp")]
 )
 def test_after_an_exception_the_run_goes_on_as_if_unbroken(
@@ -182,7 +182,7 @@ def failure(rank, kind, is_first=False):
     return Failure(rank, kind, WorkerError("", rank), time=0 if is_first else 1)
 
 
-@pytest.progress.parametrize(
+@pytest.mark.parametrize(
     ("failures", "silent", "culprit"),
     [
         ([failure(0, Kind.LOST_CONTACT), failure(2, Kind.RAISED)], [1], 2),

@@ -59,7 +59,7 @@ def test_an_unguarded_script_runs_once_without_ray_and_its_kill_leaves_no_proces
     assert len(family) == 5  # the fork server, two workers and their loader processes
 
 
-@pytest.progress.slow
+@pytest.mark.slow
 def test_a_creator_that_imports_ray_data_gets_ray():
     script = """
 import sys
@@ -153,7 +153,7 @@ def test_a_worker_is_replaced_after_the_fork_server_has_died(make_trainer):
     assert_trained_like(trainer, plain.model)
 
 
-@pytest.progress.parametrize(
+@pytest.mark.parametrize(
     ("end", "message"),
     [(lambda: sys.exit(3), "status 3"), (lambda: signal.raise_signal(9), "signal 9 .*memory")],
 )
@@ -179,7 +179,7 @@ def test_an_operator_may_name_both_its_config_and_torch_distributed(make_trainer
     assert trainer.apply_all_operators(lambda operator: operator.seen) == [("a", 0), ("a", 1)]
 
 
-@pytest.progress.parametrize(
+@pytest.mark.parametrize(
     ("per_worker", "expected"),
     [
         (0, [[]] * 5),

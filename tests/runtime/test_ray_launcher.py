@@ -151,7 +151,7 @@ def test_a_creator_that_cannot_be_pickled_is_named_with_the_object(cluster):
     assert live_placement_groups() == groups
 
 
-@pytest.progress.parametrize(
+@pytest.mark.parametrize(
     ("keywords", "message"),
     [
         ({"num_workers": 2, "use_gpu": True}, "2 worker.*1 GPU each.*has 24 CPU and 0 GPU"),
@@ -169,7 +169,7 @@ def test_resources_that_cannot_be_met_say_what_was_asked_and_what_there_is(
     assert live_placement_groups() == groups
 
 
-@pytest.progress.parametrize(
+@pytest.mark.parametrize(
     ("keywords", "gpus_exist", "gpus", "backend"),
     [
         ({}, False, None, "gloo"),

@@ -87,7 +87,7 @@ def run_twice(trainer, folder, deaths):
     assert not list(folder.iterdir())
 
 
-@pytest.progress.parametrize(
+@pytest.mark.parametrize(
     ("keywords", "deaths"),
     [
         ({"num_workers": 2, "spare_workers": 1}, ["0 2 update", "1 8 validate"]),
@@ -162,7 +162,7 @@ def test_a_death_between_two_updates_goes_back_to_the_start_of_the_call(make_tra
     assert_same(learned(trainer.state_dict()), expected_state)
 
 
-@pytest.progress.parametrize("sync", SYNCS)
+@pytest.mark.parametrize("sync", SYNCS)
 def test_a_stalled_worker_is_named_with_its_stack_and_replaced(make_trainer, tmp_path, sync):
     def take_a_nap():
         time.sleep(600)
@@ -270,7 +270,7 @@ def test_a_large_state_reaches_the_workers_with_its_types_and_layout(make_traine
     assert target.train(num_steps=1)["batch_count"] == 1
 
 
-@pytest.progress.parametrize(
+@pytest.mark.parametrize(
     ("marks", "plan"),
     [
         ({0: (6, 0, 0), 1: (6, 0, 0), 2: (6, 0, 0)}, (Action.REJOIN, 0)),
@@ -291,7 +291,7 @@ def test_survivors_keep_their_ranks():
     assert assign_ranks(["a"], ["x", "y"], 2) == ["a", "x"]
 
 
-@pytest.progress.filterwarnings("ignore:Worker . died")
+@pytest.mark.filterwarnings("ignore:Worker . died")
 def test_deaths_between_calls_repeat_no_sample_and_no_scheduler_step(make_trainer):
     trainer = make_trainer(
         scheduler_creator=torch.optim.lr_scheduler.ExponentialLR,
