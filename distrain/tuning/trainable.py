@@ -33,7 +33,7 @@ _MAX_EMBEDDED_BYTES = 5 * 2**20  # Tune copies a trainable's class for every tri
 
 
 @dataclass(frozen=True)
-class _Recipe:
+class _TrialSpec:
     trainer_cls: type[TorchTrainer]
     keywords: dict[str, Any]
     override_tune_step: TuneStep | None
@@ -42,26 +42,35 @@ class _Recipe:
 
 
 class TorchTrainable(tune.Trainable):
-    """One iteration trains for an epoch or ``steps_per_iteration`` batches, then validates."""
+    """Owns one trial's trainer, and the schedule of configs that its weights have trained under.
+
+    One iteration trains for an epoch or ``steps_per_iteration`` batches, then validates.
+    """
 
     _trainer: TorchTrainer
     _stages: list[Stage]
     _unconfirmed: set[Key]  # mutated, and not yet known to be read
     _next_config: Config | None = None  # from a reset that has not been carried out yet
 
-    # The recipe stays pickled until the script's import paths are in place.
-    _packed_recipe: ClassVar[bytes] = b""
+    # The spec stays pickled until the script's import paths are in place.
+    _packed_spec: ClassVar[bytes] = b""
     _environment: ClassVar[DriverEnvironment]
-    _demand: ClassVar[Settings]
+    _resource_settings: ClassVar[Settings]
 
     @classmethod
     def default_resource_request(cls, config: Config) -> tune.PlacementGroupFactory:
         is_running = ray.is_initialized()
-        bundle = placement.bundle_for(cls._demand, is_running and placement.cluster_has_gpus())
+        bundle = placement.bundle_for(
+            cls._resource_settings, is_running and placement.cluster_has_gpus()
+        )
         if is_running:  # or Tune would wait for ever
-            placement.check_capacity(cls._demand, bundle, cls._demand.timeout_s is not None)
-        bundles = [bundle] * cls._demand.num_reserved
-        return tune.PlacementGroupFactory(bundles, strategy=cls._demand.placement.strategy)
+            placement.check_capacity(
+                cls._resource_settings, bundle, cls._resource_settings.timeout_s is not None
+            )
+        bundles = [bundle] * cls._resource_settings.num_reserved
+        return tune.PlacementGroupFactory(
+            bundles, strategy=cls._resource_settings.placement.strategy
+        )
 
     @property
     def trainer(self) -> TorchTrainer:
@@ -76,18 +85,18 @@ class TorchTrainable(tune.Trainable):
 
     def setup(self, config: Config, **stored: bytes) -> None:
         self._environment.enter()
-        self._recipe: _Recipe = unpack(Packed(next(iter(stored.values()), self._packed_recipe)))
+        self._spec: _TrialSpec = unpack(Packed(next(iter(stored.values()), self._packed_spec)))
         self._begin(config)
-        keywords = {"use_tqdm": False, **self._recipe.keywords, "config": self._merged(config)}
+        keywords = {"use_tqdm": False, **self._spec.keywords, "config": self._merged(config)}
         token = trial_resources.set(self._resources())
         try:
-            self.trainer = self._recipe.trainer_cls(**keywords)
+            self.trainer = self._spec.trainer_cls(**keywords)
         finally:
             trial_resources.reset(token)
         controller_of(self.trainer).remember_initial_weights()
 
     def step(self) -> Result:
-        if (override := self._recipe.override_tune_step) is None:
+        if (override := self._spec.override_tune_step) is None:
             result = self._train_and_validate()
         else:
             result = override(self.trainer, {"iteration": self.iteration})
@@ -111,7 +120,7 @@ class TorchTrainable(tune.Trainable):
         path = os.path.join(folder, CHECKPOINT_FILE)
         controller = controller_of(self._trainer)
         state = controller.checkpointer.read(path)
-        # Tune does not say whether this is an exploit. The configs do.
+        # Tune does not say whether this is an exploit, but then the configs differ.
         self._unconfirmed = controller.load_under_config(state, path, self._next_config)
         self._next_config = None
         status, own = controller.status(), self._stages[-1].config
@@ -123,8 +132,8 @@ class TorchTrainable(tune.Trainable):
         self._stages = stages
 
     def reset_config(self, new_config: Config) -> bool:
-        # If the new trial is related to some other, a restore follows. Starting over is put off
-        # until the trainer is needed, as it would draw another seed and may load the data again.
+        # After an exploit or a pause, load_checkpoint follows. So the reset is deferred until the
+        # trainer is used, since it would draw another seed and may load the data again.
         self._environment.enter()
         self._next_config = self._merged(new_config)
         self._begin(new_config)
@@ -139,14 +148,14 @@ class TorchTrainable(tune.Trainable):
         self._stages = [Stage(0, 0.0, to_storable(config))]
 
     def _merged(self, config: Config) -> Config:
-        return merge(dict(self._recipe.keywords.get("config") or {}), config)
+        return merge(dict(self._spec.keywords.get("config") or {}), config)
 
     def _resources(self) -> TrialResources | None:
         group = ray.util.get_current_placement_group() if self.trial_resources else None
         if group is None:  # built by hand, outside Tune
             return None
-        bundles, num_workers = group.bundle_specs, self._demand.num_reserved
-        needed = placement.bundle_for(self._demand, gpus_exist="GPU" in bundles[0])
+        bundles, num_workers = group.bundle_specs, self._resource_settings.num_reserved
+        needed = placement.bundle_for(self._resource_settings, gpus_exist="GPU" in bundles[0])
         if len(bundles) < num_workers or any(
             not placement.num_that_fit(needed, [bundle]) and bundle != needed
             for bundle in bundles[1:num_workers]
@@ -160,10 +169,10 @@ class TorchTrainable(tune.Trainable):
     def _train_and_validate(self) -> Result:
         trainer, controller = self.trainer, controller_of(self.trainer)
         interval = Interval(controller, trainer.train, trainer.validate)
-        result = interval.run(num_steps=self._recipe.steps_per_iteration)
+        result = interval.run(num_steps=self._spec.steps_per_iteration)
         assert result is not None
-        if self._recipe.after_epoch is not None:
-            own = self._recipe.after_epoch(self.trainer, result)
+        if self._spec.after_epoch is not None:
+            own = self._spec.after_epoch(self.trainer, result)
             result |= own if isinstance(own, dict) else {}
         if self.iteration == 1:  # by now a subclass has had its chance
             controller.warn_of_unstepped_scheduler("override_tune_step, or a sweep's after_epoch")
@@ -180,9 +189,16 @@ class TorchTrainable(tune.Trainable):
             "TrainingOperator.setup."
         )
         has_own_step = any("step" in vars(kind) for kind in _subclasses_of(type(self)))
-        if not (self._recipe.override_tune_step or self._recipe.after_epoch or has_own_step):
+        if not (self._spec.override_tune_step or self._spec.after_epoch or has_own_step):
             raise ArgumentError(message)
         warnings.warn(message, stacklevel=1)  # the user's own step may read it unseen
+
+
+def check_trial_settings(settings: Settings) -> None:
+    if settings.launcher == "local":
+        raise ArgumentError('A Tune trial runs on Ray, so its launcher cannot be "local".')
+    if settings.min_workers < settings.max_workers:
+        raise ArgumentError("A trial's resources are fixed, so num_workers must be one number.")
 
 
 def make_trainable(
@@ -194,10 +210,7 @@ def make_trainable(
     after_epoch: Callable[[TorchTrainer, Result], Any] | None = None,
 ) -> Any:
     settings = checked_settings(keywords)
-    if settings.launcher == "local":
-        raise ArgumentError('A Tune trial runs on Ray, so its launcher cannot be "local".')
-    if settings.min_workers < settings.max_workers:
-        raise ArgumentError("A trial's resources are fixed, so num_workers must be one number.")
+    check_trial_settings(settings)
     if not isinstance(keywords.get("config"), Mapping | None):
         raise ArgumentError(f"config must be a dict, not {type(keywords['config']).__name__}.")
     if override_tune_step is not None:
@@ -209,13 +222,13 @@ def make_trainable(
         check_signature("override_tune_step", override_tune_step, ["trainer", "info"])
     if steps_per_iteration is not None:
         check_count("steps_per_iteration", steps_per_iteration, 1)
-    recipe = _Recipe(trainer_cls, keywords, override_tune_step, steps_per_iteration, after_epoch)
-    packed = SERIALIZER.pack(recipe, keywords | {"override_tune_step": override_tune_step}).data
+    spec = _TrialSpec(trainer_cls, keywords, override_tune_step, steps_per_iteration, after_epoch)
+    packed = SERIALIZER.pack(spec, keywords | {"override_tune_step": override_tune_step}).data
     is_small = len(packed) <= _MAX_EMBEDDED_BYTES
     attributes = {
-        "_packed_recipe": packed if is_small else b"",
+        "_packed_spec": packed if is_small else b"",
         "_environment": DriverEnvironment.here(),
-        "_demand": _without_user_code(settings),
+        "_resource_settings": _without_user_code(settings),
     }
     trainable = type("TorchTrainable", (base,), attributes)
     # Tune files these values under the class's name and the keyword, so that must be unique.

@@ -27,6 +27,7 @@ from distrain.tuning.sweeps.history import ENDED
 from distrain.tuning.sweeps.search import Search
 from distrain.tuning.sweeps.spec import Spec
 from distrain.tuning.sweeps.table import ProgressTable
+from distrain.tuning.trainable import check_trial_settings
 
 _FIXED_KEYS = (
     "command",
@@ -127,8 +128,9 @@ class Job:
             with located("space"):
                 for config in self._drawn:
                     self._settings.checked_config(config)
-        if command == "tune" and self._settings.min_workers < self._settings.max_workers:
-            raise ArgumentError(f"{spec.file}: trainer: num_workers must be one number in a sweep.")
+            if command == "tune":
+                with located("trainer"):
+                    check_trial_settings(self._settings)
         if self._is_resumed:
             self._check_unchanged()
 

@@ -30,7 +30,7 @@ KEYS = (
     "epochs",
     "seed",
 )
-_WORDS = ("use_gpu", "backend", "precision", "scheduler_step_freq")
+_WORDS = ("launcher", "use_gpu", "backend", "precision", "scheduler_step_freq")
 
 
 @dataclass(frozen=True)

@@ -123,6 +123,7 @@ BOMB = "".join(f"a{i + 1}: &a{i + 1} [{', '.join([f'*a{i}'] * 9)}]\n" for i in r
         ("trainer: {num_worker: 2}", "trainer: .*Did you mean `num_workers`"),
         ("trainer: {num_workers: 0}", "trainer: num_workers must be"),
         ("trainer: {num_workers: [1, 2]}", "must be one number"),
+        ("trainer: {launcher: Local}", 'trainer: .*launcher cannot be "local"'),
         ("space: {lr: {low: 1, high: 0.1}}", "space: lr: low, 1, must be below high, 0.1"),
         ("space: {lr: {low: 0, hihg: 1}}", "space: lr: .*Did you mean `high`"),
         ("space: {lr: {low: x, high: 1}}", "low must be a number"),
