@@ -105,7 +105,7 @@ def _report(args: argparse.Namespace) -> int:
 
 
 def _evaluate(args: argparse.Namespace) -> int:
-    from distrain.fit.run_folder import as_plain_data, json_line
+    from distrain.fit.history import as_plain_data, json_line
     from distrain.tuning.sweeps.commands import evaluate
 
     result = evaluate(args.folder, _parsed(args.set))

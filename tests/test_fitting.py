@@ -209,6 +209,7 @@ def test_resuming_never_discards_what_a_trainer_or_a_folder_holds(make_trainer, 
     with pytest.warns(UserWarning, match="config differs in `lr`"):
         make_trainer(config={BATCH_SIZE: 12, "lr": 0.5}).fit(3, run_dir=tmp_path)
     (tmp_path / "last.pt").unlink()
+    (tmp_path / "best.pt").unlink()
     with pytest.raises(ArgumentError, match="logs of an earlier run"):
         make_trainer().fit(5, run_dir=tmp_path)
 

@@ -2,13 +2,17 @@
 
 import contextlib
 import os
+import re
 import uuid
 from collections.abc import Iterator
 from typing import IO
 
 import fsspec
+from fsspec.implementations.local import LocalFileSystem
 
 PathLike = str | os.PathLike[str]
+
+_CACHES = re.compile(r"^((file|simple|block)cache::)+")
 
 
 @contextlib.contextmanager
@@ -21,11 +25,20 @@ def replacing(path: PathLike) -> Iterator[IO[bytes]]:
     if "://" not in location:
         writer = _replacing_local(location)
     else:
-        filesystem, location = fsspec.core.url_to_fs(location)
-        is_local = "file" in filesystem.protocol
+        filesystem, location = resolve_url(location)
+        is_local = isinstance(filesystem, LocalFileSystem)
         writer = _replacing_local(location) if is_local else _replacing_remote(filesystem, location)
     with writer as file:
         yield file
+
+
+def resolve_url(url: str) -> tuple[fsspec.AbstractFileSystem, str]:
+    """The store itself, since a cache in front of it could hand out an outdated checkpoint."""
+    # An instance of its own, so that a transaction takes in no other thread's files.
+    found: tuple[fsspec.AbstractFileSystem, str] = fsspec.core.url_to_fs(
+        _CACHES.sub("", url), skip_instance_cache=True
+    )
+    return found
 
 
 @contextlib.contextmanager
@@ -49,7 +62,14 @@ def _replacing_local(path: str) -> Iterator[IO[bytes]]:
 
 @contextlib.contextmanager
 def _replacing_remote(filesystem: fsspec.AbstractFileSystem, path: str) -> Iterator[IO[bytes]]:
+    if type(filesystem).mv is fsspec.AbstractFileSystem.mv:
+        # An object store. An upload appears in one piece, while this `mv` would copy, which S3
+        # limits to 5 GB, and would read `?` and `[` in the path as a pattern.
+        with filesystem.transaction, filesystem.open(path, "wb") as file:
+            yield file
+        return
     partial = _partial_name(path)
+    filesystem.makedirs(path.rpartition("/")[0], exist_ok=True)
     try:
         with filesystem.open(partial, "wb") as file:
             yield file

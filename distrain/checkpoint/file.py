@@ -7,11 +7,10 @@ import pickle
 import zipfile
 from typing import IO, Any
 
-import fsspec
 import numpy as np
 import torch
 
-from distrain.checkpoint.atomic import PathLike, replacing
+from distrain.checkpoint.atomic import PathLike, replacing, resolve_url
 from distrain.errors import ArgumentError, CheckpointError
 
 _ARRAY = "__ndarray__"
@@ -61,7 +60,7 @@ def _location(path: Any) -> str:
 def _open(location: str) -> Any:
     if "://" not in location:
         return open(location, "rb")
-    filesystem, name = fsspec.core.url_to_fs(location)
+    filesystem, name = resolve_url(location)
     return filesystem.open(name, "rb")
 
 

@@ -16,8 +16,9 @@ from distrain.constants import NUM_SAMPLES
 from distrain.engine.creators import check_signature
 from distrain.engine.worker import TrainingStatus
 from distrain.errors import ArgumentError, ResourceError
+from distrain.fit.history import History, as_plain_data
 from distrain.fit.interval import Interval
-from distrain.fit.run_folder import RunFolder, as_plain_data
+from distrain.fit.run_folder import RunFolder
 from distrain.fit.signals import Interrupts
 from distrain.metrics.best import BestMetric, check_mode
 from distrain.metrics.meters import to_plain
@@ -56,7 +57,9 @@ class Fit:
         self._trainer, self._controller = trainer, controller
         self._folder, self._every = folder, checkpoint_every
         self._callbacks, self._goal = callbacks, goal
-        self._history: list[Result] = []
+        self._history = History()
+        self._best: BestMetric | None = None  # made once a result has shown which metrics there are
+        self._best_row: Result = {}
         self._unfinished: list[Result] = []
         self._interrupts = Interrupts()
         self._first_step: int | None = None
@@ -87,9 +90,9 @@ class Fit:
                     raise
                 finally:
                     if self._folder is not None:
-                        self._folder.close()
-                        controller.checkpointer.finish_writing()
-        return self._history
+                        with contextlib.closing(self._folder):  # which holds the lock until then
+                            controller.checkpointer.finish_writing()
+        return self._history.rows
 
     def _restart(self, folder: RunFolder) -> None:
         """Start new workers, which ``_resume`` then brings to the last checkpoint."""
@@ -98,13 +101,13 @@ class Fit:
             raise StateLost()
         warnings.warn("All workers have died. Going on from the last checkpoint.", stacklevel=4)
         self._controller.restart()
-        self._history, self._unfinished = [], []
+        self._history, self._unfinished, self._best = History(), [], None
 
     def _run_epochs(self, epochs: int, bar: ProgressBar) -> None:
         trainer, controller = self._trainer, self._controller
         if self._folder is not None:
-            self._folder.open_logs(self._history, controller.status().position.global_step)
-        stops = [callback.on_fit_start(trainer, self._history) for callback in self._callbacks]
+            self._folder.open_logs(self._history.rows, controller.status().position.global_step)
+        stops = [callback.on_fit_start(trainer, self._history.rows) for callback in self._callbacks]
         if self._every and not controller.status().is_divisible:
             warnings.warn(
                 "With checkpoint_every, the operator's train_epoch is called several times an "
@@ -118,15 +121,15 @@ class Fit:
             result = self._run_epoch(epochs, bar)
             if result is None:
                 return
-            self._history.append(result)
             if controller.group.is_leader:
                 bar.print(_summary(result, epochs))
             try:
                 stops = [callback.on_epoch_end(trainer, result) for callback in self._callbacks]
             finally:  # a callback's error must not cost the epoch
+                self._history.append(result)
                 if self._folder is not None:
                     self._log_and_save(self._folder, result)
-            if len(self._history) == 1:
+            if len(self._history.rows) == 1:
                 controller.warn_of_unstepped_scheduler("a callback")
 
     def _run_epoch(self, epochs: int, bar: ProgressBar) -> Result | None:
@@ -183,25 +186,30 @@ class Fit:
             self._folder.log_entries(self._controller.collect_logs(keep_going=False))
 
     def _log_and_save(self, folder: RunFolder, result: Result) -> None:
-        metric, mode = self._goal
-        metric = metric or next(
-            (name for name in ("val_loss", "train_loss") if name in result), None
-        )
         self._controller.checkpointer.finish_writing()  # so the logs are never two epochs ahead
-        folder.log_epoch(as_plain_data(result))
         is_best = False
         try:
-            if metric is not None:
-                is_best = BestMetric(metric, mode, history=self._history[:-1]).update(result)
-        finally:
+            is_best = self._is_best(result)
+        finally:  # an unknown metric must not cost the epoch
+            folder.log_result(as_plain_data(result))
             self._save(is_best)
+
+    def _is_best(self, result: Result) -> bool:
+        if self._best is None:
+            metric, mode = self._goal
+            losses = (name for name in ("val_loss", "train_loss") if name in result)
+            if (metric := metric or next(losses, None)) is None:
+                return False
+            earlier = [*self._history.rows[:-1], self._best_row]
+            self._best = BestMetric(metric, mode, history=earlier)
+        return self._best.update(result)
 
     def _save(self, is_best: bool = False) -> None:
         if (folder := self._folder) is None:
             return
         own = {
             "run_id": self._controller.run_id,
-            "history": as_plain_data(self._history),
+            "history_jsonl": self._history.text,
             "unfinished": list(self._unfinished),
         }
         # last.pt comes last, so that a run that is killed in between repeats the epoch.
@@ -227,7 +235,9 @@ class Fit:
 
     def _resume(self, folder: RunFolder) -> None:
         controller = self._controller
-        state, new_id = controller.group.read_once(lambda: (folder.read_last(), uuid.uuid4().hex))
+        state, self._best_row, new_id = controller.group.read_once(
+            lambda: (folder.open(), folder.best_row(), uuid.uuid4().hex)
+        )
         if state is None:
             controller.begin_run(new_id)
             return
@@ -248,7 +258,7 @@ class Fit:
             )
         controller.begin_run(controller.run_id or new_id)
         own = state.get("fit", {})
-        self._history = own.get("history", [])
+        self._history = History.of(state)
         self._unfinished = (
             own.get("unfinished", []) if step == state["position"]["global_step"] else []
         )

@@ -1,9 +1,9 @@
 """The logs and checkpoints of one ``fit``. See docs/fit.md for the layout."""
 
+import contextlib
 import json
-import math
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,106 +12,129 @@ import numpy as np
 from distrain import checkpoint
 from distrain.checkpoint import PathLike
 from distrain.checkpoint.atomic import replacing
-from distrain.errors import ArgumentError
+from distrain.checkpoint.format import check_format
+from distrain.checkpoint.lock import locked
+from distrain.errors import ArgumentError, CheckpointError, RunError
+from distrain.fit.history import History, json_line
 from distrain.loggers import TensorBoardLogger
 from distrain.metrics.log_buffer import Entry
 from distrain.metrics.reduction import Result
 
 
 class RunFolder:
+    """Owns the folder's lock and its open logs. Under torchrun only rank 0 touches it."""
+
     def __init__(self, path: PathLike, is_written_here: bool) -> None:
-        self._is_written_here = is_written_here  # under a launcher, only by one process
         if not isinstance(path, str | os.PathLike) or "://" in os.fspath(path):
             raise ArgumentError(f"run_dir must be the path of a local folder, not {path!r}.")
-        self._path = Path(path).expanduser()
-        self.last, self.best = self._path / "last.pt", self._path / "best.pt"
-        self._metrics, self._scalars = self._path / "metrics.jsonl", self._path / "scalars.jsonl"
+        self.path, self._is_written_here = Path(path).expanduser(), is_written_here
+        self.last, self.best = self.path / "last.pt", self.path / "best.pt"
+        self._metrics, self._scalars = self.path / "metrics.jsonl", self.path / "scalars.jsonl"
         self._board: Any = None
-        try:
-            if is_written_here:
-                self._path.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise ArgumentError(f"run_dir {self._path} cannot be made a folder: {error}") from error
+        self._held = contextlib.ExitStack()
 
-    def read_last(self) -> Any:
-        """The state to resume from, or None for a new run."""
+    def open(self) -> Any:
+        """Take the lock. Return the state to resume from, or None for a new run."""
+        self._held.enter_context(locked(self.path, "fit"))
+        logged = self._metrics.read_bytes() if self._metrics.exists() else b""
+        num_rows = len(logged.strip().splitlines())
         if self.last.exists():
-            return checkpoint.read(self.last)
-        # One epoch is logged before the first checkpoint.
-        if self._metrics.exists() and len(self._metrics.read_bytes().splitlines()) > 1:
+            try:
+                return _read_state(self.last)
+            except CheckpointError as error:
+                raise CheckpointError(f"{error}{self._advice()}") from error.__cause__
+        if self.best.exists() and num_rows == 1:  # killed between the first two writes
+            return _read_state(self.best)
+        # One row is logged before the first checkpoint.
+        if self.best.exists() or num_rows > 1:
+            advice = self._advice() or " Choose another run_dir, or empty this one."
+            held = "logs" if num_rows else "best checkpoint"
             raise ArgumentError(
-                f"{self.last} is missing, but the folder holds the logs of an earlier run. "
-                "Choose another run_dir, or empty this one."
+                f"{self.last} is missing, but the folder holds the {held} of an earlier run."
+                + advice
             )
         return None
+
+    def best_row(self) -> Result:
+        """The result that earned best.pt, if that is whole. It may be later than last.pt."""
+        try:
+            return (History.of(_read_state(self.best)).rows or [{}])[-1]
+        except CheckpointError:
+            return {}
 
     def open_logs(self, history: Sequence[Result], step: int) -> None:
         """Drop what was logged after the checkpoint, since those steps are about to run again."""
         if not self._is_written_here:
             return
-        _replace(self._metrics, map(json_line, history))
-        if self._scalars.exists():
-            with self._scalars.open() as lines:
-                _replace(self._scalars, (line for line in lines if _is_up_to(line, step)))
-        self._board = TensorBoardLogger(self._path / "tensorboard", purge_step=step + 1)
+        with self._writing():
+            with replacing(self._metrics) as file:
+                file.writelines(json_line(row).encode() for row in history)
+            if self._scalars.exists():
+                with self._scalars.open("rb") as lines, replacing(self._scalars) as file:
+                    file.writelines(line for line in lines if _is_up_to(line, step))
+            self._board = TensorBoardLogger(self.path / "tensorboard", purge_step=step + 1)
 
-    def log_epoch(self, result: Result) -> None:
+    def log_result(self, result: Result) -> None:
         if not self._is_written_here:
             return
-        with self._metrics.open("a") as file:
+        scalars = {name: v for name, v in result.items() if isinstance(v, int | float)}
+        with self._writing(), self._metrics.open("a") as file:
             file.write(json_line(result))
-        for name, value in result.items():
-            if isinstance(value, int | float) and name != "global_step":
-                self._board.log_scalars({name: value}, result["global_step"])
+            step = scalars.pop("global_step")
+            self._board.log_scalars(scalars, step)
 
     def log_entries(self, entries: Sequence[Entry]) -> None:
         if not self._is_written_here:
             return
         lines = []
-        for name, step, value in entries:
-            if isinstance(value, np.ndarray):
-                self._board.log_images(name, value, step)
-            else:
-                self._board.log_scalars({name: value}, step)
-                lines.append(json_line({"name": name, "global_step": step, "value": value}))
-        if lines:
-            with self._scalars.open("a") as file:
-                file.writelines(lines)
+        with self._writing():
+            for name, step, value in entries:
+                if isinstance(value, np.ndarray):
+                    self._board.log_images(name, value, step)
+                else:
+                    self._board.log_scalars({name: value}, step)
+                    lines.append(json_line({"name": name, "global_step": step, "value": value}))
+            if lines:
+                with self._scalars.open("a") as file:
+                    file.writelines(lines)
 
     def close(self) -> None:
         board, self._board = self._board, None
-        if board is not None:
-            board.close()
+        with self._held, contextlib.suppress(OSError):  # the write that failed has said so
+            if board is not None:
+                board.close()
+
+    def _advice(self) -> str:
+        if "global_step" not in (row := self.best_row()):
+            return ""
+        return (
+            f" {self.best} is whole, from step {row['global_step']}. To go on from there, copy it "
+            "to last.pt. For a new run, choose another run_dir."
+        )
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise RunError(
+                f"Cannot write the logs in {self.path}: {error.strerror or error}. The last "
+                "checkpoint is whole, so mend that and run again."
+            ) from None
 
 
-def as_plain_data(value: Any) -> Any:
-    """A result that JSON and a checkpoint can both hold."""
-    if hasattr(value, "tolist"):
-        value = value.tolist()
-    if isinstance(value, dict):
-        return {str(key): as_plain_data(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [as_plain_data(item) for item in value]
-    return value if isinstance(value, int | float | str | None) else repr(value)
+def _read_state(path: Path) -> Any:
+    state = checkpoint.read(path)
+    try:
+        check_format(state)
+    except CheckpointError as error:
+        raise CheckpointError(f"Cannot load {path}. {error}") from None
+    return state
 
 
-def json_line(record: Result) -> str:
-    return json.dumps(_finite(record), allow_nan=False) + "\n"
-
-
-def _finite(value: Any) -> Any:
-    """JSON has no NaN."""
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def _is_up_to(line: str, step: int) -> bool:
-    return line.endswith("\n") and json.loads(line)["global_step"] <= step  # a kill may cut a line
-
-
-def _replace(path: Path, lines: Iterable[str]) -> None:
-    with replacing(path) as file:
-        file.writelines(line.encode() for line in lines)
+def _is_up_to(line: bytes, step: int) -> bool:
+    """A kill may have cut the line, and an editor may have added a blank one."""
+    try:
+        return line.endswith(b"\n") and bool(json.loads(line)["global_step"] <= step)
+    except (ValueError, LookupError, TypeError):
+        return False

@@ -1,19 +1,23 @@
 """Turn Ctrl-C and SIGTERM into a request that is honoured at a step boundary."""
 
+import math
 import os
 import signal
 import threading
+import time
 from typing import Any, NoReturn, Self
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_ECHO_S = 2.0  # SLURM sends SIGTERM to every process, and torchrun at once passes its own on
 
 
 class Interrupts:
-    """Holds back the first signal while the block runs. A further Ctrl-C takes effect at once."""
+    """Holds back the first signal while the block runs. A second one takes effect at once."""
 
     def __init__(self) -> None:
         self.received: int | None = None
         self._handlers: dict[int, Any] = {}
+        self._received_at = -math.inf
         self._pid = os.getpid()
 
     def __enter__(self) -> Self:
@@ -32,11 +36,12 @@ class Interrupts:
     def _hold(self, number: int, _: object) -> None:
         if os.getpid() != self._pid:  # a loader process, which must live to the step's end
             return
-        if self.received == number == signal.SIGTERM:  # SLURM sends it, and torchrun once more
+        is_echo = time.monotonic() - self._received_at < _ECHO_S
+        if self.received == number == signal.SIGTERM and is_echo:
             return
         if self.received is not None:
             _end(number)
-        self.received = number
+        self.received, self._received_at = number, time.monotonic()
         os.write(2, _NOTICE)  # print is not safe in a handler
 
 

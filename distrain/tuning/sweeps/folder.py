@@ -1,7 +1,6 @@
 """A sweep's folder: the manifest of its settings, the journal of its events, and checkpoints."""
 
 import contextlib
-import fcntl
 import json
 import os
 import re
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from distrain.checkpoint import atomic
+from distrain.checkpoint.lock import locked
 from distrain.errors import ArgumentError, CheckpointError, RunError
 from distrain.loggers import TensorBoardLogger
 from distrain.tuning.sweeps.history import SweepHistory
@@ -67,23 +67,12 @@ class SweepFolder:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            descriptor = os.open(self.path, os.O_RDONLY)
-        except OSError as error:
-            raise ArgumentError(f"{self.path} cannot be made a folder: {error.strerror}.") from None
-        try:
+        with locked(self.path, "sweep"):
             try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise ArgumentError(f"Another sweep is running in {self.path}.") from None
-            except OSError:  # some network file systems have no locks
-                pass
-            yield
-        finally:
-            while self._loggers:
-                self._loggers.popitem()[1].close()
-            os.close(descriptor)
+                yield
+            finally:
+                while self._loggers:
+                    self._loggers.popitem()[1].close()
 
     def undo_begin(self) -> None:
         """Remove this run, and put back the one that it has replaced."""

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from distrain.config import Config, dotted, nested, to_storable, value_at
-from distrain.fit.run_folder import as_plain_data
+from distrain.fit.history import as_plain_data
 from distrain.metrics.best import unknown_metric
 from distrain.metrics.meters import to_plain
 from distrain.metrics.reduction import Result
