@@ -44,7 +44,9 @@ def _run(trainer_cls: type[TorchTrainer], keywords: dict[str, Any], loop_config:
         raise ArgumentError('Say how long to train, as in train_loop_config={"epochs": 10}.')
     check_count('config["epochs"]', config["epochs"], 1)
     is_leader = ray.train.get_context().get_world_rank() == 0
-    has_gpu = ray.train.torch.get_device().type == "cuda"
+    device = ray.train.torch.get_device()
+    if has_gpu := device.type == "cuda":
+        torch.cuda.set_device(device)  # a node's workers see each other's GPUs, for NCCL
     launched: dict[str, Any] = {
         "config": config,
         "use_tqdm": bool(keywords.get("use_tqdm")),

@@ -36,6 +36,7 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "add_dist_sampler": (True, False),
     "serialize_data_creation": (True, False),
     "fast_paths": (True, False),
+    "deterministic": (True, False),
 }
 
 
@@ -73,6 +74,7 @@ class Settings:
     add_dist_sampler: bool = True
     serialize_data_creation: bool = True
     fast_paths: bool = True
+    deterministic: bool = False
     placement: Placement = Placement()  # noqa: RUF009  (it is immutable)
 
     @classmethod

@@ -82,6 +82,7 @@ class TorchTrainer:
         serialize_data_creation: One worker on each host runs ``data_creator`` before the others,
             so that downloads do not collide.
         fast_paths: ``False`` turns off the optimisations in docs/performance.md.
+        deterministic: Use only deterministic kernels, which equal bits need on a GPU.
 
     Raises:
         ArgumentError: A keyword, or what a creator returned, cannot be used.
@@ -124,6 +125,7 @@ class TorchTrainer:
         add_dist_sampler: bool = True,
         serialize_data_creation: bool = True,
         fast_paths: bool = True,
+        deterministic: bool = False,
         **unknown: Any,
     ) -> None:
         use_tqdm = is_interactive() if use_tqdm is None else use_tqdm

@@ -18,6 +18,7 @@ T = TypeVar("T")
 
 # All ranks that join are up and idle, so this bounds only the wait for one that has just died.
 _JOIN_TIMEOUT = timedelta(seconds=15)
+_NCCL_DUMP_WAIT, _SHORT_DUMP_WAIT_MS = "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "1000"
 _LONG = timedelta(days=1)  # a watchdog reports such a wait, and ends it if a rank is dead
 
 
@@ -71,8 +72,7 @@ class Communicator:
         is_gloo = rendezvous.backend == "gloo"
         store = dist.TCPStore(rendezvous.host, rendezvous.port, timeout=_JOIN_TIMEOUT)
         listeners_before, self._owns_default_group = _listeners(), True
-        # On an error NCCL is to give up the group, and not, as by default, the whole process.
-        os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2")
+        _configure_nccl()
         with blame_peers():
             dist.init_process_group(
                 rendezvous.backend,
@@ -87,17 +87,18 @@ class Communicator:
             )
         self._cpu_group.set_timeout(self._timeout)
         store.set_timeout(self._timeout)
-        self._gloo_listeners = set().union(*self.gather(_listeners() - listeners_before))
+        self._finish_joining(listeners_before)
 
     def join_beside_default(self, backend: str, timeout: timedelta) -> None:
         """Form groups of its own, since a launcher's default group must outlast a failure."""
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self._timeout, self._is_aborted, listeners_before = timeout, False, _listeners()
+        _configure_nccl()
         with blame_peers():
             self.group = self._cpu_group = dist.new_group(backend="gloo", timeout=timeout)
             if backend != "gloo":
                 self.group = dist.new_group(backend=backend, timeout=timeout)
-        self._gloo_listeners = set().union(*self.gather(_listeners() - listeners_before))
+        self._finish_joining(listeners_before)
         self._take_place(self.rank, self.gather(socket.gethostname()))
 
     def limit_waits(self, is_timed: bool) -> None:
@@ -125,6 +126,15 @@ class Communicator:
         self._owns_default_group, self._gloo_listeners = False, set()
         for group in groups if dist.is_initialized() else ():
             dist.destroy_process_group(group)
+
+    def _finish_joining(self, listeners_before: set[tuple[str, int]]) -> None:
+        self._gloo_listeners = set().union(*self.gather(_listeners() - listeners_before))
+        if self.group is not self._cpu_group:
+            # NCCL connects in its first collective, and that wait cannot be aborted. So it comes
+            # here, where the gather has just shown that all ranks are present.
+            device = "cuda" if torch.cuda.is_initialized() else "cpu"
+            with blame_peers():
+                dist.all_reduce(torch.zeros(1, device=device), group=self.group)
 
     def _break_groups(self) -> None:
         if self._gloo_listeners:
@@ -181,6 +191,17 @@ def blame_peers() -> Iterator[None]:
         if is_link_failure(error):
             raise PeerError(f"Lost contact with the other workers: {error}") from error
         raise
+
+
+def nccl_teardown_s() -> float:
+    """How long leaving may take after an NCCL error, while its watchdog waits for a debug dump."""
+    return 4 * float(os.environ.get(_NCCL_DUMP_WAIT, _SHORT_DUMP_WAIT_MS)) / 1000
+
+
+def _configure_nccl() -> None:
+    # On an error NCCL is to give up the group, and not, as by default, the whole process.
+    os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2")
+    os.environ.setdefault(_NCCL_DUMP_WAIT, _SHORT_DUMP_WAIT_MS)
 
 
 def is_link_failure(error: BaseException) -> bool:

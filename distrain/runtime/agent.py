@@ -8,20 +8,17 @@ from dataclasses import replace
 from enum import IntEnum
 from typing import Any, NamedTuple
 
-import psutil
-
 from distrain.distributed.communicator import Communicator, Rendezvous
 from distrain.engine.commands import traits_of
 from distrain.engine.worker import Worker
 from distrain.errors import ArgumentError
 from distrain.metrics.progress import Progress
 from distrain.runtime.failures import Failure
+from distrain.runtime.hardware import GLOO_INTERFACE, interface_of
 from distrain.runtime.serialization import Packed, Serializer, unpack
 from distrain.runtime.watchdog import stack_of
-from distrain.runtime.worker_setup import new_worker
+from distrain.runtime.worker_setup import kernels_for, new_worker
 from distrain.settings import Settings
-
-_GLOO_INTERFACE = "GLOO_SOCKET_IFNAME"
 
 
 class WorkerMetadata(NamedTuple):
@@ -68,7 +65,7 @@ class WorkerAgent:
 
     def boot(self, settings: Settings, num_gpus: float) -> WorkerMetadata:
         self._worker = new_worker(settings, num_gpus, self.comm, "supervised")
-        self._has_own_interface = _GLOO_INTERFACE in os.environ
+        self._has_own_interface = GLOO_INTERFACE in os.environ
         return self._metadata
 
     def open_store(self, host: str) -> int:
@@ -76,16 +73,15 @@ class WorkerAgent:
 
     def join(self, rendezvous: Rendezvous, members: list[WorkerMetadata]) -> None:
         rank, nodes = members.index(self._metadata), [member.node_id for member in members]
-        # gloo's own choice follows the host name, which the others often cannot reach.
         address = rendezvous.host if len(set(nodes)) == 1 else self._metadata.address
-        for interface, entries in psutil.net_if_addrs().items():
-            if not self._has_own_interface and any(entry.address == address for entry in entries):
-                os.environ[_GLOO_INTERFACE] = interface
+        if not self._has_own_interface and (interface := interface_of(address)):
+            os.environ[GLOO_INTERFACE] = interface
         self.comm.join(rendezvous, rank, nodes)
 
     def run(self, command: Callable[..., Any], *args: Any) -> Any:
         self.comm.limit_waits(traits_of(command).is_timed)
-        return command(self.worker, *args)
+        with kernels_for(self.worker):
+            return command(self.worker, *args)
 
     def leave(self) -> None:
         if self._worker is None:

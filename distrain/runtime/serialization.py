@@ -31,8 +31,9 @@ class Serializer:
     Both ends must use the same one, which knows a class again when it comes back.
     """
 
-    def __init__(self, cloudpickle: ModuleType) -> None:
-        self._pickler: Any = type("Pickler", (_Pickling, cloudpickle.Pickler), {})
+    def __init__(self, cloudpickle: ModuleType, reader_has_gpu: bool = True) -> None:
+        options = {"reader_has_gpu": reader_has_gpu}
+        self._pickler: Any = type("Pickler", (_Pickling, cloudpickle.Pickler), options)
         self._out_of_band_pickler: Any = type("Pickler", (_OutOfBandTensors, self._pickler), {})
 
     def dumps(self, value: Any, out_of_band: bool = False) -> Packed:
@@ -87,7 +88,12 @@ def unpack(packed: Packed) -> Any:
 
 
 class _Pickling:
+    reader_has_gpu: bool
+
     def reducer_override(self, value: Any) -> Any:
+        is_tensor = isinstance(value, torch.Tensor) and not isinstance(value, torch.nn.Parameter)
+        if is_tensor and value.is_cuda and not self.reader_has_gpu:  # a parameter's data comes next
+            return value.detach().cpu().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
         # cloudpickle knows only plain modules. Code that names both `self.config` and
         # `torch.distributed` takes in `torch.distributed.config`, whose type is a subclass.
         if isinstance(value, ModuleType) and type(value) is not ModuleType:

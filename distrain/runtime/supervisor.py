@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any, cast
 
 from distrain.config import Config
-from distrain.distributed.communicator import Rendezvous
+from distrain.distributed.communicator import Rendezvous, nccl_teardown_s
 from distrain.engine.commands import traits_of
 from distrain.engine.recovery_state import RecoveryState, WorkerStatus
 from distrain.engine.state import with_rank_states
@@ -39,6 +39,7 @@ class Supervisor(WorkerGroup):
     ) -> None:
         self._settings, self._launcher = settings, launcher
         self.waits = Waits()
+        self._backend = settings.backend_for(launcher.gpus_per_worker)
         self._pool = WorkerPool(settings, launcher, rank_0)
         self._members: dict[int, WorkerSlot] = {}  # by rank
         self._failed: set[WorkerSlot] = set()
@@ -224,8 +225,7 @@ class Supervisor(WorkerGroup):
         is_one_node = len({member.node_id for member in members}) == 1
         host = "127.0.0.1" if is_one_node else members[0].address
         (port,) = self._ask([0], Request(WorkerAgent.open_store, host))
-        backend = self._settings.backend_for(self._launcher.gpus_per_worker)
-        rendezvous = Rendezvous(host, port, backend, self._settings.stall_timeout_s)
+        rendezvous = Rendezvous(host, port, self._backend, self._settings.stall_timeout_s)
         self._ask(self._members, Request(WorkerAgent.join, rendezvous, members))
 
     def _run(
@@ -280,6 +280,7 @@ class Supervisor(WorkerGroup):
     def _ask_survivors(self, request: Request) -> dict[int, Any]:
         """The results of those that still give one. The others count as failed."""
         slots, lag_s = self._survivors(), self.waits.straggler_s
+        lag_s += nccl_teardown_s() if self._backend == "nccl" else 0
         timeout_s = self._settings.stall_timeout_s
         limits = Limits(timeout_s, lag_s, max(timeout_s, lag_s), ends_at_failure=False)
         answers = Call(slots, limits, self.waits).run(request)

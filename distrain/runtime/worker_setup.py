@@ -1,5 +1,8 @@
 """What every process that holds a worker does first."""
 
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Literal
 
 import torch
@@ -27,8 +30,27 @@ def new_worker(
     return worker
 
 
+@contextmanager
+def kernels_for(worker: Worker) -> Iterator[None]:
+    """Deterministic ones if the trainer asks for them. The caller's own choice is put back."""
+    if not worker.context.settings.deterministic:
+        yield
+        return
+    was_on = torch.are_deterministic_algorithms_enabled()
+    only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
+    was_benchmarking, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(was_on, warn_only=only_warned)
+        torch.backends.cudnn.benchmark = was_benchmarking
+
+
 def _prepare_process(settings: Settings, num_gpus: float) -> torch.device:
     """Run the initialization hook, and return the worker's device."""
+    if settings.deterministic:  # cuBLAS reads it when it starts
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     if settings.initialization_hook is not None:
         check_signature("initialization_hook", settings.initialization_hook, [])
         settings.initialization_hook()

@@ -15,7 +15,7 @@ from distrain.metrics.progress import ProgressCallback
 from distrain.runtime.failures import Failure
 from distrain.runtime.group import T, TrialResources, WorkerGroup
 from distrain.runtime.watchdog import reporting_stalls
-from distrain.runtime.worker_setup import new_worker
+from distrain.runtime.worker_setup import kernels_for, new_worker
 from distrain.settings import Settings
 
 
@@ -36,7 +36,7 @@ class InProcessGroup(WorkerGroup):
         self._worker.on_progress = on_progress
         may_hang = traits_of(command).is_collective
         reporting = reporting_stalls(self._comm, self._timeout_s) if may_hang else nullcontext()
-        with reporting, _as_worker(self._worker.context.device):
+        with reporting, _as_worker(self._worker.context.device), kernels_for(self._worker):
             return [command(self._worker, *args)]
 
     def call_leader(self, command: Callable[..., T], *args: Any) -> T:

@@ -5,6 +5,7 @@ the same calls and get the same results. A process that dies is the launcher's t
 """
 
 import atexit
+import itertools
 import os
 import uuid
 from collections.abc import Callable
@@ -19,16 +20,19 @@ from distrain.distributed.communicator import Communicator, PeerError
 from distrain.distributed.mailbox import Mailbox
 from distrain.distributed.rng import globals_preserved
 from distrain.engine.worker import Worker
-from distrain.errors import DistrainError, ResourceError, RunError, WorkerError
+from distrain.errors import DistrainError, RunError, WorkerError
 from distrain.metrics.progress import ProgressCallback
 from distrain.operator import TrainingOperator
 from distrain.runtime.failures import Failure, Kind, blame
 from distrain.runtime.group import RecoveryReport, T, WorkerGroup
+from distrain.runtime.hardware import set_up_rank
 from distrain.runtime.recovery import Action, plan_recovery
 from distrain.runtime.waits import Waits
 from distrain.runtime.watchdog import reporting_stalls, watching
-from distrain.runtime.worker_setup import new_worker
+from distrain.runtime.worker_setup import kernels_for, new_worker
 from distrain.settings import Settings
+
+_trainer_numbers = itertools.count()  # the same on all ranks, which run the same script
 
 
 class SpmdGroup(WorkerGroup):
@@ -39,10 +43,7 @@ class SpmdGroup(WorkerGroup):
         self._timeout = timedelta(seconds=settings.stall_timeout_s)
         num_gpus = settings.gpus_per_worker(torch.cuda.is_available())
         self._backend = settings.backend_for(num_gpus)
-        if num_gpus and torch.cuda.is_available():
-            _choose_gpu(num_gpus)
-        if not dist.is_initialized():
-            _join_launcher(self._backend, self._timeout)
+        _join_launcher(self._backend, self._timeout, num_gpus)
         self._comm = Communicator()
         self._comm.join_beside_default(self._backend, self._timeout)
         world: Any = dist.group.WORLD
@@ -81,7 +82,7 @@ class SpmdGroup(WorkerGroup):
 
     def call_leader(self, command: Callable[..., T], *args: Any) -> T:
         """Each rank has a whole copy of the state, so one may ask without the others."""
-        with globals_preserved(self._worker.context.device):
+        with globals_preserved(self._worker.context.device), kernels_for(self._worker):
             return command(self._worker, *args)
 
     def any_of(self, flag: bool) -> bool:
@@ -158,7 +159,7 @@ class SpmdGroup(WorkerGroup):
                         f"By rank, the processes are at {calls}. Under a launcher every process "
                         "must make the same calls on its trainer."
                     )
-                with globals_preserved(self._worker.context.device):
+                with globals_preserved(self._worker.context.device), kernels_for(self._worker):
                     return act()
         except Exception as error:
             blamed = self._fail(error)
@@ -196,24 +197,17 @@ class SpmdGroup(WorkerGroup):
         return [f"failures/{self._generation}/{rank}" for rank in range(self._comm.size)]
 
 
-def _choose_gpu(num_gpus: float) -> None:
-    """Unless the script or Ray Train has chosen one."""
-    is_torchrun, num_visible = "TORCHELASTIC_RUN_ID" in os.environ, torch.cuda.device_count()
-    if torch.cuda.current_device() or (dist.is_initialized() and not is_torchrun):
+def _join_launcher(backend: str, timeout: timedelta, num_gpus: float) -> None:
+    """Join the default group, unless the script has. It then lasts as long as the process."""
+    prefix = f"distrain/ranks/{next(_trainer_numbers)}"
+    if dist.is_initialized():
+        world: Any = dist.group.WORLD
+        views = dist.PrefixStore(prefix, world.get_group_store())
+        set_up_rank(views, dist.get_rank(), dist.get_world_size(), num_gpus)
         return
-    num_local = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    if is_torchrun and num_local * num_gpus > num_visible:
-        raise ResourceError(
-            f"torchrun has started {num_local} processes with {num_gpus:g} GPU each, but this host "
-            f"has {num_visible}. Start fewer, or pass a fraction as num_gpus_per_worker."
-        )
-    torch.cuda.set_device(int(int(os.environ.get("LOCAL_RANK", 0)) * num_gpus) % num_visible)
-
-
-def _join_launcher(backend: str, timeout: timedelta) -> None:
-    """The default group lasts as long as the process, since a second would meet stale keys."""
     # A restarted job finds the keys of its earlier attempts in torchrun's store.
     store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
     attempt = dist.PrefixStore(f"attempt/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
+    set_up_rank(dist.PrefixStore(prefix, attempt), rank, size, num_gpus)
     dist.init_process_group(backend, store=attempt, rank=rank, world_size=size, timeout=timeout)
     atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())

@@ -5,6 +5,7 @@ from typing import Any
 
 import ray
 import ray.cloudpickle
+import torch
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from distrain.runtime.agent import Probe, WorkerAgent, WorkerServer
@@ -45,7 +46,7 @@ class RayLauncher(Launcher):
         self._group = trial.placement_group if trial else self._reserved
         self.gpus_per_worker = self._bundle.get("GPU", 0)
         self.node_id = ray.get_runtime_context().get_node_id()
-        self._environment = DriverEnvironment.here()
+        self._environment, self._has_gpu = DriverEnvironment.here(), torch.cuda.device_count() > 0
         options: dict[str, Any] = {"concurrency_groups": {"probes": 1}}
         self._actor_cls: Any = ray.remote(**options)(WorkerActor)
 
@@ -70,7 +71,7 @@ class RayLauncher(Launcher):
             memory=others.pop("memory", None),
             resources=others,
             scheduling_strategy=strategy,
-        ).remote(self._environment, slot)
+        ).remote(self._environment, slot, self._has_gpu)
         return _ActorHandle(self, actor)
 
     def store(self, packed: Packed) -> Any:
@@ -86,9 +87,10 @@ class RayLauncher(Launcher):
 
 
 class WorkerActor:
-    def __init__(self, environment: DriverEnvironment, slot: int) -> None:
+    def __init__(self, environment: DriverEnvironment, slot: int, driver_has_gpu: bool) -> None:
         environment.enter()
-        self._server = WorkerServer(RayLauncher.new_agent(slot), SERIALIZER)
+        serializer = Serializer(ray.cloudpickle, driver_has_gpu)
+        self._server = WorkerServer(RayLauncher.new_agent(slot), serializer)
 
     def serve(self, request: Packed) -> Packed:
         return self._server.serve(request)
