@@ -19,6 +19,7 @@ from distrain.engine.iterators import BatchIterator, fetch
 from distrain.engine.optimizer import OptimizerStep, Outcome
 from distrain.engine.schedulers import SchedulerStepper
 from distrain.engine.step import CallState, RollbackPoint, StepState
+from distrain.engine.step_hooks import StepHooks
 from distrain.fast_paths.channels_last import ChannelsLast
 from distrain.metrics.meters import is_dummy_batch, listener, resolve, to_plain
 from distrain.metrics.progress import Progress, ProgressCallback
@@ -38,10 +39,10 @@ class TrainLoop:
         self.context, self.components, self.strategy = context, components, strategy
         self.seed, self.position = seed, Position()
         self._step = StepState()
-        self._hooks = []
-        for optimizer in components.optimizers:  # before the fused optimizer's hooks
-            self._hooks.append(optimizer.register_step_pre_hook(self._before_update))
-            self._hooks.append(optimizer.register_step_post_hook(self._after_update))
+        self._hooks = [  # before the fused optimizer's hooks
+            StepHooks(optimizer, self._before_update, self._after_update)
+            for optimizer in components.optimizers
+        ]
         self.optimizer_step = OptimizerStep(context, components.optimizers)
         frequency = context.settings.scheduler_step_freq
         self.schedulers = SchedulerStepper(components.schedulers, frequency)

@@ -80,6 +80,8 @@ def _prepare(optimizer: Optimizer, group: dict[str, Any]) -> bool:
             elif (
                 name != "step" and isinstance(value, Tensor) and not _same_layout(value, parameter)
             ):
+                if value.shape != parameter.shape:  # the kernel would write out of bounds
+                    return False
                 state[name] = torch.empty_like(parameter).copy_(value)
         num_used += 1
         num_with_state += state.get("momentum_buffer") is not None
@@ -99,4 +101,4 @@ def _is_dense(tensor: Tensor) -> bool:
 def _same_layout(one: Tensor, other: Tensor) -> bool:
     # The stride of a dimension of size 1 can be anything.
     is_alike = one.stride() == other.stride() or (one.is_contiguous() and other.is_contiguous())
-    return is_alike and one.dtype == other.dtype
+    return is_alike and one.dtype == other.dtype and one.shape == other.shape

@@ -27,6 +27,22 @@ def is_observed(module: nn.Module) -> bool:
     return any(parameter._backward_hooks for parameter in module.parameters(recurse=False))
 
 
+def count_hooks(module: nn.Module) -> int:
+    """The hooks on the module itself, and on its own parameters."""
+    on_parameters = [p._backward_hooks or () for p in module.parameters(recurse=False)]
+    return sum(map(len, (*tables_of(module), *on_parameters)))
+
+
+def has_own_loading(module: nn.Module) -> bool:
+    """Whether ``load_state_dict`` may do more for this module than copy its tensors."""
+    kind = type(module)
+    methods = (kind.load_state_dict, kind._load_from_state_dict)
+    is_stock = all(method.__module__.startswith("torch.nn.modules.") for method in methods)
+    return not is_stock or bool(
+        module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks
+    )
+
+
 def is_transformed() -> bool:
     """Whether this runs inside ``torch.func.vmap`` or a similar transform."""
     return torch._C._are_functorch_transforms_active()

@@ -31,8 +31,11 @@ class ParallelStrategy:
         """The ranks that hold the same model and optimizer state as this one, itself included."""
         return range(self._context.comm.size)
 
-    def setup_model(self, model: nn.Module) -> Any:
-        """Place, broadcast and compile a model. Return what the operator should call."""
+    def setup_model(self, model: nn.Module, broadcast: bool = True) -> Any:
+        """Place, broadcast and compile a model. Return what the operator should call.
+
+        Without ``broadcast`` it runs no collective, since in a recovery only some ranks call it.
+        """
         settings = self._context.settings
         has_several_gpus = (settings.num_gpus_per_worker or 0) > 1
         if not (has_several_gpus and any(parameter.is_cuda for parameter in model.parameters())):
@@ -40,7 +43,7 @@ class ParallelStrategy:
         if any(parameter.requires_grad for parameter in model.parameters()):
             model.train()  # pretrained models often arrive in eval mode
         # The common seed is not enough, since a creator may have a generator of its own.
-        for tensor in (*model.parameters(), *model.buffers()):
+        for tensor in (*model.parameters(), *model.buffers()) if broadcast else ():
             if not nn.parameter.is_lazy(tensor) and not tensor.is_sparse:
                 self._context.comm.broadcast(tensor, source=self.replica_ranks[0])
         return torch.compile(model) if settings.compile else model
