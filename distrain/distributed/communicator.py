@@ -101,10 +101,10 @@ class Communicator:
         self._finish_joining(listeners_before)
         self._take_place(self.rank, self.gather(socket.gethostname()))
 
-    def limit_waits(self, is_timed: bool) -> None:
+    def set_collective_timeout(self, has_timeout: bool) -> None:
         """Outside training and validation a rank may take long, as when it downloads its data."""
         if self._cpu_group is not None:
-            self._cpu_group.set_timeout(self._timeout if is_timed else max(self._timeout, _LONG))
+            self._cpu_group.set_timeout(self._timeout if has_timeout else max(self._timeout, _LONG))
 
     def abort_waits(self) -> None:
         """For another thread to call, when a rank is gone and cannot say so itself."""

@@ -10,7 +10,7 @@ class CommandTraits(NamedTuple):
     is_collective: bool = True  # all ranks must run it together; otherwise one may run it alone
     carries_state: bool = False  # its tensors are only read, so they may travel without a copy
     replaces_state: bool = False  # it still works after all workers have lost their state
-    is_timed: bool = False  # a rank that lags timeout_s behind has stalled, though it is alive
+    has_timeout: bool = False  # a rank that lags timeout_s behind has stalled, though it is alive
 
 
 def command(

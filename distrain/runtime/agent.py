@@ -79,7 +79,7 @@ class WorkerAgent:
         self.comm.join(rendezvous, rank, nodes)
 
     def run(self, command: Callable[..., Any], *args: Any) -> Any:
-        self.comm.limit_waits(traits_of(command).is_timed)
+        self.comm.set_collective_timeout(traits_of(command).has_timeout)
         with kernels_for(self.worker):
             return command(self.worker, *args)
 

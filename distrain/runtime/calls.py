@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 class Answers(NamedTuple):
     results: dict[int, Any]
     failures: list[Failure]
-    silent: list[int]  # the ranks that have not answered
+    unanswered: list[int]
     stalled: list[int]  # those of them that are the cause, as against waiting for another
 
 
@@ -53,11 +53,9 @@ class Call:
         self._heartbeats: dict[int, Future[Heartbeat]] = {}
         self._alive_at: dict[int, float] = {}
         self._num_batches: dict[int, int] = {}
-        self._reporter = StallReporter(
-            limits.timeout_s, lambda: stacks_of(slots, self._silent(), waits)
-        )
+        self._reporter = StallReporter(limits.timeout_s)
         self._probed_at: dict[int, float] = {}
-        self._now, self._last_poll = 0.0, time.monotonic()
+        self._elapsed, self._last_poll = 0.0, time.monotonic()
         self._has_interrupted = False
 
     def run(self, request: Request) -> Answers:
@@ -68,7 +66,7 @@ class Call:
             self._run_in_process(agent, request)
         while self._pending and not self._is_cause_known() and not self._stalled():
             self._poll(self._waits.poll_s)
-        if self._on_progress is not None and not self._silent() and not self._failures():
+        if self._on_progress is not None and not self._unanswered() and not self._failures():
             # Probes are answered in order, so no request to stop is left over for the next call.
             for last in probe_all(self._slots, [0], Probe.HEARTBEAT, self._waits).values():
                 if last.progress is not None:
@@ -77,7 +75,7 @@ class Call:
         return Answers(
             {rank: answer for rank, answer in answers if not isinstance(answer, Failure)},
             self._failures(),
-            self._silent(),
+            self._unanswered(),
             self._stalled(),
         )
 
@@ -103,45 +101,51 @@ class Call:
         except Overdue:
             agent.leave()
         else:
-            self._answers[0], self._answered_at[0] = answer, self._now
+            self._answers[0], self._answered_at[0] = answer, self._elapsed
 
     def _poll(self, wait_s: float) -> None:
         done = concurrent.futures.wait(self._pending, wait_s, FIRST_COMPLETED).done
         # Time in which the driver itself was suspended counts against no worker.
         self._last_poll, previous = time.monotonic(), self._last_poll
-        self._now += min(self._last_poll - previous, 10 * self._waits.poll_s)
+        self._elapsed += min(self._last_poll - previous, 10 * self._waits.poll_s)
         for future in done:
             rank = self._pending.pop(future)
-            self._answers[rank], self._answered_at[rank] = answer_of(rank, future), self._now
-        for rank in self._silent():
+            self._answers[rank], self._answered_at[rank] = answer_of(rank, future), self._elapsed
+        for rank in self._unanswered():
             is_shown = rank == 0 and self._on_progress is not None
             interval_s = self._waits.poll_s if is_shown else min(1, self._limits.timeout_s / 8)
-            if self._now - self._probed_at.get(rank, 0.0) >= interval_s:
-                self._probed_at[rank] = self._now
+            if self._elapsed - self._probed_at.get(rank, 0.0) >= interval_s:
+                self._probed_at[rank] = self._elapsed
                 self._check_heartbeat(rank)
-        if self._silent() and not self._failures() and self._is_slow_on_all():
-            self._reporter.update(sum(self._num_batches.values()))
+        if self._unanswered() and not self._failures() and self._has_no_deadline():
+            self._reporter.update(
+                sum(self._num_batches.values()),
+                lambda: stacks_of(self._slots, self._unanswered(), self._waits),
+            )
 
     def _check_heartbeat(self, rank: int) -> None:
         slot = self._slots[rank]
         if slot.agent is not None:
-            self._alive_at[rank], self._num_batches[rank] = self._now, slot.agent.comm.num_batches
+            self._alive_at[rank], self._num_batches[rank] = (
+                self._elapsed,
+                slot.agent.comm.num_batches,
+            )
             return
         assert slot.handle is not None
         asked = self._heartbeats.get(rank)
         if asked is not None and not asked.done():
             if slot.has_used_cpu():  # it is computing, and holds the GIL
-                self._alive_at[rank] = self._now
+                self._alive_at[rank] = self._elapsed
             return
         if asked is not None and asked.exception() is None:
-            self._alive_at[rank] = self._now
+            self._alive_at[rank] = self._elapsed
             self._num_batches[rank], progress = asked.result()
             if progress and self._on_progress and self._on_progress(progress):
                 slot.handle.probe(Probe.REQUEST_STOP)
         self._heartbeats[rank] = slot.handle.probe(Probe.HEARTBEAT)
 
-    def _is_slow_on_all(self) -> bool:
-        """Whether no deadline is running, so that only a report can tell of a hang."""
+    def _has_no_deadline(self) -> bool:
+        """Only a report can then tell of a hang."""
         is_lag_limited = bool(self._answers) and self._limits.lag_s < math.inf
         all_are_alive = not self._unresponsive(self._limits.timeout_s / 2)
         return all_are_alive and not is_lag_limited and self._limits.total_s == math.inf
@@ -163,20 +167,24 @@ class Call:
             started = [failure.rank for failure in failures]
         else:
             started = [rank for rank, a in self._answers.items() if not isinstance(a, Failure)]
-        is_late = self._since(started) > lag_s or self._now > limits.total_s
-        return frozen or (self._silent() if is_late else [])
+        is_late = self._since(started) > lag_s or self._elapsed > limits.total_s
+        return frozen or (self._unanswered() if is_late else [])
 
     def _since(self, ranks: list[int]) -> float:
         """The seconds since the first of these ranks answered."""
-        return self._now - min((self._answered_at[rank] for rank in ranks), default=self._now)
+        return self._elapsed - min(
+            (self._answered_at[rank] for rank in ranks), default=self._elapsed
+        )
 
     def _unresponsive(self, seconds: float) -> list[int]:
-        return [r for r in self._silent() if self._now - self._alive_at.get(r, 0.0) > seconds]
+        return [
+            r for r in self._unanswered() if self._elapsed - self._alive_at.get(r, 0.0) > seconds
+        ]
 
     def _failures(self) -> list[Failure]:
         return [answer for answer in self._answers.values() if isinstance(answer, Failure)]
 
-    def _silent(self) -> list[int]:
+    def _unanswered(self) -> list[int]:
         return [rank for rank in self._slots if rank not in self._answers]
 
 

@@ -27,7 +27,7 @@ class Checkpointer:
         group = self._group()
         state = group.call_leader(Worker.state_view)
         has_rank_state = state["accumulation"] is not None or state["operator"] is not None
-        has_rank_state |= group.may_hide_state
+        has_rank_state |= group.may_have_rank_state
         if group.num_workers == 1 or not has_rank_state or group.awaits_workers:
             return state
         try:

@@ -72,15 +72,15 @@ class Failure:
 
 
 def blame(
-    failures: Sequence[Failure], silent: Mapping[int, str], timeout_s: float
+    failures: Sequence[Failure], stalled: Mapping[int, str], timeout_s: float
 ) -> DistrainError:
-    """The one error to raise, given who has failed, and the stacks of who has not answered."""
+    """The one error to raise, given who has failed, and the stacks of who has stalled."""
     worst = min(failures, key=lambda failure: (failure.kind, failure.time), default=None)
-    if silent and (worst is None or worst.kind is Kind.LOST_CONTACT):
+    if stalled and (worst is None or worst.kind is Kind.LOST_CONTACT):
         return WorkerFailure(
-            f"Worker {' and '.join(map(str, silent))} has stalled: the others have waited "
-            f"{timeout_s:g} s for it. If it needs longer, raise timeout_s.{format_stacks(silent)}",
-            min(silent),
+            f"Worker {' and '.join(map(str, stalled))} has stalled: the others have waited "
+            f"{timeout_s:g} s for it. If it needs longer, raise timeout_s.{format_stacks(stalled)}",
+            min(stalled),
         )
     assert worst is not None
     if worst.cause is not None:

@@ -41,7 +41,9 @@ class WorkerGroup(ABC):
     The defaults are those of a single worker in the calling process.
     """
 
-    may_hide_state = False  # whether other workers' operators may have one if the leader's has none
+    may_have_rank_state = (
+        False  # whether other workers' operators may have one if the leader's has none
+    )
 
     @property
     def num_workers(self) -> int:

@@ -55,7 +55,9 @@ class WorkerPool:
         self._launcher = launcher
         self.slots = [WorkerSlot(i) for i in range(settings.max_workers + settings.spare_workers)]
         self.slots[0].agent = rank_0
-        self.recipe: tuple[Config, int] | None = None  # the config and seed to warm up with
+        self.config_and_seed: tuple[Config, int] | None = (
+            None  # the config and seed to warm up with
+        )
         # Kept, since the creators may close over a lot of data.
         self._boot = Request(
             WorkerAgent.boot, settings, launcher.gpus_per_worker, names=vars(settings)
@@ -76,7 +78,7 @@ class WorkerPool:
 
     def keep_warm(self, config: Config, seed: int, members: Sequence[WorkerSlot]) -> None:
         """Have workers that start from now on, and the first spares, run ``data_creator``."""
-        is_first, self.recipe = self.recipe is None, (config, seed)
+        is_first, self.config_and_seed = self.config_and_seed is None, (config, seed)
         for slot in self.slots:
             if is_first and slot not in members:
                 self._warm_up(slot)
@@ -108,7 +110,9 @@ class WorkerPool:
             # A loader process takes seconds to notice that it is an orphan. A healthy worker is
             # left to the launcher, since Ray would report any other end as a crash.
             with contextlib.suppress(psutil.Error):
-                doomed = slot.process.children(recursive=True) + [slot.process] * has_failed
+                doomed = slot.process.children(recursive=True)
+            if has_failed:
+                doomed.append(slot.process)
         slot.handle.kill()
         _kill(doomed)
         slot.handle, slot.metadata, slot.process, slot.starting = None, None, None, []
@@ -119,16 +123,18 @@ class WorkerPool:
         _kill(psutil.wait_procs(self._exiting, timeout=wait_s)[1])
 
     def _warm_up(self, slot: WorkerSlot) -> None:
-        if self.recipe is not None and slot.handle is not None:
-            names = {"config": self.recipe[0]}
-            request = Request(WorkerAgent.run, Worker.warm_up, *self.recipe, names=names)
+        if self.config_and_seed is not None and slot.handle is not None:
+            names = {"config": self.config_and_seed[0]}
+            request = Request(WorkerAgent.run, Worker.warm_up, *self.config_and_seed, names=names)
             slot.starting.append(slot.handle.submit(request))
 
     def _take_answer(self, slot: WorkerSlot, answer: Any) -> None:
         if isinstance(answer, Failure):
             self.dismiss(slot)
             slot.num_failed_starts += 1
-            may_retry = self.recipe is not None and slot.num_failed_starts <= _MAX_FAILED_STARTS
+            may_retry = (
+                self.config_and_seed is not None and slot.num_failed_starts <= _MAX_FAILED_STARTS
+            )
             if answer.kind is not Kind.DIED or not may_retry:
                 raise answer.error from answer.cause
             self.fill()

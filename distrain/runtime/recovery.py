@@ -28,10 +28,10 @@ def plan_recovery(statuses: Mapping[int, WorkerStatus], world_size: int) -> Reco
     source = max(statuses, key=lambda rank: (statuses[rank].progress, -rank))
     if len(statuses) < world_size:
         return RecoveryPlan(Action.REPLACE, source)
-    is_one_behind = any(
+    is_any_behind = any(
         status.progress != statuses[source].progress for status in statuses.values()
     )
-    return RecoveryPlan(Action.CATCH_UP if is_one_behind else Action.REJOIN, source)
+    return RecoveryPlan(Action.CATCH_UP if is_any_behind else Action.REJOIN, source)
 
 
 def assign_ranks(members: Sequence[T | None], spares: Sequence[T], max_workers: int) -> list[T]:

@@ -77,7 +77,7 @@ class Supervisor(WorkerGroup):
         except StateLost:
             if not replaces_state:
                 raise
-            self._replace_failed(Worker.start, *self._pool.recipe or (), set())
+            self._replace_failed(Worker.start, *self._pool.config_and_seed or (), set())
         results: list[T] = self._run(self._members, command, *args, on_progress=on_progress)
         self._is_state_lost = False
         return results
@@ -112,7 +112,7 @@ class Supervisor(WorkerGroup):
         return report
 
     def keep_warm(self, config: Config, seed: int) -> None:
-        is_first = self._pool.recipe is None
+        is_first = self._pool.config_and_seed is None
         self._pool.keep_warm(config, seed, list(self._members.values()))
         if is_first:
             num_wanted = max(self.num_workers, self._settings.num_reserved)
@@ -244,20 +244,20 @@ class Supervisor(WorkerGroup):
             carries_state=traits.carries_state,
             reports_progress=on_progress is not None,
         )
-        return self._ask(ranks, request, traits.is_timed, on_progress)
+        return self._ask(ranks, request, traits.has_timeout, on_progress)
 
     def _ask(
         self,
         ranks: Iterable[int],
         request: Request,
-        is_timed: bool = False,
+        has_timeout: bool = False,
         on_progress: ProgressCallback | None = None,
     ) -> list[Any]:
         """The results in rank order. A failure breaks the group, and its cause is raised."""
         slots, timeout_s = {r: self._members[r] for r in ranks}, self._settings.stall_timeout_s
         if any(slot.handle for slot in slots.values()):
             request.stored_by(self._launcher)  # what cannot be pickled breaks nothing
-        limits = Limits(timeout_s, lag_s=timeout_s if is_timed else math.inf)
+        limits = Limits(timeout_s, lag_s=timeout_s if has_timeout else math.inf)
         try:
             answers = Call(slots, limits, self.waits, on_progress).run(request)
         except BaseException:
@@ -268,7 +268,7 @@ class Supervisor(WorkerGroup):
             return list(answers.results.values())
         self._is_broken = True
         stacks = stacks_of(slots, answers.stalled, self.waits)
-        waiting = [rank for rank in answers.silent if rank not in answers.stalled]
+        waiting = [rank for rank in answers.unanswered if rank not in answers.stalled]
         probe_all(slots, waiting, Probe.ABORT_WAITS, self.waits)
         dead = [failure.rank for failure in answers.failures if failure.kind is Kind.DIED]
         self._failed |= {slots[rank] for rank in dead + answers.stalled if slots[rank].handle}

@@ -19,12 +19,12 @@ class Overdue(BaseException):
 class StallReporter:
     """Warns each time that no worker has taken a batch for ``timeout_s``."""
 
-    def __init__(self, timeout_s: float, stacks: Callable[[], Mapping[int, str]]) -> None:
-        self._timeout_s, self._stacks = timeout_s, stacks
+    def __init__(self, timeout_s: float) -> None:
+        self._timeout_s = timeout_s
         self._num_batches: int | None = None
         self._since = self._last_report = time.monotonic()
 
-    def update(self, num_batches: int) -> None:
+    def update(self, num_batches: int, stacks: Callable[[], Mapping[int, str]]) -> None:
         now = time.monotonic()
         if num_batches != self._num_batches:
             self._num_batches, self._since, self._last_report = num_batches, now, now
@@ -32,7 +32,7 @@ class StallReporter:
             self._last_report = now
             warnings.warn(
                 f"No worker has finished a batch or its call for {now - self._since:.0f} s. Still "
-                f"waiting; if that is expected, raise timeout_s.{format_stacks(self._stacks())}",
+                f"waiting; if that is expected, raise timeout_s.{format_stacks(stacks())}",
                 stacklevel=1,
             )
 
@@ -61,11 +61,11 @@ def reporting_stalls(
 ) -> Iterator[None]:
     """Watch a worker that runs in this thread, and so has no supervisor to do it."""
     thread = threading.get_ident()
-    reporter = StallReporter(timeout_s, lambda: {comm.rank: stack_of(thread)})
+    reporter = StallReporter(timeout_s)
 
     def check() -> None:
         also_check()
-        reporter.update(comm.num_batches)
+        reporter.update(comm.num_batches, lambda: {comm.rank: stack_of(thread)})
 
     with watching(check, min(1.0, timeout_s / 4)):
         yield

@@ -1,6 +1,9 @@
 """Workers that are forked on this machine, and the choice between them and Ray."""
 
+import gc
+import multiprocessing
 import os
+import resource
 import signal
 import subprocess
 import sys
@@ -15,7 +18,8 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 from distrain import ArgumentError, ResourceError, TorchTrainer, TrainingOperator, WorkerError
-from distrain.runtime.launchers.local.launcher import share_gpus
+from distrain.runtime.launchers.local.launcher import LocalLauncher, share_gpus
+from distrain.settings import Settings
 from tests.parts import PARTS, PlainLoop, assert_trained_like, dataset
 from tests.scripts import ROOT, is_running, run_python, wait_until
 
@@ -97,15 +101,16 @@ def test_workers_get_the_directory_variables_and_streams_of_the_moment(
     make_trainer(num_workers=2)  # the server is running before the changes
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("DATA_ROOT", "/data")
+    monkeypatch.syspath_prepend(tmp_path)
     trainer = make_trainer(num_workers=2, num_cpus_per_worker=2)
 
     def look():
         for number in range(500):
             print("line", number)
         os.write(2, b"from C \xff\n")
-        return os.getcwd(), os.environ["DATA_ROOT"], torch.get_num_threads()
+        return os.getcwd(), sys.path[0], os.environ["DATA_ROOT"], torch.get_num_threads()
 
-    assert trainer.apply_all_workers(look) == [(str(tmp_path), "/data", 2)] * 2
+    assert trainer.apply_all_workers(look) == [(str(tmp_path), str(tmp_path), "/data", 2)] * 2
     out, err = capsys.readouterr()
     for rank in range(2):
         own = [line for line in out.splitlines() if line.startswith(f"[rank {rank}]")]
@@ -155,7 +160,11 @@ def test_a_worker_is_replaced_after_the_fork_server_has_died(make_trainer):
 
 @pytest.mark.parametrize(
     ("end", "message"),
-    [(lambda: sys.exit(3), "status 3"), (lambda: signal.raise_signal(9), "signal 9 .*memory")],
+    [
+        (lambda: sys.exit(3), "status 3"),
+        (sys.exit, "status 0"),
+        (lambda: signal.raise_signal(9), "signal 9 .*memory"),
+    ],
 )
 def test_a_death_is_named_with_its_reason(make_trainer, end, message):
     with pytest.raises(WorkerError, match=f"Worker 1 died.*{message}"):
@@ -190,7 +199,7 @@ def test_an_operator_may_name_both_its_config_and_torch_distributed(make_trainer
     ],
 )
 def test_gpus_are_shared_out_as_far_as_they_reach(per_worker, expected):
-    assert share_gpus(["4", "6", "7"], per_worker, num_slots=5) == expected
+    assert share_gpus({"4": 1, "5": 0, "6": 1, "7": 1}, per_worker, num_slots=5) == expected
 
 
 def test_each_worker_sees_only_its_own_gpu(tmp_path, monkeypatch):
@@ -208,6 +217,80 @@ def test_each_worker_sees_only_its_own_gpu(tmp_path, monkeypatch):
     assert sorted(os.listdir(tmp_path)) == ["3", "5"]
     with pytest.raises(ResourceError, match=r"3 worker.*1 GPU each.*has 2 GPU"):
         TorchTrainer(**keywords, num_workers=2, spare_workers=1)
+
+
+def test_two_trainers_get_different_gpus(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
+    settings = Settings.from_keywords(PARTS | {"use_gpu": True, "num_workers": 2})
+    first = LocalLauncher(settings)
+    with pytest.raises(ResourceError, match="held by other trainers"):
+        LocalLauncher(settings)
+    first.close()
+    LocalLauncher(settings).close()
+
+
+def test_a_stream_that_is_odd_or_blocked_costs_no_worker(make_trainer, monkeypatch):
+    class Tee:  # with no flush
+        encoding, text, is_free = "ascii", "", threading.Event()
+
+        def write(self, text):
+            self.is_free.wait()
+            Tee.text += text
+
+    trainer = make_trainer(launcher="local")
+    monkeypatch.setattr(sys, "stdout", Tee())
+    assert trainer.apply_all_workers(lambda: print("done \N{CHECK MARK}") or 1) == [1]
+    Tee.is_free.set()
+    wait_until(lambda: Tee.text == "[rank 0] done \\u2713\n")
+
+
+def test_an_answer_is_freed_without_the_cycle_collector(make_trainer):
+    def num_mapped():
+        with open("/proc/self/maps") as maps:
+            return maps.read().count("memfd:distrain")
+
+    trainer = make_trainer(num_workers=2, config={"width": 5000})
+    gc.collect()
+    gc.disable()
+    try:
+        before = num_mapped()
+        trainer.state_dict()
+        wait_until(lambda: num_mapped() <= before, timeout_s=10)
+    finally:
+        gc.enable()
+
+
+def test_a_replacement_comes_from_the_same_server_with_rays_limit_on_open_files(
+    make_trainer, monkeypatch
+):
+    def look():
+        return os.getppid(), resource.getrlimit(resource.RLIMIT_NOFILE)
+
+    trainer = make_trainer(num_workers=2)
+    before, _ = trainer.apply_all_workers(look)
+    monkeypatch.setenv("OMP_NUM_THREADS", "7")
+    os.kill(trainer.apply_all_workers(os.getpid)[0], signal.SIGKILL)
+    with pytest.warns(UserWarning, match="Worker 0 died"):
+        trainer.train()
+    assert trainer.apply_all_workers(look) == [before] * 2
+    soft, hard = before[1]
+    assert soft >= min(hard, 65536)
+
+
+def test_ray_may_be_imported_by_a_workers_child_and_later_with_a_warning(monkeypatch, capsys):
+    def look_for_ray():
+        for finder in sys.meta_path[:1]:
+            finder.find_spec("ray.data", None)
+
+    def hook():
+        child = multiprocessing.Process(target=look_for_ray)
+        child.start(), child.join()
+        assert child.exitcode == 0
+
+    monkeypatch.delitem(sys.modules, "ray", raising=False)
+    with TorchTrainer(**PARTS, num_workers=2, initialization_hook=hook) as trainer:
+        trainer.apply_all_workers(look_for_ray)
+    assert capsys.readouterr().err.count('pass launcher="ray"') >= 2
 
 
 def test_a_launcher_that_cannot_be_is_named(monkeypatch):

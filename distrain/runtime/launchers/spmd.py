@@ -50,7 +50,7 @@ class SpmdGroup(WorkerGroup):
         name = self._comm.send_to_all(uuid.uuid4().hex, 0)
         self._mailbox = Mailbox(dist.PrefixStore(f"distrain/{name}", world.get_group_store()))
         operator_cls: Any = settings.training_operator_cls or TrainingOperator
-        self.may_hide_state = operator_cls.state_dict is not TrainingOperator.state_dict
+        self.may_have_rank_state = operator_cls.state_dict is not TrainingOperator.state_dict
         self._num_calls = self._num_writes = self._generation = 0
         self._is_broken = self._is_lost = False
         try:

@@ -8,7 +8,8 @@ import atexit
 import contextlib
 import gc
 import os
-import select
+import resource
+import selectors
 import signal
 import socket
 import subprocess
@@ -33,20 +34,22 @@ _READ_AT_IMPORT = (
     *("OMP_", "MKL_", "OPENBLAS_", "KMP_", "ONEDNN_", "DNNL_", "ATEN_"),
     *("TORCH", "PYTORCH_", "PYTHON", "MALLOC_", "GLIBC_", "LD_"),
 )
+_SET_MEANWHILE = {"TORCHINDUCTOR_CACHE_DIR"}  # by torch, when the driver builds an optimizer
+_MAX_OPEN_FILES = 65536
 _DRIVER_POLL_S = 0.5
 
 
 class ForkServer:
     """The driver's end. The server lasts as long as the driver, so later trainers start at once."""
 
-    def __init__(self) -> None:
+    def __init__(self, variables: dict[str, str]) -> None:
         self._link, theirs = socket.socketpair()
         self._owner = os.getpid()
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-u", "-c", _START, str(theirs.fileno()), str(self._owner)]
                 + [os.path.abspath(path) for path in sys.path],
-                env=worker_variables(),
+                env=variables,
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C is for the driver, which ends the step first
@@ -72,11 +75,12 @@ _servers: dict[frozenset[tuple[str, str]], ForkServer] = {}
 _lock = threading.Lock()
 
 
-def running_server() -> ForkServer:
-    key = frozenset(item for item in os.environ.items() if item[0].startswith(_READ_AT_IMPORT))
+def running_server(variables: dict[str, str]) -> ForkServer:
+    names = {name for name in variables if name.startswith(_READ_AT_IMPORT)} - _SET_MEANWHILE
+    key = frozenset((name, variables[name]) for name in names)
     with _lock:
         if key not in _servers or not _servers[key].is_running:
-            _servers[key] = ForkServer()
+            _servers[key] = ForkServer(variables)
         return _servers[key]
 
 
@@ -93,6 +97,10 @@ def worker_variables() -> dict[str, str]:
 
 def serve(descriptor: int, driver: int) -> None:
     """The server's main loop. It kills all workers once the driver is gone."""
+    # As under Ray. Each tensor that comes from a loader process holds a file open.
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _MAX_OPEN_FILES)), hard))
     preload()
     link = socket.socket(fileno=descriptor)
     wakeups, wake = socket.socketpair()
@@ -100,9 +108,12 @@ def serve(descriptor: int, driver: int) -> None:
     signal.set_wakeup_fd(wake.fileno(), warn_on_full_buffer=False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
     workers: dict[int, socket.socket] = {}  # by pid, the socket on which to announce its exit
+    selector = selectors.PollSelector()
+    for source in (link, wakeups):
+        selector.register(source, selectors.EVENT_READ)
     # A process that the driver has forked may hold the link open after the driver's death.
     while os.getppid() == driver:
-        ready = select.select([link, wakeups], [], [], _DRIVER_POLL_S)[0]
+        ready = [key.fileobj for key, _ in selector.select(_DRIVER_POLL_S)]
         if wakeups in ready:
             wakeups.recv(4096)
         _reap(workers)
@@ -139,7 +150,9 @@ def _become_worker(descriptors: list[int], servers_own: list[socket.socket]) -> 
             link.close()
         worker_process.main(descriptors)
     except SystemExit as stop:
-        os._exit(stop.code if isinstance(stop.code, int) else 1)
+        if isinstance(stop.code, int | None):
+            os._exit(stop.code or 0)
+        print(stop.code, file=sys.stderr)
     except BaseException:
         traceback.print_exc()
     os._exit(1)
@@ -150,7 +163,7 @@ def _reap(workers: dict[int, socket.socket]) -> None:
         pid, status = exited
         _kill_with_children(pid)  # loader processes would keep the worker's sockets open
         with workers.pop(pid) as link, contextlib.suppress(OSError):
-            messages.send(link, os.waitstatus_to_exitcode(status))
+            messages.send(link, messages.EXIT_NOTICE, os.waitstatus_to_exitcode(status))
 
 
 def _kill_with_children(pid: int) -> None:

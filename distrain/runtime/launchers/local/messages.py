@@ -4,6 +4,7 @@ A message's content lies in an anonymous file, and only its descriptor crosses t
 sending never blocks, even to a frozen worker, and all workers map one copy of a large state.
 """
 
+import errno
 import mmap
 import os
 import pickle
@@ -20,13 +21,16 @@ from distrain.runtime.serialization import Packed, Serializer
 
 SERIALIZER = Serializer(cloudpickle)
 
-_CODE = struct.Struct("h")
+EXIT_NOTICE = -1  # the number of the message in which the fork server says that a worker has ended
+
+_HEADER = struct.Struct("qq")
 _INDEX_SIZE = struct.Struct("Q")
 _ALIGNMENT = 64
 
 
 class Message(NamedTuple):
-    code: int
+    number: int  # an answer has that of its request
+    argument: int  # a request's RayImport, a probe's kind, or an exit notice's exit code
     content: Packed | None
 
 
@@ -49,19 +53,25 @@ class SharedFile:
             file.write(index + _INDEX_SIZE.pack(len(index)))
 
 
-def send(link: socket.socket, code: int = 0, content: SharedFile | None = None) -> None:
-    socket.send_fds(link, [_CODE.pack(code)], [] if content is None else [content.descriptor])
+def send(
+    link: socket.socket, number: int, argument: int = 0, content: SharedFile | None = None
+) -> None:
+    descriptors = [] if content is None else [content.descriptor]
+    socket.send_fds(link, [_HEADER.pack(number, argument)], descriptors)
 
 
 def receive(link: socket.socket) -> Message | None:
     """None once the other end has been closed."""
     try:
-        code, descriptors, _, _ = socket.recv_fds(link, _CODE.size, 1)
+        header, descriptors, flags, _ = socket.recv_fds(link, _HEADER.size, 1)
     except ConnectionError:
         return None
-    if not code:
+    if flags & socket.MSG_CTRUNC:  # the kernel had no room for the descriptor
+        raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+    if not header:
         return None
-    return Message(_CODE.unpack(code)[0], _mapped(descriptors[0]) if descriptors else None)
+    number, argument = _HEADER.unpack(header)
+    return Message(number, argument, _mapped(descriptors[0]) if descriptors else None)
 
 
 def _mapped(descriptor: int) -> Packed:

@@ -5,6 +5,8 @@ import signal
 import socket
 import sys
 import threading
+import warnings
+from enum import IntEnum
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -28,15 +30,31 @@ class Startup(NamedTuple):
     environment: DriverEnvironment
 
 
-class _RayDetector:
-    """An import hook that ends the worker before the user's code can start a Ray of its own."""
+class RayImport(IntEnum):
+    """What a worker does when the user's code imports Ray."""
 
-    is_on = False
+    ALLOW = 0
+    EXIT = 1  # before that code can start a Ray of its own, so that the trainer starts over on Ray
+    WARN = 2
+
+
+class _RayDetector:
+    """An import hook."""
+
+    def __init__(self) -> None:
+        self.action, self._pid = RayImport.ALLOW, os.getpid()
 
     def find_spec(self, name: str, *_: Any) -> None:
         # Not for "ray" itself, which libraries look up only to see whether it is installed.
-        if self.is_on and name.startswith("ray."):
+        if not name.startswith("ray.") or not self.action or os.getpid() != self._pid:
+            return
+        if self.action is RayImport.EXIT:
             os._exit(EXIT_NEEDS_RAY)
+        self._pid = 0  # warn once
+        warnings.warn(
+            'This worker imports Ray, but runs outside it. To use Ray here, pass launcher="ray".',
+            stacklevel=1,
+        )
 
 
 def main(descriptors: list[int]) -> NoReturn:
@@ -52,6 +70,7 @@ def main(descriptors: list[int]) -> NoReturn:
     slot, variables, environment = unpack(first.content)
     os.environ.clear()
     os.environ.update(variables)
+    sys.path[:] = environment.import_paths  # the server's are those of an earlier moment
     environment.enter()
     np.random.seed()  # or all workers would share the server's streams
     torch.default_generator.seed()
@@ -59,8 +78,8 @@ def main(descriptors: list[int]) -> NoReturn:
     threading.Thread(target=_answer_probes, args=(server, probes), daemon=True).start()
     sys.meta_path.insert(0, detector := _RayDetector())
     while (message := receive(requests)) is not None and message.content is not None:
-        detector.is_on = bool(message.code)
-        send(requests, content=SharedFile(server.serve(message.content)))
+        detector.action = RayImport(message.argument)
+        send(requests, message.number, content=SharedFile(server.serve(message.content)))
         del message  # it may map a whole state
     _exit()
 
@@ -68,7 +87,8 @@ def main(descriptors: list[int]) -> NoReturn:
 def _answer_probes(server: WorkerServer, probes: socket.socket) -> None:
     try:
         while (message := receive(probes)) is not None:
-            send(probes, content=SharedFile(SERIALIZER.dumps(server.probe(Probe(message.code)))))
+            answer = server.probe(Probe(message.argument))
+            send(probes, message.number, content=SharedFile(SERIALIZER.dumps(answer)))
     finally:
         _exit()
 
