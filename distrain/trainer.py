@@ -11,8 +11,9 @@ from distrain.checkpoint import PathLike
 from distrain.config import Config, merge, name_keys
 from distrain.engine.creators import check_signature
 from distrain.errors import ArgumentError
-from distrain.fit.loop import Fit, checked_callbacks, goal_of
-from distrain.fit.run_folder import RunFolder
+from distrain.fit.loop import Fit
+from distrain.fit.options import FitOptions
+from distrain.loggers import Logger
 from distrain.metrics.progress import ProgressBar, is_interactive
 from distrain.metrics.reduction import Result
 from distrain.operator import TrainingOperator
@@ -266,38 +267,52 @@ class TorchTrainer:
 
     def fit(
         self,
-        epochs: int,
+        epochs: int | None = None,
         *,
+        max_steps: int | None = None,
+        validate_every: int | None = None,
         run_dir: PathLike | None = None,
         checkpoint_every: int | None = None,
+        keep_best: int = 1,
         callbacks: Sequence[Callback | Callable[["TorchTrainer", Result], Any]] = (),
+        loggers: Sequence[Logger] = (),
         metric: str | None = None,
-        mode: str = "min",
+        mode: str | None = None,
     ) -> list[Result]:
-        """Train and validate, and return each epoch's result.
+        """Train and validate up to whichever limit comes first. Return a row for each validation.
 
         Example::
 
-            trainer.fit(20, run_dir="runs/first")
+            trainer.fit(max_steps=5000, validate_every=500, run_dir="runs/first")
 
         Args:
             epochs: How many to reach in all, counting those of earlier calls.
-            run_dir: A folder for logs and for the last and the best checkpoint. If it holds a run,
-                that is resumed.
-            checkpoint_every: Also save every so many batches.
-            callbacks: ``Callback`` objects, or functions ``(trainer, result)``. True ends the fit.
-            metric: What makes an epoch the best. By default the validation loss.
-            mode: ``"min"`` or ``"max"``, whichever is better for ``metric``.
+            max_steps: The same in global batches.
+            validate_every: In steps, across epochs. Left out: after each epoch. The end is
+                always validated.
+            run_dir: A folder or an fsspec URL, for logs and checkpoints. If it holds a run, that
+                is resumed.
+            checkpoint_every: Also save every so many steps.
+            keep_best: How many of the best checkpoints to keep.
+            callbacks: ``Callback`` objects, or functions ``(trainer, result)`` that are called
+                after each validation. True ends the fit.
+            loggers: From ``distrain.loggers``.
+            metric: What makes a checkpoint the best. By default the validation loss.
+            mode: ``"min"`` or ``"max"``, whichever is better. Left out, it follows the name.
         """
-        check_count("epochs", epochs, 1)
-        if checkpoint_every is not None:
-            check_count("checkpoint_every", checkpoint_every, 1)
-            if run_dir is None:
-                raise ArgumentError("checkpoint_every needs a run_dir to write to.")
-        checked = checked_callbacks(callbacks)
-        goal = goal_of(metric, mode, checked)
-        folder = None if run_dir is None else RunFolder(run_dir, self._controller.group.is_leader)
-        return Fit(self, self._controller, folder, checkpoint_every, checked, goal).run(epochs)
+        options = FitOptions(
+            epochs=epochs,
+            max_steps=max_steps,
+            validate_every=validate_every,
+            run_dir=run_dir,
+            checkpoint_every=checkpoint_every,
+            keep_best=keep_best,
+            callbacks=callbacks,
+            loggers=loggers,
+            metric=metric,
+            mode=mode,
+        )
+        return Fit(self, self._controller, options).run()
 
     def update_scheduler(self, metric: Any = None) -> None:
         """Step the manual schedulers. Plateau schedulers get ``metric``."""

@@ -1,140 +1,188 @@
-"""The logs and checkpoints of one ``fit``. See docs/fit.md for the layout."""
+"""The checkpoints of one ``fit``, in a local folder or at a URL. docs/fit.md has the layout."""
 
 import contextlib
-import json
+import math
 import os
+import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+from fsspec.implementations.local import LocalFileSystem
 
 from distrain import checkpoint
 from distrain.checkpoint import PathLike
-from distrain.checkpoint.atomic import replacing
+from distrain.checkpoint.atomic import resolve_url
 from distrain.checkpoint.format import check_format
 from distrain.checkpoint.lock import locked
 from distrain.errors import ArgumentError, CheckpointError, RunError
-from distrain.fit.history import History, json_line
-from distrain.loggers import TensorBoardLogger
-from distrain.metrics.log_buffer import Entry
+from distrain.fit.history import History
+from distrain.fit.options import FitOptions
+from distrain.fit.run_logs import METRICS_FILE, SCALARS_FILE
+from distrain.metrics.best import BestMetric, sort_key
 from distrain.metrics.reduction import Result
 
 
-class RunFolder:
-    """Owns the folder's lock and its open logs. Under torchrun only rank 0 touches it."""
+class BestCheckpoints:
+    """Decides which results get a checkpoint: best.pt, and a file for each of the best few.
 
-    def __init__(self, path: PathLike, is_written_here: bool) -> None:
-        if not isinstance(path, str | os.PathLike) or "://" in os.fspath(path):
-            raise ArgumentError(f"run_dir must be the path of a local folder, not {path!r}.")
-        self.path, self._is_written_here = Path(path).expanduser(), is_written_here
-        self.last, self.best = self.path / "last.pt", self.path / "best.pt"
-        self._metrics, self._scalars = self.path / "metrics.jsonl", self.path / "scalars.jsonl"
-        self._board: Any = None
+    ``best_row`` is the result that earned best.pt, which may be later than the history's end.
+    """
+
+    def __init__(self, options: FitOptions, history: Sequence[Result], best_row: Result) -> None:
+        self._options, self._earlier, self._best_row = options, list(history), best_row
+        self._best: BestMetric | None = None  # made once a result shows which metrics there are
+        self._ranking: list[tuple[float, int]] = []  # sort key and step
+        self._outranked: list[str] = []
+        self.summary = ""
+
+    def update(self, result: Result) -> list[str]:
+        """The names of the files that the result has earned."""
+        if (goal := self._options.goal(result)) is None:
+            return []
+        metric, mode = goal
+        if self._best is None:
+            self._best = BestMetric(metric, mode, history=[*self._earlier, self._best_row])
+            for row in self._earlier:
+                self._rank(row, metric, mode)
+        names = ["best.pt"] if self._best.update(result) else []
+        if names:
+            self.summary = f"{metric} {result[metric]:.4g} at step {result['global_step']}"
+        if self._rank(result, metric, mode) and self._options.keep_best > 1:
+            names.append(_name_of(result["global_step"]))
+        return names
+
+    def take_outranked(self) -> list[str]:
+        outranked, self._outranked = self._outranked, []
+        return outranked
+
+    def _rank(self, row: Result, metric: str, mode: str) -> bool:
+        entry, count = (
+            (sort_key(row.get(metric), mode), row["global_step"]),
+            self._options.keep_best,
+        )
+        if entry[0] == math.inf or count == 1:
+            return False
+        ranking = sorted([*self._ranking, entry])
+        self._ranking = ranking[:count]
+        self._outranked += [_name_of(step) for _, step in ranking[count:]]
+        return entry in self._ranking
+
+
+class RunFolder:
+    """Owns the folder's lock. An object store cannot append, so its logs are written locally."""
+
+    def __init__(self, location: PathLike) -> None:
+        if not isinstance(location, str | os.PathLike):
+            raise ArgumentError(f"run_dir must be a folder's path or URL, not {location!r}.")
+        self._location = self._root = os.path.expanduser(location).rstrip("/") or "/"
+        self._filesystem = LocalFileSystem()
+        if "://" in self._location:
+            try:
+                self._filesystem, self._root = resolve_url(self._location)
+            except (ImportError, ValueError) as error:
+                raise ArgumentError(f"Cannot use run_dir {location}: {error}") from error
+        self.logs_dir = Path(self._root)
+        self._uploaded: dict[Path, int] = {}  # each file's size at that time
         self._held = contextlib.ExitStack()
+
+    def location_of(self, name: str) -> str:
+        return f"{self._location}/{name}"
+
+    def has_last(self) -> bool:
+        return self._has("last.pt")
 
     def open(self) -> Any:
         """Take the lock. Return the state to resume from, or None for a new run."""
-        self._held.enter_context(locked(self.path, "fit"))
-        logged = self._metrics.read_bytes() if self._metrics.exists() else b""
-        num_rows = len(logged.strip().splitlines())
-        if self.last.exists():
+        if self._is_local:
+            self._held.enter_context(locked(self.logs_dir, "fit"))
+        else:
+            self._download_logs()
+        metrics, last = self.logs_dir / METRICS_FILE, self.location_of("last.pt")
+        num_rows = len(metrics.read_bytes().strip().splitlines()) if metrics.exists() else 0
+        if self.has_last():
             try:
-                return _read_state(self.last)
+                return self._read("last.pt")
             except CheckpointError as error:
                 raise CheckpointError(f"{error}{self._advice()}") from error.__cause__
-        if self.best.exists() and num_rows == 1:  # killed between the first two writes
-            return _read_state(self.best)
-        # One row is logged before the first checkpoint.
-        if self.best.exists() or num_rows > 1:
+        # One row is logged before the first checkpoint, and best.pt is written before last.pt.
+        if self._has("best.pt") and num_rows == 1:
+            return self._read("best.pt")
+        if self._has("best.pt") or num_rows > 1:
             advice = self._advice() or " Choose another run_dir, or empty this one."
             held = "logs" if num_rows else "best checkpoint"
             raise ArgumentError(
-                f"{self.last} is missing, but the folder holds the {held} of an earlier run."
-                + advice
+                f"{last} is missing, but the folder holds the {held} of an earlier run.{advice}"
             )
         return None
 
     def best_row(self) -> Result:
-        """The result that earned best.pt, if that is whole. It may be later than last.pt."""
+        """The result that earned best.pt, if that is whole."""
         try:
-            return (History.of(_read_state(self.best)).rows or [{}])[-1]
+            return (History.of(self._read("best.pt")).rows or [{}])[-1]
         except CheckpointError:
             return {}
 
-    def open_logs(self, history: Sequence[Result], step: int) -> None:
-        """Drop what was logged after the checkpoint, since those steps are about to run again."""
-        if not self._is_written_here:
-            return
-        with self._writing():
-            with replacing(self._metrics) as file:
-                file.writelines(json_line(row).encode() for row in history)
-            if self._scalars.exists():
-                with self._scalars.open("rb") as lines, replacing(self._scalars) as file:
-                    file.writelines(line for line in lines if _is_up_to(line, step))
-            self._board = TensorBoardLogger(self.path / "tensorboard", purge_step=step + 1)
+    def upload_logs(self) -> None:
+        for path in () if self._is_local else filter(Path.is_file, self.logs_dir.rglob("*")):
+            if self._uploaded.get(path) != (size := path.stat().st_size):
+                target = f"{self._root}/{path.relative_to(self.logs_dir)}"
+                with self._reaching(RunError):
+                    self._filesystem.makedirs(target.rpartition("/")[0], exist_ok=True)
+                    self._filesystem.put_file(str(path), target)
+                self._uploaded[path] = size
 
-    def log_result(self, result: Result) -> None:
-        if not self._is_written_here:
-            return
-        scalars = {name: v for name, v in result.items() if isinstance(v, int | float)}
-        with self._writing(), self._metrics.open("a") as file:
-            file.write(json_line(result))
-            step = scalars.pop("global_step")
-            self._board.log_scalars(scalars, step)
+    def delete(self, names: Sequence[str]) -> None:
+        for name in filter(self._has, names):
+            self._filesystem.rm_file(f"{self._root}/{name}")
 
-    def log_entries(self, entries: Sequence[Entry]) -> None:
-        if not self._is_written_here:
-            return
-        lines = []
-        with self._writing():
-            for name, step, value in entries:
-                if isinstance(value, np.ndarray):
-                    self._board.log_images(name, value, step)
-                else:
-                    self._board.log_scalars({name: value}, step)
-                    lines.append(json_line({"name": name, "global_step": step, "value": value}))
-            if lines:
-                with self._scalars.open("a") as file:
-                    file.writelines(lines)
+    def describe(self, step: int, best: BestCheckpoints) -> str:
+        line = f"Saved step {step} in {self.location_of('last.pt')}."
+        return f"{line} best.pt has {best.summary}." if best.summary else line
 
     def close(self) -> None:
-        board, self._board = self._board, None
-        with self._held, contextlib.suppress(OSError):  # the write that failed has said so
-            if board is not None:
-                board.close()
+        self._held.close()
+
+    @property
+    def _is_local(self) -> bool:
+        return isinstance(self._filesystem, LocalFileSystem)
+
+    def _has(self, name: str) -> bool:
+        self._filesystem.invalidate_cache()
+        return bool(self._filesystem.exists(f"{self._root}/{name}"))
+
+    def _download_logs(self) -> None:
+        self.logs_dir = Path(self._held.enter_context(tempfile.TemporaryDirectory()))
+        with self._reaching(ArgumentError):
+            for name in filter(self._has, (METRICS_FILE, SCALARS_FILE)):
+                self._filesystem.get_file(f"{self._root}/{name}", str(self.logs_dir / name))
+            self._filesystem.makedirs(self._root, exist_ok=True)
+            self._filesystem.pipe_file(f"{self._root}/.probe", b".")  # before any training
+            self._filesystem.rm_file(f"{self._root}/.probe")
+
+    def _read(self, name: str) -> Any:
+        state = checkpoint.read(self.location_of(name))
+        try:
+            check_format(state)
+        except CheckpointError as error:
+            raise CheckpointError(f"Cannot load {self.location_of(name)}. {error}") from None
+        return state
 
     def _advice(self) -> str:
         if "global_step" not in (row := self.best_row()):
             return ""
         return (
-            f" {self.best} is whole, from step {row['global_step']}. To go on from there, copy it "
-            "to last.pt. For a new run, choose another run_dir."
+            f" {self.location_of('best.pt')} is whole, from step {row['global_step']}. To go on "
+            "from there, copy it to last.pt. For a new run, choose another run_dir."
         )
 
     @contextlib.contextmanager
-    def _writing(self) -> Iterator[None]:
+    def _reaching(self, kind: type[Exception]) -> Iterator[None]:
         try:
             yield
-        except OSError as error:
-            raise RunError(
-                f"Cannot write the logs in {self.path}: {error.strerror or error}. The last "
-                "checkpoint is whole, so mend that and run again."
-            ) from None
+        except Exception as error:  # each store has its own
+            raise kind(f"Cannot write to {self._location}: {error}") from error
 
 
-def _read_state(path: Path) -> Any:
-    state = checkpoint.read(path)
-    try:
-        check_format(state)
-    except CheckpointError as error:
-        raise CheckpointError(f"Cannot load {path}. {error}") from None
-    return state
-
-
-def _is_up_to(line: bytes, step: int) -> bool:
-    """A kill may have cut the line, and an editor may have added a blank one."""
-    try:
-        return line.endswith(b"\n") and bool(json.loads(line)["global_step"] <= step)
-    except (ValueError, LookupError, TypeError):
-        return False
+def _name_of(step: int) -> str:
+    return f"best-step-{step}.pt"

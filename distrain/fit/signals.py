@@ -33,6 +33,10 @@ class Interrupts:
         if self.received is not None and error_type is None:
             _end(self.received)
 
+    def share(self, number: int) -> None:
+        """Act as if the signal had come here too, since another rank has got one."""
+        self.received = self.received or number
+
     def _hold(self, number: int, _: object) -> None:
         if os.getpid() != self._pid:  # a loader process, which must live to the step's end
             return

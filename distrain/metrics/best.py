@@ -1,6 +1,7 @@
 """Which value of a metric is best: for ``best.pt``, early stopping, sweeps and PBT alike."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
@@ -47,6 +48,16 @@ class BestMetric:
             return True
         self.num_results_since += 1
         return False
+
+
+def mode_of(metric: str) -> str | None:
+    """Whether "min" or "max" is better, if the metric's name tells."""
+    words = set(re.split(r"[^a-z0-9]+", str(metric).lower()))
+    if words & {"loss", "error", "perplexity", "mse", "mae", "rmse"}:
+        return "min"
+    if words & {"accuracy", "acc", "f1", "auc", "auroc", "precision", "recall"}:
+        return "max"
+    return None
 
 
 def check_mode(mode: str) -> None:

@@ -46,12 +46,15 @@ class Checkpointer:
     def read(self, path: PathLike, weights_only: bool = True) -> Any:
         return self._group().read_once(lambda: checkpoint.read(path, weights_only))
 
-    def write_in_background(self, snapshot: State, paths: Sequence[PathLike]) -> None:
-        """Write to each path in turn, once the write before has finished."""
+    def write_in_background(
+        self, snapshot: State, paths: Sequence[PathLike], then: Callable[[], None]
+    ) -> None:
+        """Write to each path in turn, once the write before has finished, and call ``then``."""
 
         def write() -> None:
             for path in paths:
                 checkpoint.write(snapshot, path)
+            then()
 
         if self._group().is_leader:
             self.finish_writing()

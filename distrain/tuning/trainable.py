@@ -14,7 +14,7 @@ from distrain.config import Config, Key, merge, name_keys, to_storable
 from distrain.constants import CHECKPOINT_FILE
 from distrain.engine.creators import check_signature
 from distrain.errors import ArgumentError, ResourceError
-from distrain.fit.interval import Interval
+from distrain.fit.interval import num_steps_in, train_and_validate
 from distrain.metrics.meters import to_plain
 from distrain.metrics.reduction import Result
 from distrain.runtime.environment import DriverEnvironment
@@ -168,8 +168,13 @@ class TorchTrainable(tune.Trainable):
 
     def _train_and_validate(self) -> Result:
         trainer, controller = self.trainer, controller_of(self.trainer)
-        interval = Interval(controller, trainer.train, trainer.validate)
-        result = interval.run(num_steps=self._spec.steps_per_iteration)
+        num_steps, calls = self._spec.steps_per_iteration, list[Result]()
+        result = train_and_validate(
+            train=lambda: trainer.train(num_steps and num_steps - num_steps_in(calls)),
+            is_trained=lambda: num_steps_in(calls) >= num_steps if num_steps else bool(calls),
+            validate=trainer.validate if controller.has_validation else None,
+            calls=calls,
+        )
         assert result is not None
         if self._spec.after_epoch is not None:
             own = self._spec.after_epoch(self.trainer, result)

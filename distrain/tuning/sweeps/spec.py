@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
@@ -13,6 +12,7 @@ from typing import Any
 from distrain.config import Config, copy_config, merge, overlapping, value_at, with_values
 from distrain.engine.creators import check_signature
 from distrain.errors import ArgumentError
+from distrain.metrics.best import mode_of
 from distrain.settings import KEYWORDS, check_count
 from distrain.trainer import checked_settings
 from distrain.tuning.sweeps import creators, documents, schedulers, space
@@ -216,9 +216,6 @@ def _trainer(keywords: dict[str, Any]) -> dict[str, Any]:
 
 
 def _mode_of(metric: str) -> str:
-    words = set(re.split(r"[^a-z0-9]+", metric.lower()))
-    if words & {"loss", "error", "perplexity", "mse", "mae", "rmse"}:
-        return "min"
-    if words & {"accuracy", "acc", "f1", "auc", "auroc", "precision", "recall"}:
-        return "max"
-    raise ArgumentError(f"say whether `{metric}` should be min or max.")
+    if (mode := mode_of(metric)) is None:
+        raise ArgumentError(f"say whether `{metric}` should be min or max.")
+    return mode

@@ -1,0 +1,56 @@
+"""What ``fit`` prints: a progress bar, and a line for each result."""
+
+from distrain.engine.worker import TrainingStatus
+from distrain.fit.options import FitOptions
+from distrain.metrics.progress import Progress, ProgressBar
+from distrain.metrics.reduction import Result
+
+_UNSHOWN = (
+    "epoch",
+    "global_step",
+    "seconds",
+    "samples_per_second",
+    "batch_count",
+    "num_samples",
+    "num_updates",
+)
+
+
+class Console:
+    """Under torchrun, only rank 0's prints anything."""
+
+    def __init__(self, bar: ProgressBar, options: FitOptions, is_leader: bool) -> None:
+        self._bar, self._options, self._is_leader = bar, options, is_leader
+
+    def print(self, line: str) -> None:
+        if self._is_leader:
+            self._bar.print(line)
+
+    def show_progress(self, start: TrainingStatus, progress: Progress) -> None:
+        """Show a call's progress as a part of the whole, so that the time left is the fit's."""
+        if not self._bar.is_shown:
+            return
+        position, length, options = start.position, start.batches_per_epoch, self._options
+        ends = [options.max_steps]
+        if length and options.epochs:
+            left = (options.epochs - position.epoch) * length - position.batch
+            ends.append(position.global_step + left)
+        done, total = (
+            position.global_step + progress.num_batches_done,
+            min(filter(None, ends), default=None),
+        )
+        self._bar.show(progress._replace(num_batches_done=done, num_batches=total))
+
+    def show_result(self, result: Result) -> None:
+        options, parts = self._options, []
+        for name, value in result.items():
+            is_count = name.removeprefix("val_").partition("/")[0] in _UNSHOWN
+            is_shown = not is_count and not name.startswith(("last_", "val_last_"))
+            if is_shown and isinstance(value, int | float):
+                parts.append(f"{name} {value:.4g}")
+        parts.append(f"{result['samples_per_second']:,.0f} samples/s")
+        where = [f"epoch {result['epoch']}/{options.epochs}"] if options.epochs else []
+        if options.max_steps or options.validate_every:
+            total = f"/{options.max_steps}" if options.max_steps else ""
+            where.append(f"step {result['global_step']}{total}")
+        self.print(f"{', '.join(where)}: {', '.join(parts)}")

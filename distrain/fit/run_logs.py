@@ -1,0 +1,187 @@
+"""Send a fit's numbers and images to the run folder's files and to the user's loggers."""
+
+import contextlib
+import json
+import math
+import threading
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from operator import methodcaller
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from distrain.checkpoint.atomic import replacing
+from distrain.config import Config, to_storable
+from distrain.errors import RunError
+from distrain.fit.history import json_line
+from distrain.loggers import Logger, TensorBoardLogger
+from distrain.metrics.log_buffer import Entry
+from distrain.metrics.reduction import Result
+
+METRICS_FILE, SCALARS_FILE = "metrics.jsonl", "scalars.jsonl"
+
+_CLOSE_WAIT_S = 60.0
+
+
+class RunLogs:
+    """Owns the open log files, and a thread for each of the user's loggers."""
+
+    def __init__(self, loggers: Sequence[Logger]) -> None:
+        self._loggers = [_BackgroundLogger(logger) for logger in loggers]
+        self._folder: Path | None = None
+        self._board: TensorBoardLogger | None = None
+        self._run_id: str | None = None
+        self._is_finished = False
+
+    def open(
+        self, folder: Path | None, run_id: str, config: Config, history: Sequence[Result], step: int
+    ) -> None:
+        """Drop what was logged after ``step``, since those steps are about to run again."""
+        self._folder, scalars = folder, []
+        if folder is not None:
+            with self._writing():
+                with replacing(folder / METRICS_FILE) as file:
+                    file.writelines(json_line(row).encode() for row in history)
+                if (path := folder / SCALARS_FILE).exists():
+                    scalars = [entry for entry in _read_scalars(path) if entry.step <= step]
+                    with replacing(path) as file:
+                        file.writelines(_scalar_line(entry).encode() for entry in scalars)
+                self._board = TensorBoardLogger(folder / "tensorboard", purge_step=step + 1)
+        if self._run_id is None:
+            self._run_id = run_id
+            self._send(methodcaller("open", run_id, to_storable(config)))
+            # A kill may have kept the last of these from a logger. It skips those that it has.
+            self._send_scalars([*scalars, *(e for row in history for e in _entries_of(row))])
+
+    def log_result(self, result: Result) -> None:
+        self._send_scalars(entries := _entries_of(result))
+        if self._folder is not None and self._board is not None:
+            with self._writing(), (self._folder / METRICS_FILE).open("a") as file:
+                file.write(json_line(result))
+                self._board.log_scalars(_by_step(entries)[result["global_step"]], entries[0].step)
+
+    def log_entries(self, entries: Sequence[Entry]) -> None:
+        scalars = [entry for entry in entries if not isinstance(entry.value, np.ndarray)]
+        images = [entry for entry in entries if isinstance(entry.value, np.ndarray)]
+        self._send_scalars(scalars)
+        for name, step, pixels in images:
+            self._send(methodcaller("log_images", name, pixels, step))
+        if self._folder is None or self._board is None or not entries:
+            return
+        with self._writing():
+            for name, step, value in entries:
+                if isinstance(value, np.ndarray):
+                    self._board.log_images(name, value, step)
+                else:
+                    self._board.log_scalars({name: value}, step)
+            if scalars:
+                with (self._folder / SCALARS_FILE).open("a") as file:
+                    file.writelines(map(_scalar_line, scalars))
+
+    def mark_finished(self) -> None:
+        self._is_finished = True
+
+    def close_files(self) -> None:
+        board, self._board = self._board, None
+        if board is not None:
+            with contextlib.suppress(OSError):  # the write that failed has said so
+                board.close()
+
+    def close(self) -> None:
+        if self._run_id is not None:
+            self._send(methodcaller("close", self._is_finished))
+        for logger in self._loggers:
+            logger.wait()
+
+    def _send_scalars(self, entries: Sequence[Entry]) -> None:
+        for step, scalars in sorted(_by_step(entries).items()) if self._loggers else ():
+            self._send(methodcaller("log_scalars", scalars, step))
+
+    def _send(self, call: Callable[[Logger], Any]) -> None:
+        for logger in self._loggers:
+            logger.submit(call)
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise RunError(
+                f"Cannot write the logs in {self._folder}: {error.strerror or error}. The last "
+                "checkpoint is whole, so mend that and run again."
+            ) from None
+
+
+class _BackgroundLogger:
+    """Keeps a slow or failing logger from holding up training. Calls keep their order."""
+
+    def __init__(self, logger: Logger) -> None:
+        self._logger = logger
+        self._calls: deque[Callable[[Logger], Any]] = deque()
+        self._lock = threading.Lock()
+        self._thread: threading.Thread | None = None
+        self._has_warned = False
+
+    def submit(self, call: Callable[[Logger], Any]) -> None:
+        with self._lock:
+            self._calls.append(call)
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._run, daemon=True)
+                self._thread.start()
+
+    def wait(self) -> None:
+        if (thread := self._thread) is not None:
+            thread.join(_CLOSE_WAIT_S)
+            if thread.is_alive():
+                self._warn(f"has not finished after {_CLOSE_WAIT_S:g} s")
+
+    def _run(self) -> None:
+        while True:
+            with self._lock:
+                if not self._calls:
+                    self._thread = None
+                    return
+                call = self._calls.popleft()
+            try:
+                call(self._logger)
+            except Exception as error:
+                self._warn(f"has raised {type(error).__name__}: {error}")
+
+    def _warn(self, what: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            with contextlib.suppress(Warning):  # a filter may have made warnings errors
+                warnings.warn(
+                    f"{type(self._logger).__name__} {what}. Training goes on without what it has "
+                    "missed, and further failures are not reported.",
+                    stacklevel=1,
+                )
+
+
+def _entries_of(result: Result) -> list[Entry]:
+    numbers = {name: value for name, value in result.items() if isinstance(value, int | float)}
+    step = int(numbers.pop("global_step"))
+    return [Entry(name, step, value) for name, value in numbers.items()]
+
+
+def _by_step(entries: Sequence[Entry]) -> dict[int, dict[str, Any]]:
+    steps: dict[int, dict[str, Any]] = {}
+    for name, step, value in entries:
+        steps.setdefault(step, {})[name] = value
+    return steps
+
+
+def _scalar_line(entry: Entry) -> str:
+    return json_line({"name": entry.name, "global_step": entry.step, "value": entry.value})
+
+
+def _read_scalars(path: Path) -> Iterator[Entry]:
+    for line in path.read_bytes().splitlines():
+        # A kill may have cut a line, and an editor may have added a blank one.
+        with contextlib.suppress(ValueError, LookupError, TypeError):
+            row = json.loads(line)
+            value = math.nan if row["value"] is None else float(row["value"])
+            yield Entry(row["name"], int(row["global_step"]), value)
