@@ -41,6 +41,7 @@ def search(args: argparse.Namespace, storage_path: str) -> tune.ResultGrid:
         **keywords_of(args.creators),
         config={"data_dir": args.data_dir} if args.data_dir else {},
         num_workers=args.workers,
+        use_gpu=args.gpu,
     )
     scheduler = PBT(SPACE, quantile_fraction=0.5, perturbation_interval=2)
     # Tune warns of each result file that it has not copied yet. This script reads none.
@@ -73,6 +74,7 @@ def main() -> None:
     parser.add_argument("--trials", type=int, default=4)
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--epochs", type=int, default=12)
+    parser.add_argument("--gpu", action="store_true", help="a GPU for each worker, not the CPU")
     parser.add_argument("--data-dir", help="the folder of Fashion-MNIST's idx files")
     parser.add_argument("--out", help="where Tune keeps its files; a temporary folder by default")
     args = parser.parse_args()

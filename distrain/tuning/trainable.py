@@ -24,7 +24,9 @@ from distrain.runtime.launchers.ray.launcher import SERIALIZER
 from distrain.runtime.serialization import Packed, unpack
 from distrain.settings import Settings, check_count
 from distrain.trainer import TorchTrainer, checked_settings, controller_of
+from distrain.tuning.resources import request_of
 from distrain.tuning.schedule import Stage
+from distrain.tuning.to_driver import on_cpu, sendable_errors
 
 TuneStep = Callable[[TorchTrainer, dict[str, Any]], Result]
 
@@ -49,28 +51,27 @@ class TorchTrainable(tune.Trainable):
 
     _trainer: TorchTrainer
     _stages: list[Stage]
-    _unconfirmed: set[Key]  # mutated, and not yet known to be read
-    _next_config: Config | None = None  # from a reset that has not been carried out yet
+    _unconfirmed: set[Key]  # mutated keys that no creator or operator is known to read yet
+    _next_config: Config | None = None  # set by reset_config, and applied on the trainer's next use
 
-    # The spec stays pickled until the script's import paths are in place.
+    # Unpickled only in setup, once the actor has the driver's import paths.
     _packed_spec: ClassVar[bytes] = b""
     _environment: ClassVar[DriverEnvironment]
     _resource_settings: ClassVar[Settings]
+    _experiment_id: ClassVar[str] = ""
 
     @classmethod
     def default_resource_request(cls, config: Config) -> tune.PlacementGroupFactory:
-        is_running = ray.is_initialized()
-        bundle = placement.bundle_for(
-            cls._resource_settings, is_running and placement.cluster_has_gpus()
-        )
-        if is_running:  # or Tune would wait for ever
-            placement.check_capacity(
-                cls._resource_settings, bundle, cls._resource_settings.timeout_s is not None
-            )
-        bundles = [bundle] * cls._resource_settings.num_reserved
-        return tune.PlacementGroupFactory(
-            bundles, strategy=cls._resource_settings.placement.strategy
-        )
+        """One bundle for each worker and spare. Tune calls this in the driver, for each trial."""
+        settings = cls._resource_settings
+        if ray.is_initialized():
+            request = request_of(cls._experiment_id, settings)
+            request.check()
+            bundle = request.bundle
+        else:
+            bundle = placement.bundle_for(settings, gpus_exist=False)
+        bundles = [bundle] * settings.num_reserved
+        return tune.PlacementGroupFactory(bundles, strategy=settings.placement.strategy)
 
     @property
     def trainer(self) -> TorchTrainer:
@@ -83,6 +84,7 @@ class TorchTrainable(tune.Trainable):
     def trainer(self, trainer: TorchTrainer) -> None:
         self._trainer, self._next_config = trainer, None
 
+    @sendable_errors()
     def setup(self, config: Config, **stored: bytes) -> None:
         self._environment.enter()
         self._spec: _TrialSpec = unpack(Packed(next(iter(stored.values()), self._packed_spec)))
@@ -94,6 +96,13 @@ class TorchTrainable(tune.Trainable):
         finally:
             trial_resources.reset(token)
         controller_of(self.trainer).remember_initial_weights()
+
+    @sendable_errors()
+    def train(self) -> Result:
+        """Tune's wrapper around ``step``, so it also covers the ``step`` of a subclass."""
+        result = super().train()
+        # The config has come from the driver, and may hold whole data sets.
+        return {key: value if key == "config" else on_cpu(value) for key, value in result.items()}
 
     def step(self) -> Result:
         if (override := self._spec.override_tune_step) is None:
@@ -112,15 +121,17 @@ class TorchTrainable(tune.Trainable):
         plain: Result = to_plain(added | dict(result))
         return plain
 
+    @sendable_errors()
     def save_checkpoint(self, checkpoint_dir: str) -> None:
         path = os.path.join(checkpoint_dir, CHECKPOINT_FILE)
         controller_of(self.trainer).save(path, {"stages": list(map(asdict, self._stages))})
 
+    @sendable_errors()
     def load_checkpoint(self, folder: Any) -> None:
         path = os.path.join(folder, CHECKPOINT_FILE)
         controller = controller_of(self._trainer)
         state = controller.checkpointer.read(path)
-        # Tune does not say whether this is an exploit, but then the configs differ.
+        # Tune does not flag a PBT exploit. It shows as a checkpoint saved under another config.
         self._unconfirmed = controller.load_under_config(state, path, self._next_config)
         self._next_config = None
         status, own = controller.status(), self._stages[-1].config
@@ -132,8 +143,8 @@ class TorchTrainable(tune.Trainable):
         self._stages = stages
 
     def reset_config(self, new_config: Config) -> bool:
-        # After an exploit or a pause, load_checkpoint follows. So the reset is deferred until the
-        # trainer is used, since it would draw another seed and may load the data again.
+        # Deferred, since after an exploit or a pause Tune calls load_checkpoint next. Restarting
+        # the trainer now would draw a new seed and might rerun data_creator, for nothing.
         self._environment.enter()
         self._next_config = self._merged(new_config)
         self._begin(new_config)
@@ -152,7 +163,7 @@ class TorchTrainable(tune.Trainable):
 
     def _resources(self) -> TrialResources | None:
         group = ray.util.get_current_placement_group() if self.trial_resources else None
-        if group is None:  # built by hand, outside Tune
+        if group is None:  # instantiated directly, outside Tune
             return None
         bundles, num_workers = group.bundle_specs, self._resource_settings.num_reserved
         needed = placement.bundle_for(self._resource_settings, gpus_exist="GPU" in bundles[0])
@@ -179,7 +190,7 @@ class TorchTrainable(tune.Trainable):
         if self._spec.after_epoch is not None:
             own = self._spec.after_epoch(self.trainer, result)
             result |= own if isinstance(own, dict) else {}
-        if self.iteration == 1:  # by now a subclass has had its chance
+        if self.iteration == 1:  # the second iteration: any hook could have stepped it by now
             controller.warn_of_unstepped_scheduler("override_tune_step, or a sweep's after_epoch")
         return result
 
@@ -196,7 +207,7 @@ class TorchTrainable(tune.Trainable):
         has_own_step = any("step" in vars(kind) for kind in _subclasses_of(type(self)))
         if not (self._spec.override_tune_step or self._spec.after_epoch or has_own_step):
             raise ArgumentError(message)
-        warnings.warn(message, stacklevel=1)  # the user's own step may read it unseen
+        warnings.warn(message, stacklevel=1)  # reads in the user's own step are not tracked
 
 
 def check_trial_settings(settings: Settings) -> None:
@@ -213,6 +224,7 @@ def make_trainable(
     steps_per_iteration: int | None,
     base: type[TorchTrainable] = TorchTrainable,
     after_epoch: Callable[[TorchTrainer, Result], Any] | None = None,
+    experiment_id: str | None = None,
 ) -> Any:
     settings = checked_settings(keywords)
     check_trial_settings(settings)
@@ -234,9 +246,10 @@ def make_trainable(
         "_packed_spec": packed if is_small else b"",
         "_environment": DriverEnvironment.here(),
         "_resource_settings": _without_user_code(settings),
+        "_experiment_id": experiment_id or uuid.uuid4().hex,
     }
     trainable = type("TorchTrainable", (base,), attributes)
-    # Tune files these values under the class's name and the keyword, so that must be unique.
+    # Tune's registry is keyed by the class's name and the keyword, so the keyword must be unique.
     return trainable if is_small else tune.with_parameters(trainable, **{uuid.uuid4().hex: packed})
 
 

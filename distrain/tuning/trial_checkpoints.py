@@ -17,6 +17,7 @@ from distrain.tuning.checkpoint_retention import needed_checkpoints
 
 _COUNTERS = ("training_iteration", "time_total_s", "timesteps_total", "progress")
 _METADATA_KEY = "distrain_counters"
+_CHUNK_BYTES = 2**24
 
 
 def start_from_copy(trial: Trial, checkpoint: tune.Checkpoint, result: Result) -> None:
@@ -28,11 +29,13 @@ def start_from_copy(trial: Trial, checkpoint: tune.Checkpoint, result: Result) -
         shutil.copytree(checkpoint.path, target, copy_function=_link_or_copy)
     else:
         selector = pyarrow.fs.FileSelector(checkpoint.path, recursive=True)
-        for entry in filesystem.get_file_info(selector):
+        # Tune's hidden metadata goes last, since recover_latest takes it to mean a whole copy.
+        entries = sorted(filesystem.get_file_info(selector), key=lambda e: e.base_name[0] == ".")
+        for entry in entries:
             if entry.is_file:
                 path = target + entry.path.removeprefix(checkpoint.path.rstrip("/"))
                 filesystem.create_dir(path.rpartition("/")[0])
-                filesystem.copy_file(entry.path, path)
+                _copy_object(filesystem, entry.path, path)
     registry.add(tune.Checkpoint(target, filesystem), result)
 
 
@@ -86,6 +89,21 @@ def recover_latest(trial: Trial) -> None:
 def _exists(checkpoint: Any) -> bool:
     kind = checkpoint.filesystem.get_file_info(checkpoint.path).type
     return bool(kind != pyarrow.fs.FileType.NotFound)
+
+
+def _copy_object(filesystem: Any, source: str, target: str) -> None:
+    """Inside the store if it allows that, and otherwise through this process.
+
+    S3 copies at most 5 GB in one call, and stores like it have limits of their own.
+    """
+    try:
+        filesystem.copy_file(source, target)
+    except OSError:
+        with (
+            filesystem.open_input_stream(source, compression=None) as reader,
+            filesystem.open_output_stream(target, compression=None) as writer,
+        ):
+            shutil.copyfileobj(reader, writer, _CHUNK_BYTES)
 
 
 def _link_or_copy(source: Any, target: Any) -> None:

@@ -46,13 +46,43 @@ def capacity(bundle: Bundle) -> int:
     return num_that_fit(bundle, _nodes())
 
 
-def check_capacity(settings: Settings, bundle: Bundle, may_grow: bool) -> None:
-    if may_grow or capacity(bundle) >= settings.num_reserved:
-        return
-    advice = "Ask for less" + (", or pass use_gpu=False" if "GPU" in bundle else "")
-    raise ResourceError(
+def fits(settings: Settings, bundle: Bundle, nodes: Sequence[Mapping[str, float]]) -> bool:
+    """Whether these nodes, if idle, hold all workers under the placement strategy."""
+    counts = [num_that_fit(bundle, [node]) for node in nodes]
+    strict = {"STRICT_PACK": max(counts, default=0), "STRICT_SPREAD": sum(map(bool, counts))}
+    return strict.get(settings.placement.strategy, sum(counts)) >= settings.num_reserved
+
+
+def has_room(settings: Settings, bundle: Bundle) -> bool:
+    return fits(settings, bundle, _nodes())
+
+
+def is_cluster_fixed() -> bool:
+    """Whether this process has started the cluster, and no other node has ever joined it.
+
+    Of any other cluster, Ray does not tell whether an autoscaler or a person will add nodes.
+    """
+    from ray._private.worker import global_worker
+
+    return len(ray.nodes()) == 1 and bool(global_worker.node and global_worker.node.is_head())
+
+
+def shortage(settings: Settings, bundle: Bundle) -> str:
+    return (
         f"{_asked(settings, bundle)}, but the cluster has {_amounts(ray.cluster_resources())} on "
-        f"{len(_nodes())} node(s). {advice}. On a cluster that grows, pass timeout_s to wait."
+        f"{len(_nodes())} node(s)."
+    )
+
+
+def check_capacity(settings: Settings, bundle: Bundle, may_grow: bool) -> None:
+    if may_grow or has_room(settings, bundle):
+        return
+    advice = "Ask for less"
+    if "GPU" in bundle:
+        share = ", share a GPU with a fraction as num_gpus_per_worker" if cluster_has_gpus() else ""
+        advice += f"{share}, or pass use_gpu=False"
+    raise ResourceError(
+        f"{shortage(settings, bundle)} {advice}. On a cluster that grows, pass timeout_s to wait."
     )
 
 
