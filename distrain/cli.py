@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from distrain.errors import ArgumentError, DistrainError
+from distrain.tuning.text import printable
 
 BAD_INPUT, FAILED, INTERRUPTED = 2, 1, 130
 
@@ -54,7 +55,7 @@ def _parser() -> argparse.ArgumentParser:
     for each in (train, tune):
         each.add_argument("--out", metavar="DIR", help="default: runs/ and the file's name")
         each.add_argument("--seed", type=int, metavar="N")
-        each.add_argument("--address", help="of a Ray cluster; default: start a private one")
+        each.add_argument("--address", help="of a Ray cluster; default: this machine alone")
         each.add_argument("--resume", action="store_true", help="go on with the run in DIR")
         each.add_argument("--overwrite", action="store_true", help="replace the run in DIR")
     for each in (report, evaluate):
@@ -62,14 +63,14 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-# Each command imports for itself, so that --help does not wait for Ray.
+# Each command imports for itself, so that --help does not wait for torch.
 
 
 def _train(args: argparse.Namespace) -> int:
     from distrain.tuning.schedule import Schedule
     from distrain.tuning.sweeps.commands import Job
 
-    spec = _spec(args.file, args)
+    spec = _spec(args.file, args, reads_space=False)
     schedule = Schedule.load(args.schedule) if args.schedule else None
     if schedule is not None:
         config = schedule.first_config(spec.config)
@@ -113,13 +114,13 @@ def _evaluate(args: argparse.Namespace) -> int:
     return 0
 
 
-def _spec(file: str, args: argparse.Namespace) -> Any:
+def _spec(file: str, args: argparse.Namespace, reads_space: bool = True) -> Any:
     from distrain.tuning.sweeps import spec
 
     flags = {name: getattr(args, name, None) for name in ("scheduler", "samples", "seed")}
     changes = {name: value for name, value in flags.items() if value is not None}
     space = dict(_parsed(getattr(args, "space", [])))
-    return spec.load(file, changes | {"space": space}, _parsed(args.set))
+    return spec.load(file, changes | {"space": space}, _parsed(args.set), reads_space)
 
 
 def _pair(text: str) -> tuple[str, str]:
@@ -139,5 +140,5 @@ def _complain(error: DistrainError) -> int:
     cause = error.__cause__
     if cause is not None and "raised" in str(error):  # the user's own code: show them where
         traceback.print_exception(cause)
-    print(f"distrain: {error}", file=sys.stderr)
+    print(printable(f"distrain: {error}"), file=sys.stderr)
     return BAD_INPUT if isinstance(error, ValueError) else FAILED

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from distrain import checkpoint
 from distrain.checkpoint import PathLike, atomic
+from distrain.checkpoint.format import State
 from distrain.config import Config, changed_keys, from_storable, merge, name_keys, nested, value_at
 from distrain.constants import CHECKPOINT_FILE
 from distrain.errors import ArgumentError, CheckpointError
@@ -64,10 +65,7 @@ class Schedule:
         if not isinstance(state, dict) or "stages" not in state:
             raise CheckpointError(f"{path} holds no schedule: no Tune trial has saved it.")
         stages = [Stage(**stage) for stage in state["stages"]]
-        position = state["position"]
-        return cls(
-            state["seed"], stages, position["global_step"], state["epoch"] + bool(position["batch"])
-        )
+        return cls(state["seed"], stages, state["position"]["global_step"], epochs_begun(state))
 
     @classmethod
     def load(cls, path: PathLike) -> "Schedule":
@@ -77,8 +75,8 @@ class Schedule:
             if stored["format_version"] > FORMAT_VERSION:
                 raise ValueError("it is from a later release, so upgrade distrain")
             stages = [Stage(**stage) for stage in stored["stages"]]
-            if not stages:
-                raise ValueError("it has no stage")
+            if not stages or stages[0].global_step:
+                raise ValueError("it has no stage that begins at step 0")
             return cls(stored["seed"], stages, stored["num_steps"], stored["num_epochs"])
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise ArgumentError(f"Cannot read the schedule {path}: {error}") from error
@@ -102,9 +100,12 @@ class Schedule:
         Args:
             trainer: One that was built with ``first_config`` and ``seed``.
         """
-        edges = [stage.global_step for stage in self.stages] + [self.num_steps]
-        while (step := apply_schedule(self, trainer)) < self.num_steps:
-            trainer.train(min(edge for edge in edges if edge > step) - step)
+        while num_steps := apply_schedule(self, trainer):
+            trainer.train(num_steps)
+
+
+def epochs_begun(state: State) -> int:
+    return int(state["epoch"] + bool(state["position"]["batch"]))
 
 
 def schedule_json(schedule: Schedule) -> str:
@@ -122,7 +123,10 @@ def config_at(schedule: Schedule, global_step: int, base: Config) -> Config:
 
 
 def apply_schedule(schedule: Schedule, trainer: TorchTrainer) -> int:
-    """Give the trainer the config for its position, and return that position in batches."""
+    """Give the trainer the config for its position, and return for how many batches it holds.
+
+    That is 0 at the schedule's end.
+    """
     step = controller_of(trainer).status().position.global_step
     config = config_at(schedule, step, trainer.config)
     if changed := changed_keys(trainer.config, config):
@@ -132,4 +136,5 @@ def apply_schedule(schedule: Schedule, trainer: TorchTrainer) -> int:
                 "Build it with schedule.first_config(config)."
             )
         trainer.reconfigure(nested({key: value_at(config, key) for key in changed}))
-    return step
+    edges = [stage.global_step for stage in schedule.stages] + [schedule.num_steps]
+    return min(edge for edge in edges if edge > step) - step if step < schedule.num_steps else 0

@@ -1,9 +1,13 @@
-"""What ``distrain tune``, ``train``, ``report`` and ``eval`` do."""
+"""What ``distrain tune``, ``train``, ``report`` and ``eval`` do.
+
+Ray is imported only where it is used, since ``launcher="auto"`` takes it once it is imported.
+"""
 
 import contextlib
 import json
 import os
 import secrets
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,21 +17,18 @@ from typing import Any
 from distrain.checkpoint import PathLike
 from distrain.config import Config, changed_keys, name_keys
 from distrain.constants import CHECKPOINT_FILE
-from distrain.errors import ArgumentError, RunError
+from distrain.errors import ArgumentError, DistrainError, RunError
 from distrain.metrics.reduction import Result
-from distrain.runtime.launchers.ray.cluster import RayLease
 from distrain.settings import check_count
 from distrain.trainer import checked_settings
 from distrain.tuning.schedule import Schedule
-from distrain.tuning.sweeps import outputs, page, recorder, schedulers, single, space
+from distrain.tuning.sweeps import outputs, page, recorder, salvage, schedulers, single, space
 from distrain.tuning.sweeps import spec as specs
 from distrain.tuning.sweeps.entries import located
 from distrain.tuning.sweeps.folder import SweepFolder
 from distrain.tuning.sweeps.history import ENDED
-from distrain.tuning.sweeps.search import Search
 from distrain.tuning.sweeps.spec import Spec
 from distrain.tuning.sweeps.table import ProgressTable
-from distrain.tuning.trainable import check_trial_settings
 
 _FIXED_KEYS = (
     "command",
@@ -123,66 +124,82 @@ class Job:
             self._drawn = space.draw(spec.space, keywords["config"], spec.samples, seed)
         self._spec, self._manifest = spec, _manifest(spec, command, self.folder.path)
         with located(spec.file):
-            with located("scheduler"):
-                schedulers.build(spec)
             with located("space"):
                 for config in self._drawn:
                     self._settings.checked_config(config)
             if command == "tune":
+                from distrain.tuning.trainable import check_trial_settings
+
+                with located("scheduler"):
+                    schedulers.build(spec)
                 with located("trainer"):
                     check_trial_settings(self._settings)
         if self._is_resumed:
             self._check_unchanged()
 
     def tune(self, max_concurrent: int | None, address: str | None) -> SweepResult:
+        from distrain.runtime.launchers.ray.cluster import RayLease
+        from distrain.tuning.sweeps.search import Search
+
         if max_concurrent is not None:
             check_count("max_concurrent", max_concurrent, 1)
         spec, settings = self._spec, self._settings
         with spec.keywords() as (keywords, after_epoch), contextlib.ExitStack() as stack:
+            search = Search(spec, self.folder, self._drawn, settings)
             if not self._is_over():
                 lease = RayLease(address, settings.num_reserved * settings.num_cpus_per_worker)
                 stack.callback(lease.release)
-                Search.check_cluster(keywords, self.folder.path)
+                search.check_cluster()
             with self._running() as table:
                 if not self._is_over():
                     with table:
-                        search = Search(spec, self.folder, self._drawn, table)
-                        search.run(keywords, after_epoch, max_concurrent)
+                        search.run(keywords, after_epoch, max_concurrent, table)
         return self._result()
 
     def train(self, schedule: Schedule | None, address: str | None) -> SweepResult:
         with self._spec.keywords() as (keywords, after_epoch), contextlib.ExitStack() as stack:
             if address is not None:
+                from distrain.runtime.launchers.ray.cluster import RayLease
+
                 stack.callback(RayLease(address).release)
-            with self._running():
+            with self._running() as table:
                 if not self._is_over():
-                    single.train(keywords, after_epoch, self.folder, schedule)
+                    single.train(keywords, after_epoch, self.folder, schedule, table)
         return self._result()
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[ProgressTable]:
-        folder = self.folder
+        folder, is_new = self.folder, not self._is_resumed
         with folder.locked():
             folder.check_free(*self._flags)  # again, under the lock
-            if self._is_resumed:
-                folder.read()
-                folder.repair()
-            else:
+            if is_new:
                 folder.begin(self._manifest)
                 self._is_resumed = True
-            if not folder.history.trials:
-                folder.record(
-                    "trials", values=[recorder.values_of(self._spec, c) for c in self._drawn]
-                )
+            else:
+                folder.read()
+                folder.drop_partial_line()
             table = ProgressTable(folder)
             try:
+                if not folder.history.trials:
+                    values = [recorder.values_of(self._spec, config) for config in self._drawn]
+                    folder.record("trials", values=values)
+                if not is_new and not self._is_over():
+                    for line in salvage.prepare_resume(folder):
+                        table.print(f"warning: {line}")
+                    folder.delete_leftovers()
                 yield table
-            finally:
-                if any(trial.epochs or trial.cause for trial in folder.history.trials):
-                    folder.drop_replaced()
-                    _write_results(folder, table)
-                else:  # a run that fails at once must not destroy the one that it replaces
-                    folder.undo_begin()
+            except BaseException:
+                with contextlib.suppress(DistrainError):  # which would hide the first error
+                    self._finish(table, is_new)
+                raise
+            self._finish(table, is_new)
+
+    def _finish(self, table: ProgressTable, is_new: bool) -> None:
+        if any(trial.epochs or trial.cause for trial in self.folder.history.trials):
+            self.folder.drop_replaced()
+            _write_results(self.folder, table)
+        elif is_new:  # a run that fails at once must not destroy the one that it replaces
+            self.folder.undo_begin()
 
     def _is_over(self) -> bool:
         trials = self.folder.history.trials if self._is_resumed else []
@@ -220,8 +237,8 @@ def report(path: PathLike) -> None:
 def evaluate(path: PathLike, changes: list[tuple[str, Any]]) -> Result:
     folder = SweepFolder(path)
     folder.read()
-    manifest, best = folder.manifest, folder.history.best
-    if best is None:
+    manifest = folder.manifest
+    if (folder.history.best or folder.history.lost_best) is None:
         raise RunError(f"No trial in {folder.path} has a finite {manifest['metric']} so far.")
     if manifest["creators"] is None:
         raise ArgumentError(
@@ -233,8 +250,10 @@ def evaluate(path: PathLike, changes: list[tuple[str, Any]]) -> Result:
     if directory is None:
         raise ArgumentError(f"{places[0]}, where the sweep's creators were, does not exist.")
     spec = specs.load(None, {"creators": manifest["creators"], "trainer": manifest["trainer"]})
-    candidates = [folder.path / place / CHECKPOINT_FILE for place in (best.checkpoint, "best")]
-    saved = next((path for path in candidates if path.exists()), candidates[0])
+    if (saved := salvage.best_file(folder)) is None:
+        raise salvage.no_weights(folder)
+    for line in page.warnings_of(folder.history) if folder.history.lost_best else ():
+        print(f"warning: {line}", file=sys.stderr)
     with replace(spec, directory=directory.resolve()).keywords() as (keywords, _):
         return single.evaluate(keywords, saved, changes)
 

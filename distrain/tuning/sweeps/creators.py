@@ -11,7 +11,6 @@ from types import ModuleType
 from typing import Any
 
 import cloudpickle
-import ray.cloudpickle
 
 from distrain.errors import ArgumentError, did_you_mean
 from distrain.runtime.environment import is_local
@@ -89,8 +88,9 @@ def _import_file(path: Path) -> ModuleType:
         raise ImportError("it is not a Python file")
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
-    for pickler in (cloudpickle, ray.cloudpickle):  # for local workers, and for Ray's
-        pickler.register_pickle_by_value(module)
+    cloudpickle.register_pickle_by_value(module)
+    if "ray" in sys.modules:  # it has a cloudpickle of its own
+        importlib.import_module("ray.cloudpickle").register_pickle_by_value(module)
     return module
 
 

@@ -8,6 +8,9 @@ from typing import Any
 
 from distrain.config import Key, dotted
 from distrain.errors import ArgumentError, did_you_mean
+from distrain.tuning.sweeps.documents import MAX_DEPTH
+
+_MAX_SHOWN = 100
 
 
 @contextmanager
@@ -16,6 +19,8 @@ def located(place: object) -> Iterator[None]:
     try:
         yield
     except ArgumentError as error:
+        if isinstance(place, str) and len(place) > _MAX_SHOWN:
+            place = f"{place[:_MAX_SHOWN]}..."
         raise ArgumentError(f"{place}: {error}" if place else str(error)) from error.__cause__
 
 
@@ -45,6 +50,8 @@ def path_in(config: Any, name: Any, path: Key = ()) -> Key:
     """A dotted key's path in the config. It may be new, unless it looks like a misspelling."""
     if not isinstance(config, dict):
         raise ArgumentError(f"`{dotted(path)}` is {config!r:.60} in config, and has no keys.")
+    if len(path) >= MAX_DEPTH:
+        raise ArgumentError(f"the key has more than {MAX_DEPTH} levels.")
     known = {str(key): key for key in config}
     name = str(name).strip()
     if name in known:

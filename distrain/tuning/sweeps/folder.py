@@ -14,8 +14,10 @@ from distrain.checkpoint.lock import locked
 from distrain.errors import ArgumentError, CheckpointError, RunError
 from distrain.loggers import TensorBoardLogger
 from distrain.tuning.sweeps.history import SweepHistory
+from distrain.tuning.text import printable
 
 FORMAT_VERSION = 1
+BEST = "best"
 
 _BEST_FILES = ("config.json", "checkpoint.pt", "model.safetensors", "schedule.json")
 _MANIFEST, _JOURNAL, _REPLACED = "sweep.json", "journal.jsonl", ".distrain-replaced"
@@ -41,6 +43,8 @@ class SweepFolder:
         if "://" in os.fspath(path):
             raise ArgumentError(f"A sweep needs a local or mounted folder, not {path}.")
         self.path = Path(path).expanduser().absolute()
+        if printable(str(self.path)) != str(self.path):  # torch could not read a checkpoint there
+            raise ArgumentError(f"The path {printable(str(self.path))} is not UTF-8. Rename it.")
         self._loggers: dict[int, TensorBoardLogger] = {}
 
     @property
@@ -72,7 +76,8 @@ class SweepFolder:
                 yield
             finally:
                 while self._loggers:
-                    self._loggers.popitem()[1].close()
+                    with contextlib.suppress(OSError):  # each write was flushed, or has raised
+                        self._loggers.popitem()[1].close()
 
     def undo_begin(self) -> None:
         """Remove this run, and put back the one that it has replaced."""
@@ -85,12 +90,13 @@ class SweepFolder:
 
     def begin(self, manifest: dict[str, Any]) -> None:
         """Start a run. An earlier one is moved aside until this one has a result."""
-        if (self.path / _REPLACED).exists():  # by a run that was killed before that
-            self._clear()
-        for path in self._own_paths():
-            target = self.path / _REPLACED / path.relative_to(self.path)
-            target.parent.mkdir(parents=True, exist_ok=True)
-            shutil.move(path, target)
+        with self.writing(_REPLACED):
+            if (self.path / _REPLACED).exists():  # by a run that was killed before that
+                self._clear()
+            for path in self._own_paths():
+                target = self.path / _REPLACED / path.relative_to(self.path)
+                target.parent.mkdir(parents=True, exist_ok=True)
+                shutil.move(path, target)
         stored = {"format": "distrain sweep", "format_version": FORMAT_VERSION, **manifest}
         self.write_text(_MANIFEST, json.dumps(stored, indent=2) + "\n")
         self.read()
@@ -101,59 +107,73 @@ class SweepFolder:
             hint = f" Did you mean {inner[0]}?" if inner else ""
             raise ArgumentError(f"{self.path} holds no sweep.{hint}")
         self.manifest = json.loads((self.path / _MANIFEST).read_bytes())
-        if self.manifest["format_version"] > FORMAT_VERSION:
-            raise CheckpointError(f"{self.path} is from a later release. Upgrade distrain.")
-        self.history = SweepHistory(self.manifest["mode"], self.manifest["epochs"])
+        try:
+            if self.manifest["format_version"] > FORMAT_VERSION:
+                raise CheckpointError(f"{self.path} is from a later release. Upgrade distrain.")
+            self.history = SweepHistory(self.manifest["mode"], self.manifest["epochs"])
+        except (LookupError, TypeError) as error:
+            raise CheckpointError(f"{self.path / _MANIFEST} is damaged.") from error
         for number, line in enumerate(self._whole_lines().splitlines(), 1):
             try:
-                self.history.add(json.loads(line))
+                if line.strip():
+                    self.history.add(json.loads(line))
             except (ValueError, LookupError, TypeError) as error:
                 raise CheckpointError(
                     f"Line {number} of {self.path / _JOURNAL} is damaged."
                 ) from error
 
-    def repair(self) -> None:
-        """After a kill, remove a partial last line and the checkpoints that no line names."""
+    def drop_partial_line(self) -> None:
+        """A kill may have cut the journal's last line short."""
         if (self.path / _JOURNAL).exists():
-            os.truncate(self.path / _JOURNAL, len(self._whole_lines()))
+            with self.writing(_JOURNAL):
+                os.truncate(self.path / _JOURNAL, len(self._whole_lines()))
+
+    def delete_leftovers(self) -> None:
+        """Delete what a kill has left beside the checkpoints that the journal names.
+
+        Once one of those has been missing or damaged, any other may be a trial's only one.
+        """
+        if self.history.is_salvaged:
+            return
         needed = self.history.needed_checkpoints()
-        for pattern in ("checkpoint_[0-9]*", "copied_*"):
-            for path in (
-                path for run in self._runs(self.path) for path in run.glob(f"*/{pattern}")
-            ):
-                if self.relative(path) not in needed:
+        for parent in {(self.path / path).parent for path in needed}:
+            for path in self.checkpoints_in(parent):
+                if self.is_in_trials(path) and self.relative(path) not in needed:
                     shutil.rmtree(path, ignore_errors=True)
+
+    @staticmethod
+    def checkpoints_in(parent: Path) -> list[Path]:
+        return [*parent.glob("checkpoint_[0-9]*"), *parent.glob("copied_*")]
 
     def record(self, event: str, **facts: Any) -> None:
         """Append an event to the journal, and only then delete the checkpoints that it outdates."""
         line = json.dumps({"event": event, **facts}) + "\n"
-        with (self.path / _JOURNAL).open("ab", buffering=0) as file:
+        with self.writing(_JOURNAL), (self.path / _JOURNAL).open("ab", buffering=0) as file:
             size = file.tell()
             try:
                 if file.write(line.encode()) < len(line):
                     raise OSError("the disk is full")
                 os.fsync(file.fileno())
-            except OSError as error:
+            except OSError:
                 file.truncate(size)
-                raise RunError(
-                    f"Cannot write {file.name}: {error}. Mend that, and pass --resume."
-                ) from None
+                raise
         if event == "epoch":
             self.drop_replaced()
         needed = self.history.needed_checkpoints()
         self.history.add(json.loads(line))
-        for path in needed - self.history.needed_checkpoints():
-            if (self.path / path).resolve().is_relative_to((self.path / "trials").resolve()):
-                shutil.rmtree(self.path / path, ignore_errors=True)
+        if event in ("epoch", "exploit"):  # what could not be read may yet be mended
+            for path in needed - self.history.needed_checkpoints():
+                if self.is_in_trials(self.path / path):
+                    shutil.rmtree(self.path / path, ignore_errors=True)
 
     def log_scalars(self, trial: int, epoch: int, scalars: Mapping[str, float]) -> None:
         """Write to the trial's TensorBoard folder. Call it within ``locked``."""
-        logger = self._loggers.pop(trial, None)
-        logger = logger or TensorBoardLogger(self.path / "tensorboard" / f"trial-{trial}")
-        self._loggers[trial] = logger
-        logger.log_scalars(scalars, epoch)
-        if len(self._loggers) > _MAX_OPEN_LOGGERS:
-            self._loggers.pop(next(iter(self._loggers))).close()  # the least recently used
+        name, logger = f"tensorboard/trial-{trial}", self._loggers.pop(trial, None)
+        with self.writing(name):
+            logger = self._loggers[trial] = logger or TensorBoardLogger(self.path / name)
+            logger.log_scalars({printable(key): value for key, value in scalars.items()}, epoch)
+            if len(self._loggers) > _MAX_OPEN_LOGGERS:
+                self._loggers.pop(next(iter(self._loggers))).close()  # the least recently used
 
     def new_run(self) -> Path:
         """Each start has a folder of its own, so that none writes over another's checkpoints."""
@@ -164,17 +184,32 @@ class SweepFolder:
         return Path(path).resolve().relative_to(self.path.resolve()).as_posix()
 
     @contextlib.contextmanager
-    def replacing(self, name: str) -> Iterator[IO[bytes]]:
-        """The atomic write of one of this folder's files, with a failure as a ``RunError``."""
+    def writing(self, name: str) -> Iterator[None]:
+        """Report a full or read-only disk in the block as a ``RunError``."""
         try:
-            with atomic.replacing(self.path / name) as file:
-                yield file
+            yield
         except OSError as error:
-            raise RunError(f"Cannot write {self.path / name}: {error}.") from None
+            raise RunError(
+                f"Cannot write {self.path / name}: {error}. Mend that and try again; --resume goes "
+                "on with an unfinished run."
+            ) from None
+
+    @contextlib.contextmanager
+    def replacing(self, name: str) -> Iterator[IO[bytes]]:
+        """The atomic write of one of this folder's files."""
+        with self.writing(name), atomic.replacing(self.path / name) as file:
+            yield file
+
+    def copy(self, source: str | Path, name: str) -> None:
+        with self.replacing(name) as file, (self.path / source).open("rb") as original:
+            shutil.copyfileobj(original, file)
 
     def write_text(self, name: str, text: str) -> None:
         with self.replacing(name) as file:
-            file.write(text.encode())
+            file.write(printable(text).encode())
+
+    def is_in_trials(self, path: Path) -> bool:
+        return path.resolve().is_relative_to((self.path / "trials").resolve())
 
     def _is_own_manifest(self) -> bool:
         try:

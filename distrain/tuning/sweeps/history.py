@@ -38,12 +38,9 @@ class TrialRecord:
     latest: EpochRecord | None = None  # what it resumes from: a donor's, after an exploit
     checkpoint: str | None = None
     best: EpochRecord | None = None
+    num_epochs: int = 0  # that its checkpoint has trained for
     status: str = "unfinished"
     cause: str = ""
-
-    @property
-    def num_epochs(self) -> int:
-        return self.latest.number if self.latest else 0
 
 
 class SweepHistory:
@@ -53,6 +50,8 @@ class SweepHistory:
         self.trials: list[TrialRecord] = []
         self.epochs: list[EpochRecord] = []  # in the order in which they came
         self.best: EpochRecord | None = None
+        self.lost_best: EpochRecord | None = None  # better still, but its weights are gone
+        self.is_salvaged = False  # whether a checkpoint has ever been found missing or damaged
         self.num_exploits = 0
         self.unread: set[str] | None = None  # the searched keys that no trial has read
         self._mode, self._num_epochs = mode, num_epochs
@@ -63,13 +62,21 @@ class SweepHistory:
                 TrialRecord(index, values) for index, values in enumerate(event["values"])
             ]
             return
+        if event["event"] == "best":
+            self.lost_best, self.is_salvaged = self.lost_best or self.best, True
+            self.best = self._saved_in(event["checkpoint"])
+            return
         trial = self.trials[event["trial"]]
         if event["event"] == "epoch":
             self._add_epoch(trial, event)
         elif event["event"] == "exploit":
-            trial.latest, trial.values = self.trials[event["donor"]].latest, event["values"]
+            donor = self.trials[event["donor"]]
+            trial.latest, trial.num_epochs = donor.latest, donor.num_epochs
+            trial.values = event["values"]
             trial.checkpoint, trial.status = event["checkpoint"], "unfinished"
             self.num_exploits += 1
+        elif event["event"] == "restore":
+            self._restore(trial, event)
         elif event["event"] == "error":
             trial.status, trial.cause = "failed", event["cause"]
         elif event["event"] == "stop" and trial.status != "finished":
@@ -88,13 +95,27 @@ class SweepHistory:
         self.epochs.append(epoch)
         trial.epochs.append(epoch)
         trial.latest, trial.checkpoint = epoch, epoch.checkpoint
+        trial.num_epochs = epoch.number
         trial.status = "finished" if epoch.number >= self._num_epochs else "unfinished"
         if self._sort_key(epoch) < self._sort_key(trial.best):
             trial.best = epoch
         if self._sort_key(epoch) < self._sort_key(self.best):
             self.best = epoch
+        if self._sort_key(epoch) <= self._sort_key(self.lost_best):
+            self.lost_best = None
         unread = set(event["unread"])
         self.unread = unread if self.unread is None else self.unread & unread
+
+    def _restore(self, trial: TrialRecord, event: dict[str, Any]) -> None:
+        """The checkpoint may be from before the trial's latest epoch, or from an unrecorded one."""
+        lineage = trial.latest.lineage() if trial.latest else []
+        earlier = [epoch for epoch in lineage if epoch.number <= event["epoch"]]
+        trial.latest = self._saved_in(event["checkpoint"]) or (earlier[-1] if earlier else None)
+        trial.checkpoint, trial.num_epochs = event["checkpoint"], event["epoch"]
+        trial.values, self.is_salvaged = event["values"], True
+
+    def _saved_in(self, checkpoint: str | None) -> EpochRecord | None:
+        return next((epoch for epoch in self.epochs if epoch.checkpoint == checkpoint), None)
 
     def _sort_key(self, epoch: EpochRecord | None) -> float:
         return sort_key(epoch.value if epoch else None, self._mode)

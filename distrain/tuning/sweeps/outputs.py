@@ -3,8 +3,8 @@
 import csv
 import io
 import json
-import shutil
 import warnings
+from pathlib import Path
 from typing import Any
 
 import safetensors.torch
@@ -13,28 +13,27 @@ import torch
 from distrain import checkpoint
 from distrain.constants import CHECKPOINT_FILE
 from distrain.tuning.schedule import Schedule, schedule_json
-from distrain.tuning.sweeps import page
-from distrain.tuning.sweeps.folder import SweepFolder
-from distrain.tuning.sweeps.history import EpochRecord
+from distrain.tuning.sweeps import page, salvage
+from distrain.tuning.sweeps.folder import BEST, SweepFolder
 from distrain.tuning.sweeps.recorder import as_json
 
 
 def write_all(folder: SweepFolder) -> None:
+    source = salvage.best_file(folder)
     folder.write_text("trials.csv", _as_csv(folder))
     folder.write_text("report.html", page.render(folder.manifest, folder.history))
-    if folder.history.best is not None:
-        _write_best(folder, folder.history.best)
+    if source is not None:
+        _write_best(folder, source)
+    elif folder.history.best is not None:
+        raise salvage.no_weights(folder)
 
 
-def _write_best(folder: SweepFolder, best: EpochRecord) -> None:
-    source = folder.path / best.checkpoint / CHECKPOINT_FILE
-    if not source.exists() and (folder.path / "best" / CHECKPOINT_FILE).exists():
-        return  # trials/ was deleted to save room
+def _write_best(folder: SweepFolder, source: Path) -> None:
     state = checkpoint.read(source)
     config = json.dumps(as_json(state["origin"]["config"]), indent=2, ensure_ascii=False)
     folder.write_text("best/config.json", config + "\n")
-    with folder.replacing(f"best/{CHECKPOINT_FILE}") as file, source.open("rb") as original:
-        shutil.copyfileobj(original, file)
+    if source.parent != folder.path / BEST:  # as it is once trials/ has been deleted
+        folder.copy(source, f"best/{CHECKPOINT_FILE}")
     with folder.replacing("best/model.safetensors") as file:
         file.write(safetensors.torch.save(_storable(_weights(state["models"])), {"format": "pt"}))
     if "stages" in state:

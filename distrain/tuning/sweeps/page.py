@@ -67,10 +67,16 @@ def summary(manifest: dict[str, Any], history: SweepHistory) -> str:
 
 
 def warnings_of(history: SweepHistory) -> list[str]:
-    return [
+    lines = [
         f"No creator or operator has read `{name}`, so searching it has had no effect."
         for name in sorted(history.unread or ())
     ]
+    if (lost := history.lost_best) is not None:
+        lines.append(
+            f"Trial {lost.trial} reached {lost.value:.6g} at epoch {lost.number}, but that "
+            "checkpoint is missing or damaged. The best that is whole takes its place."
+        )
+    return lines
 
 
 def _ranking(manifest: dict[str, Any], history: SweepHistory) -> list[str]:

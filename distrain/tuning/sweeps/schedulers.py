@@ -6,18 +6,21 @@ from itertools import chain
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
-from ray import tune
-from ray.tune import schedulers
+from lightning_utilities.core.imports import lazy_import
 
 from distrain import tuning
 from distrain.config import dotted, nested
 from distrain.errors import ArgumentError
-from distrain.tuning import mutation
-from distrain.tuning.hyperband import LimitedHyperBand
 from distrain.tuning.sweeps.entries import as_mapping, check_keys, located, one_of, path_in
 
 if TYPE_CHECKING:
     from distrain.tuning.sweeps.spec import Spec
+
+# Only `build` needs these. Once Ray is imported, launcher="auto" would choose it.
+tune = lazy_import("ray.tune")
+schedulers = lazy_import("ray.tune.schedulers")
+hyperband = lazy_import("distrain.tuning.hyperband")
+mutation = lazy_import("distrain.tuning.mutation")
 
 SCORE = "sweep_score"  # the metric; for Ray's schedulers, NaN becomes the worst value
 POPULATIONS = ("pbt", "pb2")
@@ -60,7 +63,7 @@ def parse(entry: Any) -> dict[str, Any]:
     return options | {"name": name}
 
 
-def build(spec: "Spec", max_concurrent: int | None = None) -> schedulers.TrialScheduler:
+def build(spec: "Spec", max_concurrent: int | None = None) -> Any:
     options = dict(spec.scheduler)
     name = options.pop("name")
     options |= {"metric": SCORE, "mode": spec.mode, "time_attr": "training_iteration"}
@@ -74,7 +77,7 @@ def build(spec: "Spec", max_concurrent: int | None = None) -> schedulers.TrialSc
         return schedulers.ASHAScheduler(**options)
     if name == "hyperband":
         options.setdefault("max_t", spec.epochs)
-        return LimitedHyperBand(max_concurrent or spec.num_trials, **options)
+        return hyperband.LimitedHyperBand(max_concurrent or spec.num_trials, **options)
     if name == "median":
         options.setdefault("grace_period", max(1, spec.epochs // 5))
         return schedulers.MedianStoppingRule(**options)

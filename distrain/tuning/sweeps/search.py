@@ -5,8 +5,9 @@ import logging
 import math
 import os
 import re
+import time
+import uuid
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any, ClassVar
 
 from ray import tune
@@ -17,12 +18,13 @@ from ray.tune.search import BasicVariantGenerator
 from distrain.config import Config, Key, dotted
 from distrain.errors import ArgumentError, DistrainError, RunError
 from distrain.metrics.reduction import Result
-from distrain.runtime.launchers.ray import placement
-from distrain.trainer import TorchTrainer, checked_settings, controller_of
+from distrain.settings import Settings
+from distrain.trainer import TorchTrainer, controller_of
 from distrain.tuning import _tune_internals
 from distrain.tuning._tune_internals import CheckpointRegistry
 from distrain.tuning.hyperband import LimitedHyperBand
 from distrain.tuning.population import Population, unsupported_ray
+from distrain.tuning.resources import request_of
 from distrain.tuning.storage import check_shared
 from distrain.tuning.sweeps import recorder, schedulers
 from distrain.tuning.sweeps.folder import SweepFolder
@@ -33,6 +35,7 @@ from distrain.tuning.trainable import TorchTrainable, make_trainable
 
 _METRICS, _UNREAD = "sweep_metrics", "sweep_unread"
 _WORST = 1e30  # not infinity, of which Tune's schedulers take means and percentiles
+_CHECK_EVERY_S = 5.0
 _ENVIRONMENT = {
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",
@@ -66,23 +69,33 @@ class _SweepTrainable(TorchTrainable):
 class Search(tune.Callback):
     """Owns one ``tune.run``, and writes what happens in it to the sweep's journal."""
 
+    _table: ProgressTable
+    _not_started: list[int]
+
     def __init__(
-        self, spec: Spec, folder: SweepFolder, drawn: list[Config], table: ProgressTable
+        self, spec: Spec, folder: SweepFolder, drawn: list[Config], settings: Settings
     ) -> None:
-        self._spec, self._folder, self._drawn, self._table = spec, folder, drawn, table
-        self._not_started = [t.index for t in folder.history.trials if t.status not in ENDED]
+        self._spec, self._folder, self._drawn, self._settings = spec, folder, drawn, settings
+        self._id = uuid.uuid4().hex
         self._indices: dict[str, int] = {}
         self._fatal: Exception | None = None
+        self._next_check = 0.0
 
-    @staticmethod
-    def check_cluster(keywords: dict[str, Any], folder: Path) -> None:
-        settings = checked_settings(keywords)
-        bundle = placement.bundle_for(settings, placement.cluster_has_gpus())
-        placement.check_capacity(settings, bundle, settings.timeout_s is not None)
-        check_shared(folder, bundle)
+    def check_cluster(self) -> None:
+        request = request_of(self._id, self._settings)
+        request.check()
+        with self._folder.writing(""):
+            check_shared(self._folder.path, request.bundle)
 
-    def run(self, keywords: dict[str, Any], after_epoch: Any, max_concurrent: int | None) -> None:
-        spec, run = self._spec, self._folder.new_run()
+    def run(
+        self,
+        keywords: dict[str, Any],
+        after_epoch: Any,
+        max_concurrent: int | None,
+        table: ProgressTable,
+    ) -> None:
+        spec, run, self._table = self._spec, self._folder.new_run(), table
+        self._not_started = [t.index for t in self._folder.history.trials if t.status not in ENDED]
         scheduler = schedulers.build(spec, max_concurrent)
         if is_population := isinstance(scheduler, Population):
             scheduler.report_to_sweep(_DriverOnly(self._on_exploit))
@@ -91,9 +104,9 @@ class Search(tune.Callback):
         has_limit = isinstance(scheduler, Population | LimitedHyperBand)
         facts = {"_goal": (spec.metric, spec.mode, is_population), "_searched": set(spec.space)}
         base = type("TorchTrainable", (_SweepTrainable,), facts)
-        with _quiet_tune():
+        with _quiet_tune(), self._folder.writing("trials"):
             tune.run(
-                make_trainable(TorchTrainer, keywords, None, None, base, after_epoch),
+                make_trainable(TorchTrainer, keywords, None, None, base, after_epoch, self._id),
                 name=run.name,
                 storage_path=str(run.parent),
                 num_samples=len(self._not_started),
@@ -115,6 +128,9 @@ class Search(tune.Callback):
     def on_step_end(self, iteration: int, trials: list[Trial], **info: Any) -> None:
         running = (trial for trial in trials if trial.status == Trial.RUNNING)
         self._table.show_running({self._indices[trial.trial_id] for trial in running})
+        if time.monotonic() > self._next_check:  # a node may leave after the last trial was made
+            self._next_check = time.monotonic() + _CHECK_EVERY_S
+            request_of(self._id, self._settings).check()
 
     def on_trial_save(self, iteration: int, trials: list[Trial], trial: Trial, **info: Any) -> None:
         """An epoch counts once its checkpoint is there, so that the best always has its weights."""
@@ -124,34 +140,30 @@ class Search(tune.Callback):
             return
         result = saved.metrics
         facts = result["training_iteration"], result[_METRICS], saved.checkpoint.path
-        with self._stopping_sweep_on_error():
-            recorder.record_epoch(self._folder, index, *facts, result[_UNREAD])
+        if self._write(recorder.record_epoch, self._folder, index, *facts, result[_UNREAD]):
             self._table.show_epoch(known)
 
     def on_trial_complete(
         self, iteration: int, trials: list[Trial], trial: Trial, **info: Any
     ) -> None:
-        if self._fatal is None:
-            self._folder.record("stop", trial=self._indices[trial.trial_id])
+        self._write(self._folder.record, "stop", trial=self._indices[trial.trial_id])
 
     def on_trial_error(
         self, iteration: int, trials: list[Trial], trial: Trial, **info: Any
     ) -> None:
         index, details = self._indices[trial.trial_id], _tune_internals.error_text(trial)
         cause = _cause(_tune_internals.error_of(trial), details)
-        self._folder.record("error", trial=index, cause=cause, details=details)
-        self._table.show_failure(self._folder.history.trials[index])
+        if self._write(self._folder.record, "error", trial=index, cause=cause, details=details):
+            self._table.show_failure(self._folder.history.trials[index])
 
     def _on_exploit(self, trial: Trial, donor: Trial) -> None:
         index, source = self._indices[trial.trial_id], self._indices[donor.trial_id]
-        self._folder.record(
-            "exploit",
-            trial=index,
-            donor=source,
-            values=recorder.values_of(self._spec, trial.config),
-            checkpoint=self._folder.relative(CheckpointRegistry(trial).latest.checkpoint.path),
-        )
-        self._table.show_exploit(self._folder.history.trials[index], source)
+        facts = {
+            "values": recorder.values_of(self._spec, trial.config),
+            "checkpoint": self._folder.relative(CheckpointRegistry(trial).latest.checkpoint.path),
+        }
+        if self._write(self._folder.record, "exploit", trial=index, donor=source, **facts):
+            self._table.show_exploit(self._folder.history.trials[index], source)
 
     def _prepare(self, trial: Trial) -> None:
         """Give a new trial of Tune's the config and checkpoint of the next unfinished one."""
@@ -173,12 +185,14 @@ class Search(tune.Callback):
         ]
         _tune_internals.replay_results(scheduler, schedulers.SCORE, results)
 
-    @contextlib.contextmanager
-    def _stopping_sweep_on_error(self) -> Iterator[None]:
-        try:
-            yield
-        except (DistrainError, OSError) as error:  # an unknown metric, or a full disk
-            self._fatal = self._fatal or error
+    def _write(self, record: Callable[..., None], *args: Any, **facts: Any) -> bool:
+        """Whether it was written. A failure stops the sweep, so that the journal has no gap."""
+        if self._fatal is None:
+            try:
+                record(*args, **facts)
+            except DistrainError as error:  # an unknown metric, or a full disk
+                self._fatal = error
+        return self._fatal is None
 
 
 class _DriverOnly:

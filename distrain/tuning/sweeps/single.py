@@ -1,21 +1,29 @@
 """Train one config into a sweep's folder, and score a folder's best weights. No Tune is needed."""
 
+import time
 from typing import Any
 
 from distrain import checkpoint
+from distrain.checkpoint.format import State
 from distrain.config import from_storable, name_keys
-from distrain.constants import CHECKPOINT_FILE
-from distrain.errors import ArgumentError
+from distrain.constants import CHECKPOINT_FILE, NUM_SAMPLES
+from distrain.errors import ArgumentError, CheckpointError
+from distrain.fit.interval import Interval
 from distrain.metrics.reduction import Result
 from distrain.trainer import TorchTrainer, controller_of
 from distrain.tuning.schedule import Schedule, apply_schedule, config_at
 from distrain.tuning.sweeps import recorder
 from distrain.tuning.sweeps.folder import SweepFolder
 from distrain.tuning.sweeps.spec import apply_setting
+from distrain.tuning.sweeps.table import ProgressTable
 
 
 def train(
-    keywords: dict[str, Any], after_epoch: Any, folder: SweepFolder, schedule: Schedule | None
+    keywords: dict[str, Any],
+    after_epoch: Any,
+    folder: SweepFolder,
+    schedule: Schedule | None,
+    table: ProgressTable,
 ) -> None:
     trial, run = folder.history.trials[0], folder.new_run()
     saved = trial.checkpoint and folder.path / trial.checkpoint / CHECKPOINT_FILE
@@ -30,20 +38,42 @@ def train(
         path = run / "train" / f"checkpoint_{result['epoch']:06}"
         trainer.save(path / CHECKPOINT_FILE)
         recorder.record_epoch(folder, 0, result["epoch"], recorder.numbers_in(result), path, [])
-        if is_done := bool(result.get("done")) or is_over(trainer):
+        if is_done := bool(result.get("done")):
             folder.record("stop", trial=0)
         return is_done
-
-    def is_over(trainer: TorchTrainer) -> bool:
-        return schedule is not None and apply_schedule(schedule, trainer) >= schedule.num_steps
 
     with TorchTrainer(**keywords | {"config": config}) as trainer:
         if saved:
             trainer.load(saved)
-        if is_over(trainer):
-            folder.record("stop", trial=0)
-        else:
+        if schedule is None:
             trainer.fit(folder.manifest["epochs"], callbacks=[finish_epoch])
+            return
+        while result := _replay_epoch(schedule, trainer):
+            is_done = finish_epoch(trainer, result)
+            table.show_epoch(trial)
+            if is_done:
+                return
+        folder.record("stop", trial=0)
+
+
+def _replay_epoch(schedule: Schedule, trainer: TorchTrainer) -> Result | None:
+    """Train to the end of the epoch or the schedule, and validate. None if nothing is left.
+
+    ``fit`` cannot do this, since it offers no place to change the config inside an epoch.
+    """
+    controller, start = controller_of(trainer), time.perf_counter()
+    epoch, calls = controller.status().position.epoch, []
+    while controller.status().position.epoch == epoch and (
+        num_steps := apply_schedule(schedule, trainer)
+    ):
+        calls.append(trainer.train(num_steps))
+    seconds = time.perf_counter() - start
+    result = Interval(controller, trainer.train, trainer.validate, calls).run() if calls else None
+    return result and result | {
+        "global_step": controller.status().position.global_step,
+        "seconds": seconds,
+        "samples_per_second": result[NUM_SAMPLES] / seconds,
+    }
 
 
 def evaluate(keywords: dict[str, Any], path: Any, changes: list[tuple[str, Any]]) -> Result:
@@ -61,11 +91,21 @@ def evaluate(keywords: dict[str, Any], path: Any, changes: list[tuple[str, Any]]
     with TorchTrainer(
         **keywords | alone | entries["trainer"] | {"config": entries["config"]}
     ) as trainer:
-        # Position and optimizers are left out, since they need not fit other data.
-        trainer.load_state_dict(
-            trainer.state_dict() | {k: state[k] for k in ("models", "operator")}
-        )
+        _load_for_scoring(trainer, state)
         result: Result = trainer.validate()
         if unread := controller_of(trainer).unread(keys):
             raise ArgumentError(f"--set has no effect, since nothing reads {name_keys(unread)}.")
     return result
+
+
+def _load_for_scoring(trainer: TorchTrainer, state: State) -> None:
+    """All that a score can depend on: the models, the loss, the operator and the epoch."""
+    own = trainer.state_dict()
+    # Other data may be shorter, and a key that only training has read has no effect here.
+    position = state["position"] | {"batch": 0, "sample": 0}
+    state = state | {"position": position, "accumulation": None, "keys_read": own["keys_read"]}
+    try:
+        trainer.load_state_dict(state)
+    except CheckpointError:  # the optimizer may have changed since, which does not affect a score
+        unneeded = ("optimizers", "schedulers", "scheduler_history", "origin")
+        trainer.load_state_dict(state | {key: own[key] for key in unneeded})

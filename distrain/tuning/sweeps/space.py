@@ -7,9 +7,7 @@ from numbers import Real
 from typing import Any
 
 import numpy as np
-from ray import tune
-from ray.tune.search import sample
-from ray.tune.search.variant_generator import generate_variants
+from lightning_utilities.core.imports import lazy_import
 
 from distrain.config import (
     Config,
@@ -22,9 +20,14 @@ from distrain.config import (
     with_values,
 )
 from distrain.errors import ArgumentError
-from distrain.tuning.mutation import is_grid
 from distrain.tuning.sweeps import documents
 from distrain.tuning.sweeps.entries import check_keys, located, one_of, path_in
+
+# An empty space needs none of these. Once Ray is imported, launcher="auto" would choose it.
+tune = lazy_import("ray.tune")
+sample = lazy_import("ray.tune.search.sample")
+variant_generator = lazy_import("ray.tune.search.variant_generator")
+mutation = lazy_import("distrain.tuning.mutation")
 
 Space = dict[Key, Any]  # Tune's domains and grids, by their paths in the config
 
@@ -62,7 +65,9 @@ def parse(entries: Mapping[Any, Any], config: Config) -> Space:
 
 
 def num_trials(space: Space, samples: int) -> int:
-    count = samples * math.prod(len(d["grid_search"]) for d in space.values() if is_grid(d))
+    count = samples * math.prod(
+        len(d["grid_search"]) for d in space.values() if mutation.is_grid(d)
+    )
     if count > MAX_TRIALS:
         raise ArgumentError(f"grids and samples make more than {MAX_TRIALS:,} trials, the limit.")
     return count
@@ -70,18 +75,20 @@ def num_trials(space: Space, samples: int) -> int:
 
 def draw(space: Space, config: Config, samples: int, seed: int) -> list[Config]:
     """The searched values of each trial."""
+    if not space:
+        return [{} for _ in range(samples)]
     is_dependent = any(isinstance(domain, sample.Function) for domain in space.values())
     whole = with_values(config, space) if is_dependent else nested(space)
     generator = np.random.default_rng(seed)
     return [
         nested({key: _plain(value_at(variant, key)) for key in space})
         for _ in range(samples)
-        for _, variant in generate_variants(whole, random_state=generator)
+        for _, variant in variant_generator.generate_variants(whole, random_state=generator)
     ]
 
 
 def options_of(domain: Any) -> list[Any]:
-    if is_grid(domain):
+    if mutation.is_grid(domain):
         return list(domain["grid_search"])
     return list(domain.categories) if isinstance(domain, sample.Categorical) else []
 
@@ -92,7 +99,7 @@ def describe(space: Space) -> list[dict[str, Any]]:
     for key, domain in space.items():
         facts: dict[str, Any] = {"key": list(key), "name": dotted(key)}
         if options := options_of(domain):
-            facts |= {"opts": to_storable(options), "is_grid": is_grid(domain)}
+            facts |= {"opts": to_storable(options), "is_grid": mutation.is_grid(domain)}
         elif isinstance(domain, sample.Float | sample.Integer):
             sampler = domain.get_sampler()
             inner = getattr(sampler, "sampler", sampler)
@@ -121,7 +128,9 @@ def _flattened(entries: Mapping[Any, Any], config: Any, prefix: str = "") -> lis
 def _is_section(entry: Any, known: Config | None) -> bool:
     if not isinstance(entry, Mapping) or not entry:
         return False
-    if entry.keys() & (_SAMPLER_WORDS if known is None else {"sample_fn"}) or is_grid(entry):
+    if entry.keys() & (_SAMPLER_WORDS if known is None else {"sample_fn"}) or mutation.is_grid(
+        entry
+    ):
         return False
     if "opts" in entry and "opts" not in (known or ()):
         return False
@@ -134,8 +143,10 @@ def _is_section(entry: Any, known: Config | None) -> bool:
 def _domain(entry: Any) -> Any:
     if isinstance(entry, sample.Domain):
         return entry
-    if isinstance(entry, list | tuple) or is_grid(entry):
-        return _built("grid_search", {"opts": entry["grid_search"] if is_grid(entry) else entry})
+    if isinstance(entry, list | tuple) or mutation.is_grid(entry):
+        return _built(
+            "grid_search", {"opts": entry["grid_search"] if mutation.is_grid(entry) else entry}
+        )
     if isinstance(entry, Mapping):
         arguments = {str(_TUNE_NAMES.get(name, name)): value for name, value in entry.items()}
         if len(arguments) < len(entry):

@@ -82,6 +82,7 @@ def load(
     file: str | os.PathLike[str] | None,
     changes: Mapping[str, Any],
     settings: Sequence[tuple[str, Any]] = (),
+    reads_space: bool = True,
 ) -> Spec:
     """``changes`` have the file's keys, and ``settings`` are the pairs of ``--set``."""
     path = None if file is None else Path(file).expanduser()
@@ -90,6 +91,8 @@ def load(
     with located(path):
         entries = as_mapping(document)
         check_keys([*entries, *changes], KEYS)
+        if not reads_space:  # which would import Ray
+            entries["space"] = None
         for name in ("config", "space", "trainer"):
             with located(name):
                 entries[name] = _section(entries.get(name), directory)

@@ -11,6 +11,7 @@ from rich.text import Text
 
 from distrain.tuning.sweeps.folder import SweepFolder
 from distrain.tuning.sweeps.history import TrialRecord
+from distrain.tuning.text import printable
 
 
 def shown(value: Any) -> str:
@@ -48,7 +49,7 @@ class ProgressTable:
             self._first = now, num_done
         else:
             self._pace_s = (now - self._first[0]) / (num_done - self._first[1])
-        if not self._is_live:
+        if not self._live.is_started:
             values = "".join(f", {name} {shown(value)}" for name, value in trial.values.items())
             self.print(
                 f"trial {trial.index} epoch {trial.num_epochs}/{self._manifest['epochs']}: "
@@ -67,7 +68,7 @@ class ProgressTable:
         self._console.print(self._table(self._history.ranking(), 10), crop=False)
 
     def print(self, line: str) -> None:
-        self._console.print(line, soft_wrap=True)
+        self._console.print(printable(line), soft_wrap=True)
 
     def _render(self) -> Table:
         trials = sorted(self._history.ranking(), key=lambda trial: trial.index not in self._running)
@@ -79,7 +80,7 @@ class ProgressTable:
         names = [facts["name"] for facts in self._manifest["space"]]
         table = Table(box=None, caption_justify="left", pad_edge=False)
         for heading in ["trial", "status", "epoch", f"best {self._manifest['metric']}", *names]:
-            table.add_column(Text(heading), overflow="fold")
+            table.add_column(Text(shown(heading)), overflow="fold")
         for trial in trials[:num_rows]:
             status = "running" if trial.index in self._running else trial.status
             values = trial.best.values if trial.best and not self._running else trial.values

@@ -1,5 +1,8 @@
 import pytest
 
+from distrain import cli
+from distrain.tuning.sweeps.folder import SweepFolder
+
 PARTS_FILE = """
 import os, time
 from pathlib import Path
@@ -29,6 +32,29 @@ def after_epoch(trainer, result):
         print(trainer.config.get("width"), result["epoch"], file=file)
 """
 HEAD = "creators: my_parts.py\nconfig:\n  TRAIN: {LR: 1e-2, DECAY: 1e-5}\n"
+
+
+def history_of(path):
+    folder = SweepFolder(path)
+    folder.read()
+    return folder.history
+
+
+@pytest.fixture
+def no_plots(monkeypatch):
+    """They take most of a small run's time."""
+    monkeypatch.setattr("distrain.tuning.sweeps.plots.as_image", lambda draw, size: "")
+
+
+@pytest.fixture
+def command(capsys):
+    def run(*arguments, status=0):
+        actual = cli.main(list(map(str, arguments)))
+        captured = capsys.readouterr()
+        assert actual == status, captured.out + captured.err
+        return captured.err if status else captured.out
+
+    return run
 
 
 @pytest.fixture

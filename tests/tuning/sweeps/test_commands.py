@@ -15,35 +15,20 @@ from ray import tune
 from ray.train import ScalingConfig
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from distrain import ArgumentError, cli
+from distrain import ArgumentError
+from distrain.runtime.launchers.ray import placement
+from distrain.trainer import checked_settings
 from distrain.tuning import _tune_internals, sweep
 from distrain.tuning.sweeps import schedulers, spec
 from distrain.tuning.sweeps.commands import Job
-from distrain.tuning.sweeps.folder import SweepFolder
 from tests import parts
 from tests.parts import PARTS, assert_same
 from tests.scripts import ROOT, kill_tree
-
-
-@pytest.fixture
-def command(capsys):
-    def run(*arguments, status=0):
-        actual = cli.main(list(map(str, arguments)))
-        captured = capsys.readouterr()
-        assert actual == status, captured.out + captured.err
-        return captured.err if status else captured.out
-
-    return run
+from tests.tuning.sweeps.conftest import history_of
 
 
 def slow(name):
     return pytest.param(name, marks=pytest.mark.slow)
-
-
-def history_of(path):
-    folder = SweepFolder(path)
-    folder.read()
-    return folder.history
 
 
 def rows_of(path):
@@ -221,9 +206,13 @@ def test_a_space_from_python_holds_any_object(cluster, tmp_path):
 @pytest.mark.parametrize(
     "path", sorted(ROOT.glob("creators/[a-z]*.py")), ids=lambda path: path.stem
 )
-def test_each_ready_made_module_has_a_valid_sweep_file(path, tmp_path):
+def test_each_ready_made_module_has_a_valid_sweep_file_that_fits_one_gpu(path, tmp_path):
     loaded = spec.load(path.with_suffix(".yaml"), {})
     Job(loaded, "tune", tmp_path, resume=False, overwrite=False)
+    with loaded.keywords() as (keywords, _):
+        settings = checked_settings(keywords)
+    one_gpu = [{"CPU": 2, "GPU": 1}]
+    assert placement.fits(settings, placement.bundle_for(settings, gpus_exist=True), one_gpu)
     assert all(f'"{key[-1]}"' in path.read_text() or key == ("lr",) for key in loaded.space)
 
 

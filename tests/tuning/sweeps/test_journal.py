@@ -79,7 +79,8 @@ def test_what_a_kill_has_left_is_ignored_and_then_removed(folder):
         journal.write('{"event": "epo')
     resumed = reopened(folder)
     assert resumed.history.trials[0].num_epochs == 2
-    resumed.repair()
+    resumed.drop_partial_line()
+    resumed.delete_leftovers()
     assert on_disk(folder) == ["0/checkpoint_2"]
     resumed.record("stop", trial=0)
     assert reopened(folder).history.trials[0].status == "stopped"
@@ -90,6 +91,20 @@ def test_a_damaged_line_is_named(folder):
         journal.write('{"event": "stop", "trial": 7}\n')
     with pytest.raises(CheckpointError, match="Line 2 of"):
         reopened(folder)
+
+
+def test_blank_lines_change_nothing(folder):
+    add_epochs(folder, 0, [0.1, 0.2])
+    journal = folder.path / "journal.jsonl"
+    journal.write_bytes(b"\n" + journal.read_bytes().replace(b"\n", b"\r\n \r\n"))
+    assert [epoch.value for epoch in reopened(folder).history.epochs] == [0.1, 0.2]
+
+
+def test_a_trials_only_checkpoint_is_no_leftover(folder):
+    """As in a copy whose journal is older than its trials/."""
+    checkpoint(folder, 0, "checkpoint_2")
+    folder.delete_leftovers()
+    assert on_disk(folder) == ["0/checkpoint_2"]
 
 
 def test_a_write_that_is_cut_short_leaves_the_journal_whole(folder):

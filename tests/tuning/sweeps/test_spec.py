@@ -154,7 +154,7 @@ BOMB = "".join(f"a{i + 1}: &a{i + 1} [{', '.join([f'*a{i}'] * 9)}]\n" for i in r
 def test_a_mistake_gets_one_message_before_anything_starts(
     write_sweep, tmp_path, capsys, monkeypatch, text, message
 ):
-    monkeypatch.setattr("distrain.tuning.sweeps.commands.RayLease", None)
+    monkeypatch.setattr("distrain.runtime.launchers.ray.cluster.RayLease", None)
     good, bad = write_sweep(name="good.yaml"), write_sweep(text)
     assert cli.main(["tune", str(good), str(bad), "--out", str(tmp_path / "out")]) == 2
     (line,) = capsys.readouterr().err.splitlines()
