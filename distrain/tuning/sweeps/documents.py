@@ -17,6 +17,8 @@ MAX_VALUES = 100_000  # once aliases are expanded
 
 _TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep"
 _TOO_MANY = f"it holds more than {MAX_VALUES:,} values, counting what aliases stand for"
+# As an indent, or after a key outside quotes and comments. YAML would make it a part of the key.
+_NO_BREAK_SPACE = re.compile(r"""^( *|[^#"'\n]*:)\xa0""", re.MULTILINE)
 _TAG = "tag:yaml.org,2002:"
 _SafeLoader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
@@ -95,6 +97,9 @@ def missing_file(path: Path) -> ArgumentError:
 
 
 def _from_yaml(text: str) -> Any:
+    if found := _NO_BREAK_SPACE.search(text):
+        line = text.count("\n", 0, found.end()) + 1
+        raise ValueError(f"line {line} has a no-break space, as web pages do. Type a plain one")
     try:
         _check_events(text)
         return yaml.load(text, _Loader)
@@ -106,6 +111,8 @@ def _from_yaml(text: str) -> Any:
             raise ValueError(_TOO_DEEP) from None
         if "*batch_size" in culprit:
             hint = '. Put "*batch_size" in quotes'
+        elif culprit.startswith("```"):
+            hint = ". Take out the Markdown code fence"
         elif "\t" in culprit:
             hint = ". YAML is indented with spaces, not tabs"
         raise ValueError(f"line {line}: {error.problem}{hint}") from None

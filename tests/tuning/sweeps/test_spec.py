@@ -143,6 +143,8 @@ BOMB = "".join(f"a{i + 1}: &a{i + 1} [{', '.join([f'*a{i}'] * 9)}]\n" for i in r
         ("space:\n\tlr: [1]", "not tabs"),
         ("space: !!python/object/apply:os.getcwd []", "line 4"),
         ("space: &a [*a]", "lies inside"),
+        ("  OTHER: {rate:\xa00.1}", "line 4 has a no-break space"),
+        ("```", "line 4: .*code fence"),
         pytest.param("a0: &a0 1\n" + BOMB, "more than 100,000 values", id="aliases"),
         pytest.param("space: " + "[" * 100_000, "more than 32 levels", id="depth"),
         pytest.param("#" * 2**20, "larger than 1 MB", id="size"),
