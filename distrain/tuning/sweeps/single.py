@@ -8,7 +8,7 @@ from distrain.checkpoint.format import State
 from distrain.config import from_storable, name_keys
 from distrain.constants import CHECKPOINT_FILE, NUM_SAMPLES
 from distrain.errors import ArgumentError, CheckpointError
-from distrain.fit.interval import Interval
+from distrain.fit.interval import train_and_validate
 from distrain.metrics.reduction import Result
 from distrain.trainer import TorchTrainer, controller_of
 from distrain.tuning.schedule import Schedule, apply_schedule, config_at
@@ -62,13 +62,22 @@ def _replay_epoch(schedule: Schedule, trainer: TorchTrainer) -> Result | None:
     ``fit`` cannot do this, since it offers no place to change the config inside an epoch.
     """
     controller, start = controller_of(trainer), time.perf_counter()
-    epoch, calls = controller.status().position.epoch, []
-    while controller.status().position.epoch == epoch and (
-        num_steps := apply_schedule(schedule, trainer)
-    ):
-        calls.append(trainer.train(num_steps))
-    seconds = time.perf_counter() - start
-    result = Interval(controller, trainer.train, trainer.validate, calls).run() if calls else None
+    epoch, seconds = controller.status().position.epoch, 0.0
+    if not apply_schedule(schedule, trainer):
+        return None
+
+    def train() -> Result:
+        nonlocal seconds
+        call = trainer.train(apply_schedule(schedule, trainer))
+        seconds = time.perf_counter() - start
+        return call
+
+    def is_trained() -> bool:
+        position = controller.status().position
+        return position.epoch > epoch or position.global_step >= schedule.num_steps
+
+    validate = trainer.validate if controller.has_validation else None
+    result = train_and_validate(train, is_trained, validate, [])
     return result and result | {
         "global_step": controller.status().position.global_step,
         "seconds": seconds,
