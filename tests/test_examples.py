@@ -15,6 +15,7 @@ def accuracies(output):
     return [float(value) for value in re.findall(r"accuracy:? ([\d.]+)", output)]
 
 
+@pytest.mark.slow
 def test_the_readme_example_runs_as_printed_outside_the_checkout(tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     (tmp_path / "example.py").write_text("\n".join(blocks))
@@ -24,6 +25,7 @@ def test_the_readme_example_runs_as_printed_outside_the_checkout(tmp_path):
     assert float(re.search(r"best accuracy ([\d.]+)", output)[1]) > 0.9
 
 
+@pytest.mark.slow
 def test_the_training_script_learns_fashion_mnist_and_resumes(fashion_dir, tmp_path):
     script = ["-m", "integration.train", "fashion_mnist", "--set", f"data_dir={fashion_dir}"]
     script += ["--run-dir", tmp_path]
@@ -33,6 +35,7 @@ def test_the_training_script_learns_fashion_mnist_and_resumes(fashion_dir, tmp_p
     assert min(accuracies(first + second)) > 0.78
 
 
+@pytest.mark.slow
 def test_the_demo_improves_its_population():
     output = run_python("-m", "integration.pbt")
     last = accuracies("\n".join(line for line in output.splitlines() if "epoch 12" in line))
@@ -62,6 +65,7 @@ def test_a_missing_or_broken_idx_file_is_named(tmp_path, content, message):
         fashion_mnist.read_idx(tmp_path, "labels")
 
 
+@pytest.mark.slow
 def test_the_ray_data_script_learns(cluster, monkeypatch, make_trainer, capsys):
     monkeypatch.setattr(
         ray_data, "TorchTrainer", lambda **keywords: make_trainer(**keywords, launcher="ray")

@@ -17,7 +17,12 @@ def blocks(path, language):
     return re.findall(rf"```{language}\n(.*?)```", path.read_text(), re.DOTALL)
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.stem)
+def with_python(page):
+    starts_actors = page.stem in ("clusters", "sweeps", "tuning")
+    return pytest.param(page, id=page.stem, marks=[pytest.mark.slow] * starts_actors)
+
+
+@pytest.mark.parametrize("page", [with_python(p) for p in PAGES if blocks(p, "python")])
 def test_a_pages_python_runs(cluster, tmp_path, monkeypatch, page):
     monkeypatch.chdir(tmp_path)
     names = {name: getattr(distrain, name) for name in distrain.__all__}
@@ -32,6 +37,7 @@ def test_a_pages_python_runs(cluster, tmp_path, monkeypatch, page):
         assert "weight_norm" in (tmp_path / "watched/scalars.jsonl").read_text()
 
 
+@pytest.mark.slow
 def test_getting_started_ends_at_a_good_model(cluster, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     page = ROOT / "docs/start.md"

@@ -50,6 +50,7 @@ def test_two_workers_use_each_row_once_and_resume_exactly(make_trainer):
     assert_same(learned(trainer.state_dict()), learned(whole))
 
 
+@pytest.mark.slow
 def test_a_worker_without_rows_stands_in_and_one_worker_gives_the_same(make_trainer):
     for num_workers, launcher in ((2, "ray"), (1, "auto")):
         config = {BATCH_SIZE: 12 * num_workers, "blocks": [101]}

@@ -17,7 +17,14 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
-from distrain import ArgumentError, ResourceError, TorchTrainer, TrainingOperator, WorkerError
+from distrain import (
+    ArgumentError,
+    ResourceError,
+    RunError,
+    TorchTrainer,
+    TrainingOperator,
+    WorkerError,
+)
 from distrain.runtime.launchers.local.launcher import LocalLauncher, share_gpus
 from distrain.settings import Settings
 from tests.parts import PARTS, PlainLoop, assert_trained_like, dataset
@@ -169,6 +176,13 @@ def test_a_worker_is_replaced_after_the_fork_server_has_died(make_trainer):
 def test_a_death_is_named_with_its_reason(make_trainer, end, message):
     with pytest.raises(WorkerError, match=f"Worker 1 died.*{message}"):
         make_trainer(num_workers=2).apply_all_workers(lambda: dist.get_rank() and end())
+
+
+def test_a_breakpoint_says_what_to_do_and_costs_no_worker(make_trainer):
+    trainer = make_trainer(num_workers=2)
+    with pytest.raises(RunError, match="Debug with num_workers=1"):
+        trainer.apply_all_workers(lambda: breakpoint())
+    assert trainer.train()["num_samples"] == 101
 
 
 def test_one_worker_runs_in_a_child_process_if_that_is_asked_for(make_trainer):

@@ -61,6 +61,7 @@ print([p.cmdline() for p in left], set(os.listdir("/dev/shm")) - shared_before)
     assert output.splitlines()[-1] == "[] set()" and "died" not in output
 
 
+@pytest.mark.slow
 def test_it_joins_the_ray_at_ray_address_and_its_workers_end_at_exit(cluster):
     script = """
 import os, ray
@@ -80,6 +81,7 @@ print(ray.get_runtime_context().get_node_id(), *trainer.apply_all_workers(os.get
     assert len(pids) == 2 and not any(is_running(int(pid)) for pid in pids)
 
 
+@pytest.mark.slow
 def test_two_trainers_start_at_once_and_leave_nothing_behind(cluster):
     big = torch.zeros(50_000_000)  # 200 MB, which both creators close over
 
@@ -191,6 +193,7 @@ def test_a_fraction_cannot_span_two_gpus_nor_a_worker_two_nodes():
     assert placement.num_that_fit({"CPU": 2}, [{"CPU": 3}, {"CPU": 3}]) == 2
 
 
+@pytest.mark.slow
 def test_two_nodes_train_by_ddp_and_fractional_workers_share_a_gpu(tmp_path):
     # The GPUs are logical ones. Each worker notes the one that Ray has given it.
     script = f"""

@@ -1,5 +1,6 @@
 import os
 import re
+import shutil
 import signal
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from ray.train import FailureConfig, RunConfig, ScalingConfig
 
 from distrain import ArgumentError, ResourceError, TorchTrainer, TrainingOperator
 from integration import launchers
+from release_tests import cut_link
 from tests.parts import PARTS, PlainLoop, assert_same
 from tests.scripts import run_python
 
@@ -25,6 +27,7 @@ def test_under_torchrun_files_are_written_once_and_an_exception_is_survived(tmp_
     assert len((tmp_path / "host-0/run/metrics.jsonl").read_text().splitlines()) == 2
 
 
+@pytest.mark.slow
 def test_the_example_ends_at_the_same_weights_under_torchrun_and_in_one_process(tmp_path):
     run_python(*TORCHRUN, "-m", "integration.launchers", "torchrun", "--out", tmp_path / "two.pt")
     launchers.by_itself(3, tmp_path / "one.pt", use_gpu=False)
@@ -41,6 +44,7 @@ class DiesOnce(TrainingOperator):
         return super().train_batch(batch, batch_info)
 
 
+@pytest.mark.slow
 def test_ray_train_recovers_from_our_checkpoint(cluster, tmp_path, make_trainer):
     result = ray.train.torch.TorchTrainer(
         TorchTrainer.as_train_loop(**PARTS, training_operator_cls=DiesOnce),
@@ -69,3 +73,10 @@ def test_a_scaling_config_sets_a_trials_bundles(cluster):
         TorchTrainer(**keywords)
     with pytest.raises(ArgumentError, match="takes the place of num_workers"):
         TorchTrainer(**keywords, num_workers=2)
+
+
+@pytest.mark.slow
+def test_when_the_link_to_rank_0_is_cut_every_rank_raises():
+    if os.geteuid() or not shutil.which("ip"):
+        pytest.skip("needs root and iproute2")
+    assert len(cut_link.under_torchrun(victim=0)) == 2

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 import torch
 
+from distrain.errors import RunError
 from distrain.runtime.agent import Probe, WorkerAgent, WorkerServer
 from distrain.runtime.environment import DriverEnvironment
 from distrain.runtime.launchers.local.messages import SERIALIZER, SharedFile, receive, send
@@ -74,6 +75,8 @@ def main(descriptors: list[int]) -> NoReturn:
     environment.enter()
     np.random.seed()  # or all workers would share the server's streams
     torch.default_generator.seed()
+    if not os.environ.get("PYTHONBREAKPOINT"):
+        sys.breakpointhook = _refuse_breakpoint
     server = WorkerServer(WorkerAgent(NODE_ID, "127.0.0.1", slot), SERIALIZER)
     threading.Thread(target=_answer_probes, args=(server, probes), daemon=True).start()
     sys.meta_path.insert(0, detector := _RayDetector())
@@ -82,6 +85,14 @@ def main(descriptors: list[int]) -> NoReturn:
         send(requests, message.number, content=SharedFile(server.serve(message.content)))
         del message  # it may map a whole state
     _exit()
+
+
+def _refuse_breakpoint(*_: Any, **__: Any) -> NoReturn:
+    raise RunError(
+        "breakpoint() needs a terminal, which a worker process does not have. Debug with "
+        "num_workers=1, which runs in your own process on the same batches, or name a remote "
+        "debugger in PYTHONBREAKPOINT."
+    )
 
 
 def _answer_probes(server: WorkerServer, probes: socket.socket) -> None:
