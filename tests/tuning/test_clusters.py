@@ -69,7 +69,7 @@ def test_what_a_fixed_cluster_can_never_give_is_refused(nodes):
 
 
 GROWING = """
-import logging, sys, threading
+import sys
 import ray
 from ray import tune
 from ray.cluster_utils import Cluster
@@ -79,15 +79,18 @@ from tests.parts import PARTS
 cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 0})
 ray.init(cluster.address)
 
-class AddsNode(logging.Handler):
-    def emit(self, record):
-        print(record.getMessage())
-        if "Trials wait" in record.getMessage():
-            threading.Timer(2, cluster.add_node, kwargs={"num_cpus": 1}).start()
+class AddsNode(tune.Callback):
+    def on_step_end(self, iteration, trials, **info):
+        if iteration == 10:
+            print("before the node:", trials[0].status)
+            cluster.add_node(num_cpus=1)
 
-logging.getLogger("distrain").addHandler(AddsNode())
-stop = {"training_iteration": 1}
-analysis = tune.run(TorchTrainer.as_trainable(**PARTS), stop=stop, storage_path=sys.argv[1])
+analysis = tune.run(
+    TorchTrainer.as_trainable(**PARTS),
+    stop={"training_iteration": 1},
+    callbacks=[AddsNode()],
+    storage_path=sys.argv[1],
+)
 print("samples", analysis.trials[0].last_result["num_samples"])
 ray.shutdown()
 cluster.shutdown()
@@ -99,7 +102,8 @@ def test_tune_waits_for_a_real_node_to_join(tmp_path):
     done = subprocess.run(
         [sys.executable, "-c", GROWING, tmp_path], cwd=ROOT, capture_output=True, text=True
     )
-    assert "Trials wait" in done.stdout and "samples 101" in done.stdout, done.stderr
+    assert "Trials wait" in done.stderr and "before the node: PENDING" in done.stdout, done.stderr
+    assert "samples 101" in done.stdout
 
 
 class SmallCopies(MemoryFileSystem):
