@@ -81,9 +81,8 @@ def test_a_schedule_changes_the_config_and_ends_inside_an_epoch(write_sweep, tmp
     assert trial.status == "finished"
 
 
-@pytest.mark.parametrize(
-    ("line", "is_on_ray"), [("", False), pytest.param("import ray", True, marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("line", "is_on_ray"), [("", False), ("import ray", True)])
 def test_train_takes_ray_only_if_the_creators_import_it(write_sweep, tmp_path, line, is_on_ray):
     code = f"""
 import sys
