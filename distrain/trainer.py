@@ -1,5 +1,6 @@
 """TorchTrainer: checks its arguments, then hands the work to its controller."""
 
+import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, overload
@@ -8,6 +9,7 @@ from torch import nn
 
 from distrain.callbacks import Callback
 from distrain.checkpoint import PathLike
+from distrain.checkpoint.export import export
 from distrain.config import Config, merge, name_keys
 from distrain.engine.creators import check_signature
 from distrain.errors import ArgumentError
@@ -336,6 +338,20 @@ class TorchTrainer:
         """
         models = self._controller.copy_models(to_cpu)
         return models[0] if len(models) == 1 else models
+
+    def export(self, folder: PathT) -> PathT:
+        """Write the model for use outside distrain, and return ``folder``.
+
+        A model with ``save_pretrained`` writes itself. Any other becomes ``model.safetensors``.
+
+        Args:
+            folder: A local path or an fsspec URL.
+        """
+        if not isinstance(folder, str | os.PathLike):
+            raise ArgumentError(f"folder must be a path or a URL, not {type(folder).__name__}.")
+        controller = self._controller
+        controller.group.write_once(lambda: export(controller.copy_models(to_cpu=True), folder))
+        return folder
 
     def state_dict(self) -> dict[str, Any]:
         """A snapshot on the CPU, from which ``load_state_dict`` resumes exactly."""

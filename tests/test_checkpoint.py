@@ -6,10 +6,11 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 
 from distrain import CheckpointError, TrainingOperator, checkpoint
-from tests.parts import assert_same, learned
+from tests.parts import PlainLoop, assert_same, learned
 
 
 class Keeps(TrainingOperator):
@@ -120,3 +121,33 @@ def test_other_objects_are_unpickled_only_on_request(make_trainer, tmp_path):
         trainer.load(tmp_path / "run.pt")
     trainer.load(tmp_path / "run.pt", weights_only=False)
     assert trainer.state_dict()["operator"] == Fraction(1, 3)
+
+
+def test_a_path_that_is_no_utf_8_works(tmp_path):
+    path = tmp_path / os.fsdecode(b"caf\xe9.pt")
+    checkpoint.write({"weights": torch.ones(3)}, path)
+    assert checkpoint.read(path)["weights"].tolist() == [1, 1, 1]
+
+
+def test_an_export_holds_the_trained_weights(make_trainer, tmp_path):
+    trainer, plain = make_trainer(num_workers=2), PlainLoop()
+    trainer.train(), plain.train()
+    exported = safetensors.torch.load_file(trainer.export(tmp_path / "new") / "model.safetensors")
+    assert_same(exported, dict(plain.model.state_dict()), atol=1e-5)
+    with pytest.raises(CheckpointError, match="Cannot export to"):
+        trainer.export(__file__)
+
+
+def test_an_exported_hugging_face_model_loads_with_from_pretrained(make_trainer, tmp_path):
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    sizes = GPT2Config(vocab_size=9, n_embd=8, n_layer=1, n_head=1, bos_token_id=0, eos_token_id=0)
+    tokens = torch.arange(8).view(2, 4)
+    trainer = make_trainer(
+        model_creator=lambda _: GPT2LMHeadModel(sizes),
+        data_creator=lambda _: [{"input_ids": tokens, "labels": tokens}],
+        loss_creator=None,
+    )
+    trainer.train()
+    loaded = GPT2LMHeadModel.from_pretrained(trainer.export(tmp_path))
+    assert_same(loaded.state_dict(), trainer.state_dict()["models"][0])

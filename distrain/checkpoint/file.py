@@ -35,7 +35,8 @@ def read(path: PathLike, weights_only: bool = True) -> Any:
     location = _location(path)
     try:
         with _open(location) as file:
-            is_mapped = _verify(file) and "://" not in location
+            # torch maps a file only by a name that is valid UTF-8.
+            is_mapped = _verify(file) and "://" not in location and location.isprintable()
             source = location if is_mapped else file
             return _decode(torch.load(source, "cpu", weights_only=weights_only, mmap=is_mapped))
     except pickle.UnpicklingError as error:

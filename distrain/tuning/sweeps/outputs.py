@@ -3,14 +3,11 @@
 import csv
 import io
 import json
-import warnings
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
-import torch
-
 from distrain import checkpoint
+from distrain.checkpoint.export import as_safetensors
 from distrain.constants import CHECKPOINT_FILE
 from distrain.tuning.schedule import Schedule, schedule_json
 from distrain.tuning.sweeps import page, salvage
@@ -35,33 +32,9 @@ def _write_best(folder: SweepFolder, source: Path) -> None:
     if source.parent != folder.path / BEST:  # as it is once trials/ has been deleted
         folder.copy(source, f"best/{CHECKPOINT_FILE}")
     with folder.replacing("best/model.safetensors") as file:
-        file.write(safetensors.torch.save(_storable(_weights(state["models"])), {"format": "pt"}))
+        file.write(as_safetensors(state["models"]))
     if "stages" in state:
         folder.write_text("best/schedule.json", schedule_json(Schedule.of(source)))
-
-
-def _weights(models: list[dict[str, Any]]) -> dict[str, torch.Tensor]:
-    """Copies, since safetensors refuses tied weights. Several models get an index as prefix."""
-    return {
-        name if len(models) == 1 else f"{index}.{name}": value.to_dense().contiguous().clone()
-        for index, weights in enumerate(models)
-        for name, value in weights.items()
-        if isinstance(value, torch.Tensor)
-    }
-
-
-def _storable(weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    def is_storable(name: str) -> bool:
-        try:
-            safetensors.torch.save({name: weights[name].flatten()[:1]})
-        except (KeyError, ValueError, RuntimeError, safetensors.SafetensorError):
-            warnings.warn(
-                f"model.safetensors cannot hold `{name}`. checkpoint.pt has it.", stacklevel=1
-            )
-            return False
-        return True
-
-    return {name: weights[name] for name in filter(is_storable, weights)}
 
 
 def _as_csv(folder: SweepFolder) -> str:
