@@ -104,6 +104,8 @@ class TrainingOperator:
             batch_info: The epoch's ``info``, with ``batch_idx`` and ``global_step``.
         """
         step = self._distrain_step
+        if step.needs_closure:
+            return _train_with_closure(self, batch)
         step.zero_grad(self.optimizers)
         with step.channels_last(), step.gradient_views(self.optimizers):
             output = _forward(step, self.model, self.criterion, batch)
@@ -169,13 +171,24 @@ class TrainingOperator:
         """
         self._distrain_step.backward(loss, None if count is None else losses.checked_count(count))
 
-    def step(self, optimizer: torch.optim.Optimizer) -> None:
+    def step(self, optimizer: torch.optim.Optimizer) -> bool:
         """Clip, update and clear the gradients, unless they overflowed or are still accumulating.
 
         Args:
             optimizer: One of ``self.optimizers``.
+
+        Returns:
+            Whether the weights were updated.
         """
-        self._distrain_step.step([optimizer])
+        return self._distrain_step.step([optimizer])
+
+    def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Join the workers' rows in rank order, with gradients. Dummy batches are left out.
+
+        Args:
+            tensor: This worker's rows. Workers may have different numbers of them.
+        """
+        return self._distrain_step.all_gather(tensor)
 
     def log_scalar(self, name: str, value: Any) -> None:
         """Log rank 0's value to the ``run_dir`` of ``fit``, if there is one.
@@ -214,6 +227,24 @@ def uses_defaults(operator: TrainingOperator, methods: Iterable[str]) -> bool:
 def _forward(step: StepContext, model: Any, criterion: Any, batch: Any) -> losses.LossOutput:
     with step.context.timers.record("forward"), step.autocast():
         return losses.forward(model, criterion, batch, step.host_copy(batch), step.num_samples)
+
+
+def _train_with_closure(operator: TrainingOperator, batch: Any) -> dict[str, Any]:
+    """The default step for an optimizer such as LBFGS. It reports the loss before the update."""
+    step, metrics = operator._distrain_step, dict[str, Deferred]()
+
+    def closure() -> torch.Tensor:
+        step.zero_grad(operator.optimizers)
+        output = _forward(step, operator.model, operator.criterion, batch)
+        if not metrics:
+            metrics["train_loss"] = output.reported_loss()
+            step.record_metrics(metrics, step.num_samples)
+        step.backward(output.loss, output.count, output.is_sum)
+        step.broadcast_buffers()
+        return output.loss
+
+    step.step_with_closure(operator.optimizers, closure)
+    return _reported(step, metrics)
 
 
 def _reported(step: StepContext, metrics: dict[str, Deferred]) -> dict[str, Any]:

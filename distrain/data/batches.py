@@ -62,8 +62,16 @@ def clone_batch(batch: Any) -> Any:
     return map_leaves(copied, batch)
 
 
+def begins_with_tensor(batch: Any) -> bool:
+    """The usual ``(inputs, target)``, which is counted without a walk through the batch."""
+    is_sequence = type(batch) in (list, tuple) and len(batch) > 0
+    return is_sequence and type(batch[0]) is torch.Tensor and batch[0].ndim > 0
+
+
 def count_samples(batch: Any) -> int:
     """The length of the batch's first tensor or array, or else of its first list of values."""
+    if begins_with_tensor(batch):
+        return int(batch[0].shape[0])
     for leaf in leaves(batch):
         if isinstance(leaf, torch.Tensor | np.ndarray) and leaf.ndim:
             return len(leaf)

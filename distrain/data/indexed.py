@@ -1,14 +1,18 @@
 """Read a DataLoader over a map-style data set. Each rank loads only its own samples."""
 
+import functools
 from collections import deque
 from collections.abc import Iterator
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
-from torch.utils.data import BatchSampler, DataLoader
+from torch.utils.data import BatchSampler, DataLoader, get_worker_info
 
 from distrain.data import order
-from distrain.data.batches import count_samples, fingerprint
+from distrain.data.batches import fingerprint
+from distrain.data.collate import CountingCollate
+from distrain.data.counting import count_ready_made
+from distrain.data.generators import generators_in, generators_of_samplers, seed_generators
 from distrain.data.reader import (
     BatchReader,
     EpochStream,
@@ -43,12 +47,23 @@ class _SeededIndex:
         self._index, self._seed = index, seed
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _seed_and_return, (self._index, self._seed)
+        return _seed_process_and_return, (self._index, self._seed)
 
 
-def _seed_and_return(index: Any, seed: int) -> Any:
-    seed_globals(seed)
+def _seed_process_and_return(index: Any, seed: int) -> Any:
+    _seed_fetch(_generators_of_process(), seed)
     return index
+
+
+@functools.cache
+def _generators_of_process() -> list[Any]:
+    info = get_worker_info()
+    return generators_in(info and info.dataset)
+
+
+def _seed_fetch(generators: list[Any], seed: int) -> None:
+    seed_globals(seed)
+    seed_generators(generators, seed, "data set")
 
 
 class _ReplaceableSampler:
@@ -79,8 +94,10 @@ class IndexedReader(BatchReader):
         self._is_collated = loader.batch_sampler is not None
         self.global_batch_size = split.size if self._is_rebatched else None
         self._sampler = _ReplaceableSampler()
+        self._collate = CountingCollate(loader, is_split=len(split.sizes) > 1)
+        collating = {"batch_sampler": self._sampler, "collate_fn": self._collate}
         self._clone = clone_loader(
-            loader, **{"batch_sampler" if self._is_collated else "sampler": self._sampler}
+            loader, **collating if self._is_collated else {"sampler": self._sampler}
         )
         self.takes_whole_batches = is_fast and whole_batches.can_take_whole_batches(loader)
 
@@ -101,6 +118,13 @@ class IndexedReader(BatchReader):
         first = list(islice(fetches, _NUM_COMPARED))
         seen = [length_of(self._loader.dataset), [item.global_index for item in first]]
         return EpochStream(self._load(chain(first, fetches), seed, position), fingerprint(seen))
+
+    def batch_sizes(self, position: Position) -> tuple[int, int, int] | None:
+        total = length_of(self._source.sampler) if self._is_rebatched else None
+        if total is None:
+            return None
+        full, rest = divmod(max(total - position.sample, 0), self._split.size)
+        return full, self._split.size, 0 if self._source.drop_last else rest
 
     def close(self) -> None:
         self._clone = clone_loader(self._clone)
@@ -131,6 +155,7 @@ class IndexedReader(BatchReader):
                 yield LocalBatch(batch, len(item.index) * item.is_own, item.num_consumed, is_last)
             return
         sent: deque[tuple[_Fetch, bool]] = deque()
+        generators = generators_in(self._loader.dataset, generators_of_samplers(self._loader))
 
         def send() -> Iterator[Any]:
             sample = position.sample
@@ -141,16 +166,34 @@ class IndexedReader(BatchReader):
                 if self._loader.num_workers:
                     yield _SeededIndex(item.index, fetch_seed)
                 else:
-                    yield _seed_and_return(item.index, fetch_seed)
+                    _seed_fetch(generators, fetch_seed)
+                    yield item.index
 
         self._sampler.indices = send()
         seed_globals(derive(seed, "processes", position.epoch, self._rank))
-        for batch in self._clone:
+        sample = position.sample
+        for loaded in self._clone:
             item, is_last = sent.popleft()
-            size = (
-                len(item.index) if self._is_collated or self._is_rebatched else count_samples(batch)
-            )
+            batch, size = loaded if self._is_collated else (loaded, count_ready_made(loaded))
+            if size == 0 and self._is_collated and len(self._split.sizes) > 1:
+                _seed_fetch(generators, derive(seed, "dummy", position.epoch, sample, self._rank))
+                batch = self._dummy_batch(item)
+            size = len(item.index) if size is None else size
+            sample += item.num_consumed
             yield LocalBatch(batch, size if item.is_own else 0, item.num_consumed, is_last)
+
+    def _dummy_batch(self, item: _Fetch) -> Any:
+        """For a rank whose samples were all dropped: the first other share of which some stay."""
+        size, whole = len(item.index), item.global_index
+        shares = groups_of(iter(whole), size) if self._is_rebatched else whole
+        seen = []
+        for share in shares:
+            seen += [self._loader.dataset[index] for index in share]
+            if sum(sample is not None for sample in seen) > 1:  # BatchNorm needs two
+                batch, num_kept = self._collate(list(seen))
+                if num_kept:
+                    return batch
+        return self._collate.whole(seen)
 
 
 class _CopyingSampler:

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import chain, islice
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Itera
 
 from distrain.context import WorkerContext
 from distrain.data.batches import fingerprint_of_contents
+from distrain.data.counting import count_ready_made
 from distrain.data.indexed import IndexedReader, index_source
 from distrain.data.order import layers_of
 from distrain.data.presplit import PresplitReader
@@ -36,6 +38,8 @@ class DistributedLoader:
         comm = context.comm
         own_size = batch_size_of(self.loader)
         is_own = context.settings.max_workers > 1 and is_presplit(context, self.loader)
+        self._is_presplit = is_own
+        self._on_own_batch: Callable[[int], None] | None = None
         self._is_split_here = context.settings.max_workers > 1 and not is_own
         is_elastic = context.settings.min_workers < context.settings.max_workers
         if is_elastic and (is_own or (for_training and own_size is None)):
@@ -89,18 +93,39 @@ class DistributedLoader:
     def for_operator(self, current: Callable[[], tuple[int, Position]]) -> Any:
         """The loader as an operator sees it: with only this rank's batches."""
         if not self._is_split_here:
-            return self.loader
+            method = "train_epoch" if self._for_training else "validate"
+            own_loop = getattr(self._context.settings.training_operator_cls, method, None)
+            is_default = own_loop is None or own_loop.__module__ == "distrain.operator"
+            return self.loader if is_default else _ObservedLoader(self.loader, self._whole_batches)
 
         def batches() -> Iterator[Any]:
             seed, position = current()
-            local_batches = self._new_reader().read(seed, Position(position.epoch)).batches
-            return (
-                local_batch.data
-                for local_batch in local_batches
-                if local_batch.num_samples or self._for_training
-            )
+            for batch in self._new_reader().read(seed, Position(position.epoch)).batches:
+                if batch.num_samples or self._for_training:
+                    self._announce(batch.num_samples)
+                    yield batch.data
 
         return _LocalLoader(self.loader, batches, self.reader.num_batches_left(Position()))
+
+    @contextmanager
+    def observed(self, on_batch: Callable[[int], None]) -> Iterator[None]:
+        """Report the samples of each batch that an operator takes from its view of the loader."""
+        self._on_own_batch = on_batch
+        try:
+            yield
+        finally:
+            self._on_own_batch = None
+
+    def _whole_batches(self) -> Iterator[Any]:
+        def announced(batch: Any) -> Any:
+            self._announce(count_ready_made(batch))
+            return batch
+
+        return map(announced, self.loader)
+
+    def _announce(self, num_samples: int) -> None:
+        if self._on_own_batch is not None:
+            self._on_own_batch(num_samples)
 
     def empty_error(self) -> ArgumentError:
         hint = ""
@@ -132,7 +157,9 @@ class DistributedLoader:
                 self.loader, self._split, self._context.comm.rank, self._context.settings.fast_paths
             )
         if batch_size_of(self.loader):
-            return StreamReader(self.loader, self._split)
+            return StreamReader(
+                self.loader, self._split, self._context.comm.rank, self._is_presplit
+            )
         return RoundRobinReader(self.loader, self._split)
 
 
@@ -182,3 +209,35 @@ class _LocalLoader:
         if name.startswith("_"):
             raise AttributeError(name)
         return getattr(self._loader, name)
+
+
+class _ObservedLoader:
+    """The user's loader in every respect, except that its batches are counted."""
+
+    def __init__(self, loader: Any, batches: Callable[[], Iterator[Any]]) -> None:
+        vars(self).update(_loader=loader, _batches=batches)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # for isinstance
+        return type(self._loader)
+
+    def __iter__(self) -> Any:
+        return self._batches()
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._loader[index]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._loader, name, value)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._loader.__reduce_ex__(protocol)

@@ -3,7 +3,8 @@
 import struct
 import warnings
 from collections.abc import Iterator
-from itertools import islice
+from itertools import count, islice
+from typing import Any
 
 from distrain.data.batches import fingerprint
 from distrain.data.reader import BatchReader, EpochStream, LocalBatch, Position
@@ -37,31 +38,40 @@ class PresplitReader(BatchReader):
         )
         if not self._for_training:
             return EpochStream(local_batches, 0)
-        return EpochStream(self._synchronized(local_batches, seed, position.epoch), 0)
+        plans = self._comm.gather(self._own.batch_sizes(start))
+        return EpochStream(self._synchronized(local_batches, plans, seed, position.epoch), 0)
 
     def close(self) -> None:
         self._own.close()
 
     def _synchronized(
-        self, local_batches: Iterator[LocalBatch], seed: int, epoch: int
+        self, local_batches: Iterator[LocalBatch], plans: list[Any], seed: int, epoch: int
     ) -> Iterator[LocalBatch]:
         dummy_batch = None
-        while True:
+        for index in count():
             local_batch = next(local_batches, None)
-            status = _STATUS.pack(
-                *((local_batch.num_samples, not local_batch.is_last) if local_batch else (0, False))
-            )
-            sizes, more = zip(*map(_STATUS.unpack, self._comm.exchange(status)), strict=True)
+            sizes, more = zip(*self._statuses(local_batch, plans, index), strict=True)
             if not any(sizes):
                 return
             if self._must_compare:
                 self._compare(local_batch)
+            num_samples = local_batch.num_samples if local_batch else 0
             if local_batch is None:
                 local_batch = dummy_batch = dummy_batch or self._first(seed, epoch)
             first_rank = next(rank for rank, size in enumerate(sizes) if size)
-            yield LocalBatch(
-                local_batch.data, sizes[self._comm.rank], sum(sizes), not any(more), first_rank
-            )
+            yield LocalBatch(local_batch.data, num_samples, sum(sizes), not any(more), first_rank)
+
+    def _statuses(
+        self, own: LocalBatch | None, plans: list[Any], index: int
+    ) -> list[tuple[Any, ...]]:
+        """Each rank's status. Ranks whose loaders have indices work it out with no collective."""
+        if None not in plans:
+            return [
+                (size if index < full else rest * (index == full), index + 1 < full + bool(rest))
+                for full, size, rest in plans
+            ]
+        status = _STATUS.pack(*((own.num_consumed, not own.is_last) if own else (0, False)))
+        return list(map(_STATUS.unpack, self._comm.exchange(status)))
 
     def _compare(self, local_batch: LocalBatch | None) -> None:
         self._must_compare = False

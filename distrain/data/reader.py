@@ -81,6 +81,10 @@ class BatchReader(ABC):
     def num_batches_left(self, position: Position) -> int | None:
         """The global batches from ``position`` to the end of the epoch, if that is known."""
 
+    def batch_sizes(self, position: Position) -> tuple[int, int, int] | None:
+        """If it is known: the number of full batches left, their size, and that of a last one."""
+        return None
+
     def dummy_batch(self, seed: int, epoch: int) -> LocalBatch | None:
         """A batch to run after this rank's own batches have run out."""
         return next(self.read(seed, Position(epoch)).batches, None)

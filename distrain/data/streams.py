@@ -5,10 +5,13 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice, repeat
 from typing import Any, TypeVar
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, get_worker_info
 
 from distrain.data import order
 from distrain.data.batches import clone_batch, count_samples, fingerprint
+from distrain.data.collate import CountingCollate
+from distrain.data.counting import count_ready_made
+from distrain.data.generators import generators_in, seed_generators
 from distrain.data.reader import (
     BatchReader,
     EpochStream,
@@ -27,13 +30,18 @@ T = TypeVar("T")
 class _CollateLocal:
     """Collates one rank's part of the samples of a global batch."""
 
-    def __init__(self, collate: Callable[[Any], Any], split: Split) -> None:
-        self._collate, self._split = collate, split
+    def __init__(self, loader: DataLoader[Any], split: Split, rank: int) -> None:
+        self._collate = CountingCollate(loader, is_split=len(split.sizes) > 1)
+        self._split, self._rank, self._num_calls = split, rank, 0
 
     def __call__(self, samples: list[Any]) -> tuple[Any, int, int, int]:
         own, is_own = self._split.take(samples)
         seen = fingerprint(samples[-1]) if len(self._split.sizes) > 1 else 0
-        return self._collate(own), len(own) if is_own else 0, len(samples), seen
+        self._num_calls += get_worker_info() is not None  # a process is seeded only at its start
+        batch, size = self._collate(own, self._rank, self._num_calls)
+        if size == 0 and len(self._split.sizes) > 1:
+            batch = self._collate.whole(samples)
+        return batch, (len(own) if size is None else size) * is_own, len(samples), seen
 
 
 class _SizeOnlySampler:
@@ -51,11 +59,11 @@ class _SizeOnlySampler:
 class StreamReader(BatchReader):
     """Owns a clone of a DataLoader over an IterableDataset, which forms global batches."""
 
-    def __init__(self, loader: DataLoader[Any], split: Split) -> None:
-        self._loader, self._size = loader, split.size
+    def __init__(self, loader: DataLoader[Any], split: Split, rank: int, is_presplit: bool) -> None:
+        self._loader, self._size, self._is_presplit = loader, split.size, is_presplit
         self.global_batch_size = split.size
         self._sampler = _SizeOnlySampler(split.size)
-        collate = _CollateLocal(loader.collate_fn, split)
+        collate = _CollateLocal(loader, split, rank)
         self._clone = clone_loader(loader, batch_sampler=self._sampler, collate_fn=collate)
 
     def num_batches_left(self, position: Position) -> int | None:
@@ -67,6 +75,8 @@ class StreamReader(BatchReader):
         is_one_stream = self._loader.num_workers <= 1
         self._sampler.first_size = position.sample % self._size if is_one_stream else 0
         order.start_epoch(self._loader, seed, position.epoch)
+        if not self._is_presplit:  # or else its generators may be meant to differ by rank
+            seed_generators(generators_in(self._loader.dataset), seed, "stream", position.epoch)
         items = order.seeded(self._clone, seed, position.epoch, chunk_size=1)
         first, items = _peek(skipping(items, position.sample, lambda item: item[2]))
         local_batches = (
@@ -92,7 +102,11 @@ class RoundRobinReader(BatchReader):
 
     def read(self, seed: int, position: Position) -> EpochStream:
         order.start_epoch(self._loader, seed, position.epoch)
-        batches = order.seeded(self._loader, seed, position.epoch, chunk_size=1)
+        batches = (
+            iter(self._loader)  # which draws no random numbers
+            if type(self._loader) in (list, tuple)
+            else order.seeded(self._loader, seed, position.epoch, chunk_size=1)
+        )
         batches = skipping(batches, position.sample, count_samples)
         if not isinstance(self._loader, list | tuple | DataLoader):  # since batches are read ahead
             batches = map(clone_batch, batches)
@@ -103,9 +117,10 @@ class RoundRobinReader(BatchReader):
 
     def _round_robin(self, batches: Iterator[Any]) -> Iterator[LocalBatch]:
         for group, is_last in marking_last(groups_of(batches, self._num_workers, self._drop_last)):
-            sizes = [count_samples(batch) for batch in group]
+            sizes = [count_samples(batch) for batch in group]  # what saved positions count
             if self._rank < len(group):
-                yield LocalBatch(group[self._rank], sizes[self._rank], sum(sizes), is_last)
+                own = group[self._rank]
+                yield LocalBatch(own, count_ready_made(own), sum(sizes), is_last)
             else:
                 yield LocalBatch(group[0], 0, sum(sizes), is_last)
 

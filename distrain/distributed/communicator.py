@@ -171,6 +171,21 @@ class Communicator:
             dist.all_gather(messages, mine, group=self._cpu_group)
         return [tensor.numpy().tobytes() for tensor in messages]
 
+    @property
+    def is_asynchronous(self) -> bool:
+        """Whether collectives on ``group`` are only queued, and fail in silence, as NCCL's do."""
+        return self.group is not self._cpu_group
+
+    def group_for(self, tensor: torch.Tensor) -> Any:
+        return self.group if tensor.is_cuda else self._cpu_group
+
+    def all_gather_on_device(self, message: torch.Tensor) -> torch.Tensor:
+        """A row for each rank. Rows that an aborted all-gather has not delivered are zero."""
+        rows = message.new_zeros(self.size, len(message))
+        with blame_peers():
+            dist.all_gather(list(rows), message, group=self.group)
+        return rows
+
     def barrier(self) -> None:
         self.exchange(b".")
 
@@ -179,8 +194,23 @@ class Communicator:
             return
         dense = tensor.detach().contiguous()
         with blame_peers():
-            dist.broadcast(dense, source, group=self.group if tensor.is_cuda else self._cpu_group)
+            dist.broadcast(dense, source, group=self.group_for(tensor))
         tensor.detach().copy_(dense)
+
+
+class HostCopy:
+    """Owns a copy of a tensor on the host. Waiting for it does not wait for later kernels."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._copy = tensor.to("cpu", non_blocking=True)  # from a GPU, into pinned memory
+        self._done = (
+            torch.cuda.current_stream(tensor.device).record_event() if tensor.is_cuda else None
+        )
+
+    def wait(self) -> torch.Tensor:
+        if self._done is not None:
+            self._done.synchronize()
+        return self._copy
 
 
 @contextlib.contextmanager

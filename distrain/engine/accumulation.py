@@ -9,6 +9,8 @@ from torch import Tensor
 
 from distrain.data.reader import Position
 
+_START = Position()
+
 
 class Accumulation:
     """Owns the sums of the gradients, unscaled and weighted by their counts.
@@ -19,7 +21,7 @@ class Accumulation:
 
     def __init__(self) -> None:
         self.num_batches = 0
-        self.start = Position()  # where the first of those batches began
+        self.start = _START  # where the first of those batches began
         self._sums: dict[Tensor, Tensor] = {}
         self._counts: dict[Tensor, float] = {}
 
@@ -39,6 +41,14 @@ class Accumulation:
                 gradient = gradient.detach().mul_(factor)
                 earlier = self._sums.get(parameter)
                 self._sums[parameter] = gradient if earlier is None else gradient.add_(earlier)
+
+    def preview(self, parameter: Tensor, add_factor: float, release_factor: float) -> Tensor | None:
+        """The gradient that ``add`` and ``release`` would leave. A factor of 0 adds nothing."""
+        total = self._sums.get(parameter)
+        if parameter.grad is not None and add_factor:
+            own = parameter.grad.detach() * add_factor
+            total = own if total is None else own.add_(total)
+        return None if total is None else total * release_factor
 
     def count(self, parameters: Sequence[Tensor]) -> float:
         return max((self._counts.get(parameter, 0.0) for parameter in parameters), default=0.0)

@@ -1,9 +1,10 @@
 """One rank's training loop. ``TrainLoop.train`` shows a step from its batch to its commit."""
 
 import time
-from collections.abc import Generator, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -14,20 +15,24 @@ from distrain.context import Components, WorkerContext
 from distrain.data.loader import DistributedLoader
 from distrain.data.reader import LocalBatch, Position
 from distrain.distributed.rng import derive, seed_globals
+from distrain.engine.closures import UpdateBackup, needs_closure, with_global_loss
 from distrain.engine.extras import Extras
 from distrain.engine.iterators import BatchIterator, fetch
-from distrain.engine.optimizer import OptimizerStep, Outcome
+from distrain.engine.optimizer import OptimizerStep, Outcome, parameters_of
 from distrain.engine.schedulers import SchedulerStepper
-from distrain.engine.step import CallState, RollbackPoint, StepState
+from distrain.engine.step import CallState, RollbackPoint, StepState, UnconfirmedUpdate
 from distrain.engine.step_hooks import StepHooks
+from distrain.errors import ArgumentError, RunError
 from distrain.fast_paths.channels_last import ChannelsLast
 from distrain.metrics.meters import is_dummy_batch, listener, resolve, to_plain
 from distrain.metrics.progress import Progress, ProgressCallback
 from distrain.operator import TrainingOperator, has_custom_loop, overrides, uses_defaults
 from distrain.parallel import ParallelStrategy, create_strategy
 from distrain.parallel.buffers import Buffers
+from distrain.parallel.strategy import StepInfo
 
 _LOSS_READING_INTERVAL_S = 0.5
+_NOTHING = nullcontext()
 
 
 class TrainLoop:
@@ -47,14 +52,19 @@ class TrainLoop:
         frequency = context.settings.scheduler_step_freq
         self.schedulers = SchedulerStepper(components.schedulers, frequency)
         self.layout = ChannelsLast(components.models, context)
+        self.needs_closure = any(map(needs_closure, components.optimizers))
         self.defers_metrics = False  # true only while the default loop is their sole reader
         self.failed_mid_update = False  # whether the last call failed after an optimizer stepped
+        self.drift: str | None = None  # how the ranks' weights differed when last compared
         self.num_skipped_steps = 0
         self.last_lr = self._current_lr()
         self._is_at_epoch_end = False
         self._open_batches: Iterator[LocalBatch] | None = None  # so that a stream is read once
         self._buffers = Buffers([])
         self._rollback_point: RollbackPoint | None = None
+        self._unconfirmed: UnconfirmedUpdate | None = None
+        self._backup: UpdateBackup | None = None
+        self._is_validating = False
         self._shown_loss: float | None = None
         self._next_loss_reading = 0.0
 
@@ -83,14 +93,17 @@ class TrainLoop:
                 if self._should_stop(call, step, on_progress, is_divisible):
                     call.limit = call.num_in_pass
                     break
+            self._confirm()
             if call.num_in_pass == 0 and call.start.sample == 0:
                 raise loader.empty_error()
             self._is_at_epoch_end |= call.num_in_pass != call.limit
 
-        listening = listener.set(self.record_metrics)
+        listening = listener.set(None if self._is_default(operator) else self.record_metrics)
         try:
             with (
                 self._running(operator, "train_epoch", "train_batch"),
+                loader.observed(partial(self._begin_own_batch, call)),
+                self.strategy.training(self.defers_metrics and not self.needs_closure),
                 BatchIterator(steps, call.length, lambda: self._has_ended_epoch(call)) as iterator,
                 self.context.timers.record("train_epoch"),
             ):
@@ -104,6 +117,7 @@ class TrainLoop:
             raise
         finally:
             listener.reset(listening)
+            is_dummy_batch.set(False)
             call.batches = iter(())  # a traceback may keep `call`, but must not keep the loader
         return returned, call
 
@@ -124,7 +138,7 @@ class TrainLoop:
             for index, (batch, data) in enumerate(fetch(self.context, call)):
                 # A loop that gets no batch at all tends to divide by zero, so it gets one dummy.
                 if not (batch.num_samples or index == 0 or self.strategy.is_forward_collective):
-                    return
+                    continue
                 self._seed("validate", self.global_step, index)
                 self._step = StepState(batch.num_samples, device_and_host=(data, batch.data))
                 is_dummy_batch.set(batch.num_samples == 0)
@@ -132,16 +146,19 @@ class TrainLoop:
                 call.num_samples += batch.num_samples
                 yield data
 
+        self._is_validating = True
         try:
             with (
                 self._running(operator, "validate", "validate_batch"),
                 BatchIterator(batches, call.length) as iterator,
                 self.context.timers.record("validation"),
+                loader.observed(call.count_own_batch),
                 self.strategy.no_sync(),
             ):
                 return operator.validate(iterator, info), call
         finally:
             self._step, call.batches = StepState(self.num_samples), iter(())
+            self._is_validating = False
             is_dummy_batch.set(False)
 
     def _begin(self, call: CallState, batch: LocalBatch, data: Any) -> StepState:
@@ -156,12 +173,32 @@ class TrainLoop:
         )
         self._step, self.last_lr = step, self._current_lr()
         self.context.step_log.record(self.global_step, batch.num_samples, {})
-        self.strategy.set_step(self.global_step, batch.num_samples)
+        if self.strategy.is_syncing:
+            earlier = self.position.sample - self.optimizer_step.accumulation.start.sample
+            expected = max(earlier, 0) + max(batch.num_consumed, 1)
+            info = StepInfo(self.global_step, batch.num_samples, expected, batch.first_rank)
+            self.strategy.set_step(info)
         is_dummy_batch.set(batch.num_samples == 0)
         call.num_in_pass += 1
         call.num_batches += 1
         call.num_samples += batch.num_samples
         return step
+
+    def _begin_own_batch(self, call: CallState, num_samples: int) -> None:
+        """A batch from ``self.train_loader`` is no step, but it is weighed and counted as one."""
+        if not self.has_batch:
+            self._end_step()
+            self._step = StepState(num_samples, is_from_own_loader=True)
+            self.strategy.set_step(StepInfo(self.global_step, num_samples))
+            is_dummy_batch.set(num_samples == 0)
+            call.count_own_batch(num_samples)
+
+    def _end_own_batch(self) -> None:
+        if (step := self._step).is_from_own_loader:
+            self._end_step()
+            self.strategy.set_step(StepInfo(self.global_step))
+            if step.num_updates:  # otherwise one rank alone may have looked at its loader
+                self.strategy.broadcast_buffers(source=self.strategy.replica_ranks[0])
 
     def _commit(self, is_custom: bool) -> None:
         """Count the current batch as done, and leave all ranks with the same buffers."""
@@ -174,12 +211,34 @@ class TrainLoop:
                 self._buffers.unpack(step.buffers_before)
         elif is_custom and (step.buffers_before or not step.deferred):
             # A custom loop may run forward again after its update, and reports its metrics last.
-            self._broadcast_buffers(step.batch.first_rank)
-        self.strategy.set_step(self.global_step, 1)
+            self.strategy.broadcast_buffers(step.batch.first_rank)
+        if self.strategy.end_step(self.global_step):
+            self._confirm()
+            self._refuse_drift()
+
+    def _confirm(self) -> None:
+        """Learn whether the latest reduction finished. If not, its step is to be rolled back."""
+        update = self._unconfirmed
+        try:
+            self.strategy.confirm_reduction()
+        except RunError:
+            if update is not None:
+                self._rollback_point, self._step = update.before, StepState(self.num_samples)
+            self._unconfirmed = None
+            raise
+        self._unconfirmed = None
+        if update is not None and update.steps_schedulers:
+            self.schedulers.step()
+            if self.has_batch and not self._step.num_updates:
+                self.last_lr = self._current_lr()
 
     def _rollback(self) -> None:
         """Return to the rollback point, or count the batch if all its updates have been made."""
-        step = self._step
+        with suppress(RunError):
+            self._confirm()
+        if self._backup is not None:
+            self._backup.restore()
+        step, self._backup = self._step, None
         self.failed_mid_update = self.has_batch and step.num_updates > 0
         if step.batch is not None and self._is_fully_updated():
             self._advance(step.batch)
@@ -214,6 +273,7 @@ class TrainLoop:
         return CallState(self.position, limit, loader.length(self.position, limit), batches)
 
     def _end_call(self, call: CallState) -> None:
+        self._end_own_batch()
         is_cut_short = call.num_in_pass == call.limit and not self._is_at_epoch_end
         if self.position.epoch == call.start.epoch and not is_cut_short:
             self._is_at_epoch_end = True
@@ -221,6 +281,7 @@ class TrainLoop:
         self.optimizer_step.end_batch()  # for an update that came after the last batch
         self.strategy.end_call()
         self._rollback_point = None
+        self._refuse_drift()
         self._open_batches = call.batches if self.position.epoch == call.start.epoch else None
 
     def _has_ended_epoch(self, call: CallState) -> bool:
@@ -254,6 +315,9 @@ class TrainLoop:
             if report(Progress(epoch, done, call.length, self._shown_loss, is_divisible)):
                 log.request_stop()
         return log.must_stop or (log.wants_stop and self.context.comm.size == 1)
+
+    def _is_default(self, operator: TrainingOperator) -> bool:
+        return uses_defaults(operator, ("train_epoch", "train_batch"))
 
     @contextmanager
     def _running(self, operator: TrainingOperator, *methods: str) -> Iterator[None]:
@@ -298,13 +362,13 @@ class TrainLoop:
         return self.optimizer_step.precision.autocast()
 
     def channels_last(self) -> AbstractContextManager[None]:
-        return self.layout.applied()
+        return self.layout.applied() if self.layout else _NOTHING
 
     def gradient_views(self, optimizers: Sequence[Optimizer]) -> AbstractContextManager[None]:
         """Wraps a backward pass and a step that have no user code between them."""
-        is_allowed = self.context.settings.fast_paths and not self._step.accumulates
-        is_safe = is_allowed and self.optimizer_step.only_reads(optimizers)
-        return self.strategy.gradient_views(is_safe)
+        if not (self.strategy.is_syncing and self.context.settings.fast_paths):
+            return _NOTHING
+        return self.strategy.gradient_views(lambda: self.optimizer_step.only_reads(optimizers))
 
     @contextmanager
     def stepping_schedulers(self, is_enabled: bool) -> Iterator[None]:
@@ -315,32 +379,61 @@ class TrainLoop:
             finished = True
         finally:
             if is_enabled and (finished or self._is_fully_updated()):
-                self.schedulers.step(waiting=self._step.skipped | self._step.deferred)
+                if self._unconfirmed is not None and self._step.num_updates:
+                    self._unconfirmed.steps_schedulers = True
+                else:
+                    self.schedulers.step(waiting=self._step.skipped | self._step.deferred)
 
     def zero_grad(self, optimizers: Sequence[Optimizer]) -> None:
         self.optimizer_step.zero_grad(optimizers)
 
     def backward(self, loss: Tensor, count: float | None, is_sum: bool = False) -> None:
         """Backpropagate a sum, or a mean over ``count`` items: by default the batch's samples."""
+        self._confirm()  # of the previous step: by now the device has this one's forward pass to do
         step = self._step
         if count is not None and not is_sum:
             step.counted_loss = (loss.detach(), count)
+        default = step.num_samples if step.batch is not None or step.is_from_own_loader else 1
+        count = default if count is None or not default else count  # a dummy batch weighs nothing
         step.weight = self.optimizer_step.backward(self.strategy, step, loss, count, is_sum)
         step.awaits_step = step.accumulates
 
     def broadcast_buffers(self) -> None:
         """Called before the update, so that every step that counts has synced its buffers."""
         step = self._step
-        if step.batch is not None and step.buffers_before and self.strategy.is_syncing:
-            self._broadcast_buffers(step.batch.first_rank)
+        if step.batch is None or not (step.buffers_before and self.strategy.is_syncing):
+            return
+        # The reduction that ends a default step's accumulation brings the buffers along.
+        if not (step.accumulates and step.ends_accumulation and self.strategy.is_default_step):
+            self.strategy.broadcast_buffers(step.batch.first_rank)
 
-    def step(self, optimizers: Sequence[Optimizer]) -> None:
+    def step(self, optimizers: Sequence[Optimizer]) -> bool:
         """Update with these optimizers together, unless gradients overflowed or must accumulate."""
         step = self._step
         step.awaits_step = False
-        outcome = self.optimizer_step.step(self.strategy, step, optimizers)
-        if outcome is not Outcome.UPDATED:
+        outcome = self.optimizer_step.step(self.strategy, step, optimizers, self._after_update)
+        if outcome is Outcome.QUEUED:
+            assert self._rollback_point is not None
+            self._unconfirmed = UnconfirmedUpdate(self._rollback_point)
+        elif outcome is not Outcome.UPDATED:
             (step.skipped if outcome is Outcome.SKIPPED else step.deferred).update(optimizers)
+            return False
+        return True
+
+    def step_with_closure(
+        self, optimizers: Sequence[Optimizer], closure: Callable[[], Any]
+    ) -> None:
+        self.optimizer_step.step_with_closure(optimizers, closure)
+
+    def all_gather(self, tensor: Tensor) -> Tensor:
+        if not isinstance(tensor, Tensor) or not tensor.ndim:
+            raise ArgumentError(f"self.all_gather needs a tensor with rows, not {tensor!r}.")
+        if self._is_validating and self.context.comm.size > 1:
+            raise ArgumentError(
+                "self.all_gather is for training: in validation a worker that runs out of samples "
+                "ends early. For a score over all samples, use metrics_creator."
+            )
+        return self.strategy.all_gather(tensor, is_dummy_batch.get())
 
     def record_metrics(self, metrics: dict[str, Any], num_samples: int) -> None:
         """Send the batch's metrics with the next collective, so that they outlive this rank."""
@@ -363,20 +456,26 @@ class TrainLoop:
         return self._step.num_updates
 
     def seek(self, seed: int, position: Position) -> None:
-        self.seed, self.position = seed, position
+        self.seed, self.position, self.drift = seed, position, None
         self._is_at_epoch_end, self._open_batches = False, None
+
+    def compare_replicas(self) -> None:
+        """Collective. It follows all that may change weights, so that a save needs one rank."""
+        self.drift = self.strategy.find_drift(self.global_step)
 
     def connect(self, extras: Extras) -> None:
         """Start syncing with the other ranks. Collective."""
         self._buffers = Buffers([*self.components.models, extras.loss])
-        self.strategy = self.strategy.connect(self.components.models, extras.parameters)
+        self.strategy = self.strategy.connect(
+            self.components.models, extras.parameters, self._buffers
+        )
 
     def reconnect(self, extras: Extras) -> None:
         """Connect after a failure, which may have kept a commit from broadcasting the buffers."""
         self.strategy = create_strategy(self.context)
         self.connect(extras)
         self._step = StepState(self.num_samples)
-        self._broadcast_buffers(source=self.strategy.replica_ranks[0])
+        self.strategy.broadcast_buffers(source=self.strategy.replica_ranks[0])
 
     def disconnect(self) -> None:
         self.strategy.disconnect()
@@ -390,6 +489,11 @@ class TrainLoop:
         for hook in self._hooks:
             hook.remove()
 
+    def _refuse_drift(self) -> None:
+        self.compare_replicas()
+        if self.drift is not None:
+            raise RunError(self.drift)
+
     def _seed(self, *path: int | str) -> None:
         seed_globals(derive(self.seed, *path, self.context.comm.rank), self.context.device)
 
@@ -400,15 +504,27 @@ class TrainLoop:
     def _is_fully_updated(self) -> bool:
         return (self._step.updated | self._step.skipped).issuperset(self.components.optimizers)
 
-    def _broadcast_buffers(self, source: int) -> None:
-        packed = self._buffers.pack()
-        self.strategy.broadcast_buffers(packed, source)
-        if self.context.comm.rank != source:
-            self._buffers.unpack(packed)
-
-    def _before_update(self, *_: Any) -> None:
+    def _before_update(
+        self, optimizer: Optimizer, args: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> Any:
+        """For an ``optimizer.step()`` of the operator's own: sync what it is about to use."""
+        if self.optimizer_step.is_stepping:
+            return None
         self.optimizer_step.check_direct_step(self._step)
+        closure = keywords.get("closure", args[1] if len(args) > 1 else None)
+        if callable(closure) and self.needs_closure and self.has_batch:
+            self._backup = UpdateBackup(optimizer)
+        if not self.strategy.is_syncing or self._is_validating:
+            return None
+        if not callable(closure):
+            self.strategy.sync_changed_gradients(parameters_of([optimizer]))
+            return None
+        closure = with_global_loss(closure, optimizer, self.strategy)
+        if "closure" in keywords:
+            return args, keywords | {"closure": closure}
+        return (args[0], closure, *args[2:]), keywords
 
     def _after_update(self, optimizer: Optimizer, *_: Any) -> None:
         self._step.updated.add(optimizer)
         self._step.num_updates += 1
+        self._backup = None

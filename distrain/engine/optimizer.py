@@ -1,8 +1,10 @@
 """From a loss to new weights: loss scaling, accumulation, clipping and the update."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import Enum, auto
+from functools import partial
+from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -15,10 +17,12 @@ from distrain.engine.step import StepState
 from distrain.errors import ArgumentError
 from distrain.fast_paths.fused_optimizer import FusedOptimizers, only_reads_gradients
 from distrain.parallel import ParallelStrategy
+from distrain.parallel.strategy import UpcomingReduction
 
 
 class Outcome(Enum):
     UPDATED = auto()
+    QUEUED = auto()  # the device will update, unless the reduction has failed
     SKIPPED = auto()  # the gradients overflowed
     DEFERRED = auto()  # the gradients were added to the accumulation
 
@@ -27,11 +31,11 @@ class OptimizerStep:
     """Owns the loss scale and the accumulated gradients. It only reads a ``StepState``."""
 
     def __init__(self, context: WorkerContext, optimizers: Sequence[Optimizer]) -> None:
-        self._context = context
+        self._context, self._optimizers = context, optimizers
         self.precision = Precision(context.settings.precision_name, context.device)
         self.accumulation = Accumulation()
         self.fused = FusedOptimizers(optimizers if context.settings.fast_paths else [])
-        self._is_stepping = self._has_warned = False
+        self.is_stepping = self._has_warned = False
 
     def begin_batch(self, position: Position, is_last: bool) -> tuple[bool, bool]:
         """Return whether the batch's gradients are accumulated, and whether it is the last such."""
@@ -44,46 +48,74 @@ class OptimizerStep:
         strategy: ParallelStrategy,
         step: StepState,
         loss: Tensor,
-        count: float | None,
+        count: float,
         is_sum: bool,
     ) -> tuple[float, bool] | None:
         """Return the count and ``is_sum`` with which to accumulate, if the gradients await that."""
         with self._context.timers.record("backward"):
+            loss, count = strategy.balance(loss, count, is_sum)
+            loss = self.precision.scale(loss)
             if not step.accumulates:
-                strategy.backward(self.precision.scale(loss), count, is_sum)
+                strategy.backward(loss, count, is_sum)
                 return None
-            weight = (step.num_samples if count is None or not step.num_samples else count, is_sum)
-            if step.awaits_step and step.weight != weight:
+            if step.awaits_step and step.weight != (count, is_sum):
                 raise ArgumentError(
                     "With accumulate_batches, all calls of self.backward before a self.step must "
                     "have the same count."
                 )
-            with strategy.no_sync():
-                self.precision.scale(loss).backward()
-            return weight
+            is_due = step.ends_accumulation and strategy.is_syncing
+            strategy.backward_locally(loss, self._upcoming(count, is_sum) if is_due else None)
+            return count, is_sum
 
     def step(
-        self, strategy: ParallelStrategy, step: StepState, optimizers: Sequence[Optimizer]
+        self,
+        strategy: ParallelStrategy,
+        step: StepState,
+        optimizers: Sequence[Optimizer],
+        on_update: Callable[[Optimizer], None],
     ) -> Outcome:
-        """Unscale, clip, update and clear the gradients, or add them to the accumulation."""
-        groups = (group for optimizer in optimizers for group in optimizer.param_groups)
-        parameters = list(dict.fromkeys(p for group in groups for p in group["params"]))
+        """Unscale, clip, update and clear the gradients, or add them to the accumulation.
+
+        ``on_update`` stands in for the post-step hook where ``optimizer.step()`` is bypassed.
+        """
+        parameters = parameters_of(optimizers)
         if step.accumulates:
             count, is_sum = step.weight or (step.num_samples, False)
-            scale = self.precision.current_scale()
-            self.accumulation.add(parameters, count, (1 if is_sum else count) / scale)
+            total = self.accumulation.count(parameters) + count
+            add_factor, release_factor = self._factors(count, total, is_sum)
+            self.accumulation.add(parameters, count, add_factor)
             if not step.ends_accumulation:
                 return Outcome.DEFERRED
-            total = self.accumulation.count(parameters)
-            self.accumulation.release(parameters, scale / (1 if is_sum else total or 1))
+            self.accumulation.release(parameters, release_factor)
             strategy.all_reduce_gradients(parameters, total, is_sum)
+        else:
+            strategy.sync_changed_gradients(parameters)
         with self._context.timers.record("optimizer"):
-            if is_finite := self.precision.unscale(parameters):
+            if self.precision.are_gradients_scaled:  # a failure must not pass for an overflow
+                strategy.wait_for_reduction()
+            outcome = Outcome.SKIPPED
+            if self.precision.unscale(parameters):
                 if (max_norm := self._context.settings.clip_grad_norm) is not None:
                     strategy.clip_grad_norm(parameters, max_norm)
-                self._update(optimizers)
+                outcome = self._update(strategy, optimizers, on_update)
             self.zero_grad(optimizers)
-        return Outcome.UPDATED if is_finite else Outcome.SKIPPED
+        return outcome
+
+    def step_with_closure(self, optimizers: Sequence[Optimizer], closure: Any) -> None:
+        settings = self._context.settings
+        conflicts = {
+            "another optimizer": len(optimizers) > 1,
+            "fp16": settings.precision_name == "fp16",
+            "accumulate_batches": settings.accumulate_batches > 1,
+            "clip_grad_norm": settings.clip_grad_norm is not None,
+        }
+        if any(conflicts.values()):
+            raise ArgumentError(
+                "An optimizer whose step needs a closure, such as LBFGS, cannot be combined with "
+                f"{' or '.join(name for name, is_on in conflicts.items() if is_on)}."
+            )
+        optimizers[0].step(closure)
+        self.zero_grad(optimizers)
 
     def zero_grad(self, optimizers: Sequence[Optimizer]) -> None:
         for optimizer in optimizers:
@@ -113,8 +145,6 @@ class OptimizerStep:
 
     def check_direct_step(self, step: StepState) -> None:
         """Raise or warn if the operator calls ``optimizer.step()`` where it needs ``self.step``."""
-        if self._is_stepping:
-            return
         if self.precision.are_gradients_scaled or step.awaits_step:
             raise ArgumentError(
                 "With fp16 or accumulate_batches, self.backward(loss) leaves gradients that are "
@@ -138,10 +168,44 @@ class OptimizerStep:
     def close(self) -> None:
         self.fused.close()
 
-    def _update(self, optimizers: Sequence[Optimizer]) -> None:
-        self._is_stepping = True
+    def _factors(self, count: float, total: float, is_sum: bool) -> tuple[float, float]:
+        """For a batch's gradients on their way into the accumulation, and for its sum."""
+        scale = self.precision.current_scale()
+        return (1 if is_sum else count) / scale, scale / (1 if is_sum else total or 1)
+
+    def _upcoming(self, count: float, is_sum: bool) -> UpcomingReduction:
+        total = self.accumulation.count(parameters_of(self._optimizers)) + count
+        add_factor, release_factor = self._factors(count, total, is_sum)
+        preview = partial(
+            self.accumulation.preview,
+            add_factor=add_factor if count else 0,
+            release_factor=release_factor,
+        )
+        return UpcomingReduction(total, is_sum, preview)
+
+    def _update(
+        self,
+        strategy: ParallelStrategy,
+        optimizers: Sequence[Optimizer],
+        on_update: Callable[[Optimizer], None],
+    ) -> Outcome:
+        kernels = [self.fused.prepare(optimizer) for optimizer in optimizers]
+        if None in kernels:
+            strategy.wait_for_reduction()
+        has_failed = strategy.failure_flag()
+        self.is_stepping = True
         try:
-            for optimizer in optimizers:
-                optimizer.step()
+            for optimizer, kernel in zip(optimizers, kernels, strict=True):
+                if kernel is None:
+                    optimizer.step()
+                else:
+                    kernel(has_failed)
+                    on_update(optimizer)
         finally:
-            self._is_stepping = False
+            self.is_stepping = False
+        return Outcome.UPDATED if has_failed is None else Outcome.QUEUED
+
+
+def parameters_of(optimizers: Sequence[Optimizer]) -> list[Tensor]:
+    listed = [p for o in optimizers for group in o.param_groups for p in group["params"]]
+    return listed if len(optimizers) == 1 else list({id(p): p for p in listed}.values())

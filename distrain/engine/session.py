@@ -94,7 +94,7 @@ class TrainingSession:
         result = _result("validate", returned, call)
         if call.num_batches and not call.num_samples:
             result[NUM_SAMPLES] = 0  # even if the operator counted its dummy batch
-        synced = torchmetrics.compute(metrics, self.context.comm, call.num_samples > 0)
+        synced = torchmetrics.compute(metrics, self.context.comm, call.counts[1] > 0)
         return {k: v for k, v in result.items() if k.removeprefix("last_") not in synced} | synced
 
     def fast_paths(self) -> dict[str, bool]:
@@ -105,6 +105,8 @@ class TrainingSession:
             "channels_last": bool(self.loop.layout),
             "deferred_metrics": is_fast and not has_custom_loop(self.operator),
             "gradient_views": self.loop.strategy.has_used_gradient_views,
+            "overlap": self.loop.strategy.has_overlapped,
+            "run_ahead": self.loop.strategy.has_run_ahead,
             "fused_optimizer": self.loop.optimizer_step.fused.has_fused,
         }
 
@@ -171,4 +173,4 @@ def _result(method: str, returned: Any, call: CallState) -> Result:
         raise ArgumentError(f"{method} must return a dict, not {type(returned).__name__}.")
     # The driver may have no GPU, so tensors move to the CPU here.
     own = {k: v if isinstance(v, Summary) else to_plain(v) for k, v in (returned or {}).items()}
-    return {BATCH_COUNT: call.num_batches, NUM_SAMPLES: call.num_samples} | own
+    return dict(zip((BATCH_COUNT, NUM_SAMPLES), call.counts, strict=True)) | own

@@ -24,6 +24,7 @@ class StepState:
     weight: tuple[float, bool] | None = None  # count and is_sum of the latest backward pass
     awaits_step: bool = False  # whether those gradients have yet to be accumulated
     counted_loss: tuple[Tensor, float] | None = None
+    is_from_own_loader: bool = False  # a batch that the operator took from self.train_loader
     shown_loss: Any = None
     num_updates: int = 0
     updated: set[Optimizer] = field(default_factory=set)
@@ -42,6 +43,19 @@ class CallState:
     num_in_pass: int = 0
     num_batches: int = 0
     num_samples: int = 0
+    num_own_batches: int = 0  # those that the operator took from its loader, and not its iterator
+    num_own_samples: int = 0
+
+    @property
+    def counts(self) -> tuple[int, int]:
+        """The batches and samples that the result reports."""
+        if self.num_batches:
+            return self.num_batches, self.num_samples
+        return self.num_own_batches, self.num_own_samples
+
+    def count_own_batch(self, num_samples: int) -> None:
+        self.num_own_batches += 1
+        self.num_own_samples += num_samples
 
 
 class RollbackPoint(NamedTuple):
@@ -50,3 +64,11 @@ class RollbackPoint(NamedTuple):
     position: Position
     buffers: list[Tensor]
     accumulation: Accumulation
+
+
+@dataclass(slots=True)
+class UnconfirmedUpdate:
+    """An update that the device skips if its reduction has failed, which the host learns later."""
+
+    before: RollbackPoint
+    steps_schedulers: bool = False  # they wait, since they cannot be rolled back

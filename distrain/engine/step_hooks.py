@@ -14,14 +14,14 @@ def is_from_torch(value: Any) -> bool:
 
 
 class StepHooks:
-    """Owns the calls of ``before(optimizer)`` and ``after(optimizer)`` around each ``step``.
+    """Owns the calls of ``before`` and ``after``, which are as torch's hooks, around each ``step``.
 
     Wrappers such as Lookahead never call ``Optimizer.__init__``, so torch's hooks are missing or
     silent. On all but torch's own optimizers, the instance's ``step`` is patched instead.
     """
 
     def __init__(
-        self, optimizer: Optimizer, before: Callable[..., None], after: Callable[..., None]
+        self, optimizer: Optimizer, before: Callable[..., Any], after: Callable[..., None]
     ) -> None:
         self._undo: list[Callable[[], Any]]
         if is_from_torch(optimizer):
@@ -34,8 +34,9 @@ class StepHooks:
 
         @functools.wraps(getattr(step, "__func__", step))
         def observed(_: Optimizer, *args: Any, **kwargs: Any) -> Any:
-            before(optimizer)
-            result = step(*args, **kwargs)
+            replaced = before(optimizer, (optimizer, *args), kwargs)
+            (_, *arguments), keywords = replaced or ((optimizer, *args), kwargs)
+            result = step(*arguments, **keywords)
             after(optimizer)
             return result
 

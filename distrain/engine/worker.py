@@ -139,7 +139,13 @@ class Worker:
 
     @command(timed=True)
     def apply_to_operator(self, fn: Callable[[Any], Any]) -> Any:
-        return fn(self.session.operator)
+        result = fn(self.session.operator)
+        self.session.loop.compare_replicas()
+        return result
+
+    @command(collective=False)
+    def drift(self) -> str | None:
+        return self.session.loop.drift
 
     @command(collective=False, carries_state=True)
     def state_view(self) -> State:

@@ -4,14 +4,22 @@ Every rank keeps the metrics of all, so that a call's result survives any worker
 """
 
 import pickle
-from collections.abc import Mapping, Sequence
+import struct
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from distrain.metrics.meters import AverageMeterCollection, Deferred, resolve
+from torch import Tensor
+
+from distrain.metrics.meters import AverageMeterCollection, Deferred, Ratio, resolve
 from distrain.metrics.reduction import Result
 
 Record = tuple[int, dict[str, Any]]  # a local batch's number of samples, and its metrics
 Records = dict[tuple[int, int], Record]  # by step and rank
+
+_ALL_RANKS = -1  # in place of a rank, for a step whose records have been joined
+_MAX_KEPT_MESSAGES = 2048
+_DOUBLE = struct.Struct("<d")
 
 
 class StepMetricsLog:
@@ -24,8 +32,11 @@ class StepMetricsLog:
         """Begin a call of ``train``."""
         self._is_shared = is_shared
         self._unsent: dict[int, Record] = {}
-        self._received: list[Sequence[bytes]] = []  # unpickled only after a failure
-        self.wants_stop = self.must_stop = self._is_held_back = False
+        self._in_flight: dict[int, Record] = {}
+        self._received: list[Sequence[bytes]] = []  # not yet unpickled
+        self._recent: Records = {}
+        self._joined: list[bytes] = []  # older steps, with one record for all ranks
+        self.wants_stop = self.must_stop = False
 
     def record(self, step: int, num_samples: int, metrics: Mapping[str, Any]) -> None:
         if self._is_shared:
@@ -37,34 +48,104 @@ class StepMetricsLog:
 
     def serialize_unsent(self, may_block: bool) -> bytes:
         """The message to send. Metrics on a GPU are held back until the host may block on it."""
-        values = (value for _, metrics in self._unsent.values() for value in metrics.values())
-        self._is_held_back = not may_block and any(
-            isinstance(value, Deferred) and value.value.is_cuda for value in values
-        )
-        return pickle.dumps({} if self._is_held_back else self._resolved())
+        if not self._unsent or not (may_block or all(t.is_cpu for t in self._unsent_tensors())):
+            return b""
+        return self._serialize(resolve)
+
+    def serialize_without_values(self, max_values: int) -> tuple[bytes, list[Tensor]]:
+        """The message, and the tensors that go at its very end as doubles, the first one last."""
+        values: list[Tensor] = []
+
+        def placeholder(value: Any) -> Any:
+            if not isinstance(value, Deferred) or len(values) == max_values:
+                return resolve(value)
+            values.append(value.value)
+            return [len(values), value.denominator]
+
+        return self._serialize(placeholder) if max_values else b"", values
 
     def receive(self, messages: Sequence[bytes], one_wants_stop: bool) -> None:
         self.must_stop |= one_wants_stop
-        if self._is_shared:
+        self._in_flight = {}
+        if self._is_shared and any(messages):
             self._received.append(messages)
-        if not self._is_held_back:
-            self._unsent = {}
+            if len(self._received) * len(messages) > _MAX_KEPT_MESSAGES:
+                self._join_old_steps()
 
     def records(self, rank: int) -> Records:
-        found = [
-            {(step, sender): record for step, record in pickle.loads(message).items()}
-            for messages in self._received
-            for sender, message in enumerate(messages)
+        own = [
+            {(step, rank): (n, {name: resolve(value) for name, value in metrics.items()})}
+            for part in (self._in_flight, self._unsent)
+            for step, (n, metrics) in part.items()
         ]
-        return merge_records(
-            [*found, {(step, rank): record for step, record in self._resolved().items()}]
+        return merge_records([*map(pickle.loads, self._joined), self._unpickled(), *own])
+
+    def _unsent_tensors(self) -> Iterator[Tensor]:
+        values = (value for _, metrics in self._unsent.values() for value in metrics.values())
+        return (value.value for value in values if isinstance(value, Deferred))
+
+    def _serialize(self, convert: Any) -> bytes:
+        sent, self._unsent = self._unsent, {}
+        self._in_flight |= sent
+        return pickle.dumps(
+            {
+                step: (n, {name: _packed(convert(value)) for name, value in metrics.items()})
+                for step, (n, metrics) in sent.items()
+            }
         )
 
-    def _resolved(self) -> dict[int, Record]:
-        return {
-            step: (num_samples, {name: resolve(value) for name, value in metrics.items()})
-            for step, (num_samples, metrics) in self._unsent.items()
-        }
+    def _unpickled(self) -> Records:
+        found = [
+            {(step, sender): (n, {name: _unpacked(v, message) for name, v in metrics.items()})}
+            for messages in self._received
+            for sender, message in enumerate(messages)
+            if message
+            for step, (n, metrics) in pickle.loads(message).items()
+        ]
+        return merge_records([self._recent, *found])
+
+    def _join_old_steps(self) -> None:
+        """Keeps the log's size independent of the number of ranks."""
+        by_step: dict[int, Records] = defaultdict(dict)
+        for key, record in self._unpickled().items():
+            by_step[key[0]][key] = record
+        self._received, self._recent = [], {}
+        joined: Records = {}
+        latest = max(by_step, default=0)
+        for step, records in by_step.items():
+            if step >= latest - 1:  # more of its metrics may yet arrive
+                self._recent |= records
+            else:
+                joined |= _joined(step, records)
+        self._joined.append(pickle.dumps(joined))
+
+
+def _packed(value: Any) -> Any:
+    """Pickle takes a tuple several times faster than a subclass of float."""
+    return (float(value), value.count) if isinstance(value, Ratio) else value
+
+
+def _unpacked(value: Any, message: bytes) -> Any:
+    if isinstance(value, list):
+        slot, count = value
+        return Ratio.of(_DOUBLE.unpack_from(message, len(message) - slot * _DOUBLE.size)[0], count)
+    return Ratio.of(*value) if isinstance(value, tuple) else value
+
+
+def _joined(step: int, records: Records) -> Records:
+    """One record for all ranks, if they have all reported the same metrics."""
+    counted = [record for record in records.values() if record[0]]
+    if len({tuple(metrics) for _, metrics in counted}) != 1:
+        return records
+    joined = {}
+    for name in counted[0][1]:
+        parts = [(metrics[name], getattr(metrics[name], "count", n)) for n, metrics in counted]
+        if parts[0][1] is None:
+            joined[name] = Ratio.of(sum(value for value, _ in parts), None)
+        else:
+            count, total = sum(c for _, c in parts), sum(v * c for v, c in parts if c)
+            joined[name] = Ratio.of(total / count if count else float("nan"), count)
+    return {(step, _ALL_RANKS): (sum(n for n, _ in counted), joined)}
 
 
 def merge_records(parts: Sequence[Records]) -> Records:
@@ -83,7 +164,9 @@ def results_of(records: Records, steps: range, num_workers: int) -> list[Result]
     for rank in range(num_workers):
         meters = AverageMeterCollection()
         for step in steps:
-            num_samples, metrics = records.get((step, rank), (0, {}))
+            is_joined = (step, _ALL_RANKS) in records
+            key = (step, _ALL_RANKS - rank if is_joined else rank)  # rank 0 then stands for all
+            num_samples, metrics = records.get(key, (0, {}))
             meters.update(metrics, num_samples)
         results.append(meters.summary())
     return results

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 
 class Buffers:
@@ -22,16 +22,39 @@ class Buffers:
                     slots[buffer.dtype, buffer.device].append(place)
         self._groups = list(slots.values())
 
-    def pack(self) -> list[torch.Tensor]:
-        return [
-            torch.cat([getattr(module, name).detach().reshape(-1) for module, name in group])
-            for group in self._groups
-        ]
+    def __bool__(self) -> bool:
+        return bool(self._groups)
 
-    def unpack(self, packed: Sequence[torch.Tensor]) -> None:
+    def pack(self) -> list[Tensor]:
+        packed = []
+        for group in self._groups:
+            parts = [_flat(getattr(module, name)) for module, name in group]
+            packed.append(torch.cat(parts) if len(parts) > 1 else parts[0].clone())
+        return packed
+
+    def unpack(self, packed: Sequence[Tensor]) -> None:
         for group, flat in zip(self._groups, packed, strict=True):
             buffers = [getattr(module, name).detach() for module, name in group]
             sizes = [buffer.numel() for buffer in buffers]
-            if sum(sizes) == len(flat):  # otherwise a buffer was resized after `pack`
-                for buffer, values in zip(buffers, flat.split(sizes), strict=True):
-                    buffer.copy_(values.view(buffer.shape))
+            if sum(sizes) == flat.numel():  # otherwise a buffer was resized after `pack`
+                for buffer, values in zip(buffers, flat.split_with_sizes(sizes), strict=True):
+                    buffer.copy_(values if buffer.ndim == 1 else values.view(buffer.shape))
+
+    def to_bytes(self) -> bytes:
+        """For buffers on the CPU."""
+        return b"".join(flat.view(torch.uint8).numpy().tobytes() for flat in self.pack())
+
+    def load_bytes(self, raw: bytes) -> None:
+        packed, start = [], 0
+        for group in self._groups:
+            buffers = [getattr(module, name) for module, name in group]
+            stop, dtype = start + sum(buffer.nbytes for buffer in buffers), buffers[0].dtype
+            part = bytearray(raw[start:stop])
+            packed.append(torch.frombuffer(part, dtype=dtype) if part else torch.empty(0))
+            start = stop
+        self.unpack(packed)
+
+
+def _flat(buffer: Tensor) -> Tensor:
+    buffer = buffer.detach() if buffer.requires_grad else buffer
+    return buffer if buffer.ndim == 1 else buffer.reshape(-1)

@@ -1,69 +1,98 @@
-"""What DDP and shared memory have in common: gradient hooks, and the status all-gather."""
+"""What DDP and shared memory have in common: gradient hooks, buffers, and checks of the ranks."""
 
-import struct
-from collections import defaultdict
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from enum import Enum
 from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from distrain.context import WorkerContext
-from distrain.distributed.communicator import blame_peers
-from distrain.errors import ArgumentError, RunError
-from distrain.parallel.strategy import ParallelStrategy
+from distrain.errors import ArgumentError
+from distrain.parallel import cross_rank, replicas
+from distrain.parallel.buffers import Buffers
+from distrain.parallel.gradients import (
+    UNUSED,
+    agree_on_used,
+    gradient_weights,
+    kinds_of,
+    reduce_one_by_one,
+)
+from distrain.parallel.status import Phase, Status, StatusExchange
+from distrain.parallel.strategy import ParallelStrategy, StepInfo
 
-_STATUS = struct.Struct("<cqd?I")  # phase, step, count, stop request, size of the metrics
-_METRICS_BYTES = 512  # gloo needs messages of equal length; longer metrics take a second round
-UNUSED, DENSE, SPARSE = range(3)  # the kinds of gradient
-
-
-class Phase(Enum):
-    """Where in a step a rank is when it all-gathers its status."""
-
-    BACKWARD = b"g"
-    DDP_BACKWARD = b"d"
-    AFTER_BACKWARD = b"c"
-    BUFFERS = b"b"
-    END_OF_CALL = b"e"
-
-
-_DESCRIPTIONS = {
-    Phase.BACKWARD: "runs backward in",
-    Phase.DDP_BACKWARD: "runs self.backward in",
-    Phase.AFTER_BACKWARD: "has finished backward in",
-    Phase.BUFFERS: "has finished the batch of",
-    Phase.END_OF_CALL: "has ended its call before",
-}
+_MAX_RIDING_BYTES = 16 * 1024  # of buffers, which then need no broadcast of their own
+_CHECKED_STEPS = (1, 4, 16)  # after `connect`
 
 
 class DataParallelStrategy(ParallelStrategy):
-    """Owns hooks that all-reduce the gradients after any backward pass, with no model wrapper."""
+    """Owns hooks that all-reduce the gradients of any backward pass, with no model wrapper."""
 
     def __init__(self, context: WorkerContext) -> None:
         super().__init__(context)
         self._parameters: Sequence[Tensor] = ()
-        self._hooks: list[torch.utils.hooks.RemovableHandle] = []
+        self._hooks: list[RemovableHandle] = []
+        self._dummy_hooks: list[RemovableHandle] = []
+        self._batchnorms: list[nn.Module] = []
         self._ready: set[int] = set()  # parameters with a gradient that is not yet reduced
+        self._synced: dict[int, tuple[Tensor, int]] = {}  # reduced gradients, and their versions
+        self._aliased: list[tuple[Tensor, Tensor]] | None = None  # None: `.grad` may be no view
         self._is_paused = self._is_own_backward = self._is_sum = False
-        self._step, self._count = 0, 1.0
+        self._info, self._count, self._num_steps = StepInfo(0), 1.0, 0
+        self._latest_weight = (1.0, False)
+        self._are_buffers_synced = self._has_gathered = self._is_balanced = False
+        self._has_warned = False
+        self._has_dummies: bool | None = None  # known only in a balanced backward pass
 
     def disconnect(self) -> None:
+        self.set_step(StepInfo(self._info.step))
         self.is_syncing, self._ready = False, set()
         while self._hooks:
             self._hooks.pop().remove()
 
-    def set_step(self, step: int, num_samples: int) -> None:
-        self._step, self._count = step, num_samples
+    def set_step(self, info: StepInfo) -> None:
+        self._info, self._count, self._synced = info, info.num_samples, {}
+        self._are_buffers_synced = self._has_gathered = self._is_balanced = False
+        while self._dummy_hooks:
+            self._dummy_hooks.pop().remove()
+        if not info.num_samples:
+            self._dummy_hooks = cross_rank.hide_batch_from(self._batchnorms)
 
-    def backward(self, loss: Tensor, count: float | None, is_sum: bool) -> None:
-        # A dummy batch keeps its weight of zero.
-        with self._weighted(self._count if count is None or not self._count else count, is_sum):
-            self._backward(loss)
+    @contextmanager
+    def training(self, is_default_step: bool) -> Iterator[None]:
+        self.is_default_step = is_default_step
+        try:
+            yield
+        finally:
+            self.is_default_step = False
+
+    def balance(self, loss: Tensor, count: float, is_sum: bool) -> tuple[Tensor, float]:
+        if not self._mixes_ranks() or self._is_paused:
+            return loss, count
+        own = self._status(Phase.BEFORE_BACKWARD, self._info.num_samples)._replace(num_items=count)
+        statuses = self._exchange.on_host(own, may_block=False)
+        total, num_real = sum(s.num_items for s in statuses), sum(s.value > 0 for s in statuses)
+        self._has_dummies, self._is_balanced = num_real < len(statuses), True
+        if not self._info.num_samples:
+            return loss * 0, 0
+        if is_sum or not total:
+            return loss, count
+        return loss * (count * num_real / total), total / num_real
+
+    def backward(self, loss: Tensor, count: float, is_sum: bool) -> None:
+        default, self._count, self._is_sum = self._count, count, is_sum
+        try:
+            self._run_backward(loss)
+            self._reduce_ready(may_alias=True)
+        finally:
+            self._count, self._is_sum = default, False
+
+    def backward_locally(self, loss: Tensor, upcoming: Any = None) -> None:
+        with self.no_sync():
+            self._run_backward(loss)
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -79,23 +108,99 @@ class DataParallelStrategy(ParallelStrategy):
         chosen = set(parameters)
         self._ready = {i for i, parameter in enumerate(self._parameters) if parameter in chosen}
         with self._weighted(count, is_sum):
-            self._reduce_ready()
+            self._reduce_ready(may_alias=True)
 
-    def broadcast_buffers(self, packed: Sequence[Tensor], source: int) -> None:
-        self._all_gather_status(Phase.BUFFERS)
-        for tensor in packed:
-            self._broadcast(tensor, source)
+    def sync_changed_gradients(self, parameters: Sequence[Tensor]) -> None:
+        if self.is_default_step or self._is_paused or not self.is_syncing:
+            return
+        indices = [index for p in parameters if (index := self._index_of.get(p)) is not None]
+        if not any(map(self._is_changed, indices)):
+            return
+        # Changes such as clipping leave them equal, and then need no second reduction.
+        self._exchange.on_host(self._status(Phase.UPDATE))
+        gradients = [self._parameters[index].grad for index in indices]
+        self._ready = {indices[i] for i in replicas.differing(self._context.comm, gradients)}
+        self._reduce_ready()
+        self._note_synced(indices)
+
+    def global_loss(self, loss: float) -> float:
+        count, is_sum = self._latest_weight
+        statuses = self._exchange.on_host(
+            self._status(Phase.CLOSURE, loss)._replace(num_items=count)
+        )
+        weights = gradient_weights([status.num_items for status in statuses], is_sum)
+        return sum(s.value * weight for s, weight in zip(statuses, weights, strict=True) if weight)
+
+    def all_gather(self, tensor: Tensor, is_dummy: bool) -> Tensor:
+        if self.is_syncing:
+            self._exchange.on_host(self._status(Phase.GATHER), may_block=False)
+        self._has_gathered |= tensor.requires_grad and torch.is_grad_enabled()
+
+        def pending_weight() -> float:  # `balance` has made the weights of all real batches equal
+            return float(not is_dummy) if self._is_own_backward else self._info.num_samples
+
+        return cross_rank.all_gather_rows(self._context.comm, tensor, is_dummy, pending_weight)
+
+    @contextmanager
+    def _aliasing(self) -> Iterator[None]:
+        self._aliased = []
+        try:
+            yield
+        finally:
+            # An update clears its gradients, but not those of parameters that no optimizer holds.
+            for parameter, view in self._aliased:
+                if parameter.grad is view:
+                    parameter.grad = view.clone()
+            self._aliased = None
+
+    def broadcast_buffers(self, source: int) -> None:
+        if not self._are_buffers_synced:
+            self._exchange_with_buffers(self._status(Phase.BUFFERS), source)
+
+    def end_step(self, next_step: int) -> bool:
+        self.set_step(StepInfo(next_step))
+        self._num_steps += 1
+        return self._num_steps in _CHECKED_STEPS
 
     def end_call(self) -> None:
-        self._all_gather_status(Phase.END_OF_CALL)
+        self._exchange.on_host(self._status(Phase.END_OF_CALL))
 
-    def _register_hooks(self, parameters: Sequence[Tensor]) -> None:
-        self.is_syncing, self._parameters = True, parameters
+    def find_drift(self, step: int) -> str | None:
+        if not self.is_syncing:
+            return None
+        self._exchange.on_host(self._status(Phase.REPLICAS))
+        return replicas.find_drift(self._context.comm, self._named, step)
+
+    def _attach(
+        self, models: Sequence[nn.Module], extra: Sequence[Tensor], buffers: Buffers
+    ) -> None:
+        self._named = parameters_to_sync(models, extra)
+        self._parameters = parameters = list(self._named.values())
+        self._index_of = {parameter: index for index, parameter in enumerate(parameters)}
+        self._buffers, self._batchnorms = buffers, cross_rank.sync_batchnorms(models)
+        packed = buffers.pack()
+        size = sum(flat.nbytes for flat in packed)
+        may_ride = size <= _MAX_RIDING_BYTES and all(flat.is_cpu for flat in packed)
+        may_ride &= not self._context.comm.is_asynchronous
+        self._exchange = StatusExchange(
+            self._context, len(parameters), size * may_ride, self._all_gather_bytes()
+        )
         self._hooks = [
             _hook_even_if_frozen(parameter, partial(self._on_gradient, index))
             for index, parameter in enumerate(parameters)
             if parameter.is_floating_point() or parameter.is_complex()
         ]
+        self.is_syncing = True
+
+    def _all_gather_bytes(self) -> Callable[[bytes], list[bytes]]:
+        return self._context.comm.exchange
+
+    def _broadcast(self, tensor: Tensor, source: int) -> None:
+        self._context.comm.broadcast(tensor, source)
+
+    def _reduce(self, kinds: bytes, may_alias: bool) -> bytes:
+        """Reduce the gradients of these ``kinds``. Return the kinds that any rank has."""
+        raise NotImplementedError
 
     @contextmanager
     def _weighted(self, count: float, is_sum: bool) -> Iterator[None]:
@@ -105,20 +210,17 @@ class DataParallelStrategy(ParallelStrategy):
         finally:
             self._count, self._is_sum = default, False
 
-    def _backward(self, loss: Tensor) -> None:
-        """Reduce only once, although reentrant checkpointing nests backward passes in this one."""
+    def _mixes_ranks(self) -> bool:
+        """Whether backward has collectives of its own."""
+        return self._has_gathered or any(layer.training for layer in self._batchnorms)
+
+    def _run_backward(self, loss: Tensor) -> None:
+        """Its end is known, although reentrant checkpointing nests backward passes in this one."""
         self._is_own_backward = True
         try:
             loss.backward()
         finally:
-            self._is_own_backward = False
-        self._reduce_ready(after_own_backward=True)
-
-    def _all_gather_bytes(self, message: bytes) -> list[bytes]:
-        return self._context.comm.exchange(message)
-
-    def _broadcast(self, tensor: Tensor, source: int) -> None:
-        self._context.comm.broadcast(tensor, source)
+            self._is_own_backward, self._has_dummies = False, None
 
     def _on_gradient(self, index: int, _: Tensor) -> None:
         if not self._is_paused:
@@ -126,113 +228,99 @@ class DataParallelStrategy(ParallelStrategy):
             if not self._is_own_backward:
                 _call_when_backward_ends(self._reduce_ready)
 
-    def _reduce_ready(self, after_own_backward: bool = False) -> None:
+    def _reduce_ready(self, may_alias: bool = False) -> None:
         if not self._ready:
             return
-        kinds = bytearray(len(self._parameters))
-        for index in self._ready:
-            gradient = self._parameters[index].grad
-            if gradient is not None:
-                kinds[index] = SPARSE if gradient.is_sparse else DENSE
-        self._ready = set()
+        kinds, self._ready = kinds_of(self._parameters, self._ready), set()
         with self._context.timers.record("sync"), torch.no_grad():
-            self._stage(bytes(kinds))
-            weights, all_kinds = self._all_gather_status(Phase.BACKWARD, bytes(kinds))
-            if len(set(all_kinds)) == 1:
-                self._reduce(all_kinds[0], weights, is_staged=True, may_alias=after_own_backward)
-                return
-            counted = {found for found, weight in zip(all_kinds, weights, strict=True) if weight}
-            used = bytes(map(max, zip(*counted, strict=True)))
-            for parameter, mine, theirs in zip(self._parameters, kinds, used, strict=True):
-                if mine and not theirs:  # only a dummy batch used it
-                    parameter.grad = None
-                elif theirs and parameter.grad is None:
-                    zeros = torch.zeros_like(parameter)
-                    parameter.grad = zeros.to_sparse(1) if theirs == SPARSE else zeros
-            self._reduce(used, weights, is_staged=False, may_alias=after_own_backward)
+            used = self._reduce(kinds, may_alias and self._aliased is not None)
+        if not self.is_default_step:
+            self._latest_weight = (self._count, self._is_sum)
+            self._note_synced([index for index, kind in enumerate(used) if kind != UNUSED])
 
-    def _stage(self, kinds: bytes) -> None:
-        """Prepare the reduction early, in the hope that all ranks used the same parameters."""
+    def _exchange_after_backward(self, own: Status) -> list[Status]:
+        if self.is_default_step and self._buffers:  # no forward pass follows in this step
+            return self._exchange_with_buffers(own, self._info.first_rank)
+        return self._exchange.on_host(own)
 
-    def _reduce(self, used: bytes, weights: list[float], is_staged: bool, may_alias: bool) -> None:
-        """All-reduce over the process group, which takes every kind of gradient."""
-        weight, group = weights[self._context.comm.rank], self._context.comm.group
-        dense: dict[object, list[Tensor]] = defaultdict(list)
-        for parameter, kind in zip(self._parameters, used, strict=True):
-            if kind == UNUSED or parameter.grad is None:
-                continue
-            if kind == SPARSE:
-                parameter.grad = _sum_over_group(parameter.grad.coalesce(), weight, group)
-            else:
-                dense[parameter.dtype, parameter.device].append(parameter.grad)
-        for gradients in dense.values():
-            flat = _sum_over_group(torch.cat([g.reshape(-1) for g in gradients]), weight, group)
-            pieces = flat.split([gradient.numel() for gradient in gradients])
-            for gradient, piece in zip(gradients, pieces, strict=True):
-                gradient.copy_(piece.view(gradient.shape))
+    def _exchange_with_buffers(self, own: Status, source: int) -> list[Status]:
+        is_source, capacity = self._context.comm.rank == source, self._exchange.buffer_bytes
+        raw = self._buffers.to_bytes() if is_source and capacity else b""
+        if len(raw) == capacity:  # otherwise a buffer has been resized
+            own = own._replace(buffers=raw, value=len(raw))
+        statuses = self._exchange.on_host(own)
+        if not statuses[source].value:
+            self._broadcast_packed_buffers(source)
+        elif not is_source:
+            self._buffers.load_bytes(statuses[source].buffers)
+        self._are_buffers_synced = self.is_default_step
+        return statuses
 
-    def _all_gather_status(
-        self, phase: Phase, kinds: bytes = b""
-    ) -> tuple[list[float], list[bytes]]:
-        """A barrier that checks that all ranks are in the same phase of the same step.
+    def _broadcast_packed_buffers(self, source: int) -> None:
+        packed = self._buffers.pack()
+        for tensor in packed:
+            self._broadcast(tensor, source)
+        if self._context.comm.rank != source:
+            self._buffers.unpack(packed)
 
-        It carries the step log's metrics, and returns each rank's weight and gradient ``kinds``.
-        """
-        log, num_parameters = self._context.step_log, len(self._parameters)
-        metrics = log.serialize_unsent(may_block=phase is not Phase.DDP_BACKWARD)
-        header = _STATUS.pack(phase.value, self._step, self._count, log.wants_stop, len(metrics))
-        padded = metrics[:_METRICS_BYTES].ljust(_METRICS_BYTES, b"\0")
-        messages = self._all_gather_bytes(header + kinds.ljust(num_parameters, b"\0") + padded)
-        phases, steps, counts, stops, sizes = zip(*map(_STATUS.unpack_from, messages), strict=True)
-        for rank, (other_phase, other_step) in enumerate(zip(phases, steps, strict=True)):
-            if (other_phase, other_step) != (phase.value, self._step):
-                raise RunError(
-                    f"The workers are out of step: worker {self._context.comm.rank} "
-                    f"{_DESCRIPTIONS[phase]} step {self._step}, while worker {rank} "
-                    f"{_DESCRIPTIONS[Phase(other_phase)]} step {other_step}. Every worker must "
-                    "take the same batches, and run backward equally often in each."
-                )
-        if max(sizes) > _METRICS_BYTES:
-            by_rank = self._context.comm.gather(metrics)
+    def _agree(self, kinds: bytes, statuses: list[Status]) -> tuple[bytes, list[float]]:
+        """The kinds of gradient that the ranks have between them, and each rank's weight."""
+        weights = gradient_weights([status.num_items for status in statuses], self._is_sum)
+        is_unbalanced = not self._is_balanced and any(layer.training for layer in self._batchnorms)
+        if is_unbalanced and len(set(weights) - {0}) > 1:
+            self._warn_of_uneven_batchnorm()
+        all_kinds = [status.kinds for status in statuses]
+        return agree_on_used(self._parameters, kinds, all_kinds, weights), weights
+
+    def _reduce_others(self, used: bytes, weights: list[float]) -> None:
+        reduce_one_by_one(self._context.comm, self._parameters, used, weights)
+
+    def _receive(self, parameter: Tensor, result: Tensor, may_alias: bool) -> None:
+        if may_alias and self._aliased is not None:
+            parameter.grad, self.has_used_gradient_views = result, True
+            self._aliased.append((parameter, result))
         else:
-            by_rank = [m[-_METRICS_BYTES:][:size] for m, size in zip(messages, sizes, strict=True)]
-        log.receive(by_rank, any(stops))
-        all_kinds = [message[_STATUS.size : -_METRICS_BYTES] for message in messages]
-        return gradient_weights(counts, self._is_sum), all_kinds
+            assert parameter.grad is not None
+            parameter.grad.copy_(result)
+
+    def _status(self, phase: Phase, value: float = 0.0) -> Status:
+        return Status(self._info.step, self._count, value, phase.value)
+
+    def _is_changed(self, index: int) -> bool:
+        if (gradient := self._parameters[index].grad) is None:
+            return False
+        synced, version = self._synced.get(index, (None, 0))
+        return gradient is not synced or _version_of(gradient) != version
+
+    def _note_synced(self, indices: Sequence[int]) -> None:
+        for index in indices:
+            if (gradient := self._parameters[index].grad) is not None:
+                self._synced[index] = (gradient, _version_of(gradient))
+
+    def _warn_of_uneven_batchnorm(self) -> None:
+        if not self._has_warned and self._context.comm.rank == 0:
+            self._has_warned = True
+            warnings.warn(
+                "With SyncBatchNorm, a plain loss.backward() gives inexact gradients when the "
+                "workers' batches differ in size. Call self.backward(loss).",
+                stacklevel=1,
+            )
 
 
-def parameters_to_sync(models: Sequence[nn.Module], extra: Sequence[Tensor]) -> list[Tensor]:
-    parameters = [*nn.ModuleList(models).parameters(), *extra]
-    if any(map(nn.parameter.is_lazy, parameters)):
+def parameters_to_sync(models: Sequence[nn.Module], extra: Sequence[Tensor]) -> dict[str, Tensor]:
+    named: dict[str, Tensor] = dict(nn.ModuleList(models).named_parameters())
+    if len(models) == 1:
+        named = {name.removeprefix("0."): parameter for name, parameter in named.items()}
+    named |= {f"parameter {index} outside the models": p for index, p in enumerate(extra)}
+    if any(map(nn.parameter.is_lazy, named.values())):
         raise ArgumentError(
             "model_creator returned a model with lazy parameters, which several workers cannot "
             "share. Run one forward pass inside the creator."
         )
-    return parameters
+    return named
 
 
-def gradient_weights(counts: Sequence[float], is_sum: bool) -> list[float]:
-    """Each rank's factor in the sum of the gradients."""
-    total = sum(counts)
-    if not total:
-        return [1 / len(counts)] * len(counts)
-    return [float(count > 0) if is_sum else count / total for count in counts]
-
-
-def scale_(tensor: Tensor, weight: float) -> Tensor:
-    # A gradient of weight zero may hold NaN, which multiplying by zero would keep.
-    return tensor.mul_(weight) if weight else tensor.zero_()
-
-
-def _sum_over_group(tensor: Tensor, weight: float, group: Any) -> Tensor:
-    with blame_peers():
-        dist.all_reduce(scale_(tensor, weight), group=group)
-    return tensor
-
-
-def _hook_even_if_frozen(
-    parameter: Tensor, hook: Callable[[Tensor], None]
-) -> torch.utils.hooks.RemovableHandle:
+def _hook_even_if_frozen(parameter: Tensor, hook: Callable[[Tensor], None]) -> RemovableHandle:
     """A frozen parameter may be unfrozen later, but torch hooks only trainable ones."""
     was_trainable = parameter.requires_grad
     handle = parameter.requires_grad_().register_post_accumulate_grad_hook(hook)
@@ -243,3 +331,7 @@ def _hook_even_if_frozen(
 def _call_when_backward_ends(callback: Callable[[], None]) -> None:
     # Private torch API, with no public equivalent. DDP and FSDP make the same call.
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def _version_of(tensor: Tensor) -> int:
+    return tensor._version  # private torch API: it counts the changes in place

@@ -7,16 +7,19 @@ columns. A rank stages the other ranks' slices in its row, then sums its own: a 
 import mmap
 import os
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from distrain.parallel.data_parallel import DENSE, UNUSED, DataParallelStrategy, parameters_to_sync
+from distrain.parallel.buffers import Buffers
+from distrain.parallel.data_parallel import DataParallelStrategy, parameters_to_sync
 from distrain.parallel.ddp import DDPStrategy
+from distrain.parallel.gradients import DENSE, UNUSED
 from distrain.parallel.sockets import MAX_MESSAGE_BYTES, PeerSockets
+from distrain.parallel.status import Phase
 from distrain.parallel.strategy import ParallelStrategy
 
 _ALIGNMENT = 64  # a cache line
@@ -36,12 +39,13 @@ class SharedMemoryStrategy(DataParallelStrategy):
 
     name = "shared_memory"
     _sockets: PeerSockets
-    _views_allowed = False
 
-    def connect(self, models: Sequence[nn.Module], extra: Sequence[Tensor]) -> ParallelStrategy:
-        parameters = parameters_to_sync(models, extra)
+    def connect(
+        self, models: Sequence[nn.Module], extra: Sequence[Tensor], buffers: Buffers
+    ) -> ParallelStrategy:
+        parameters = list(parameters_to_sync(models, extra).values())
         if (memory := self._try_map(parameters)) is None:
-            return DDPStrategy(self._context).connect(models, extra)
+            return DDPStrategy(self._context).connect(models, extra, buffers)
         rank, size = self._context.comm.rank, self._context.comm.size
         rows = torch.frombuffer(memory, dtype=torch.uint8).view(size + 1, -1)
         low, high = (
@@ -53,7 +57,7 @@ class SharedMemoryStrategy(DataParallelStrategy):
             )
             for index, offset in _lay_out(parameters)[0].items()
         }
-        self._register_hooks(parameters)
+        self._attach(models, extra, buffers)
         return self
 
     def disconnect(self) -> None:
@@ -62,18 +66,9 @@ class SharedMemoryStrategy(DataParallelStrategy):
         self._slots = {}  # the memory is unmapped with its last view
         super().disconnect()
 
-    @contextmanager
-    def gradient_views(self, is_safe: bool) -> Iterator[None]:
-        self._views_allowed = is_safe
-        self._aliased: list[tuple[Tensor, Tensor]] = []
-        try:
-            yield
-        finally:
-            # An update clears its gradients, but not those of parameters that no optimizer holds.
-            for parameter, view in self._aliased:
-                if parameter.grad is view:
-                    parameter.grad = view.clone()
-            self._views_allowed, self._aliased = False, []
+    def gradient_views(self, only_reads: Callable[[], bool]) -> AbstractContextManager[None]:
+        # Safe to alias: no rank overwrites the result before the next barrier.
+        return self._aliasing() if only_reads() else nullcontext()
 
     def _try_map(self, parameters: Sequence[Tensor]) -> mmap.mmap | None:
         """Connect the sockets and map the memory. If that is impossible, all ranks get None."""
@@ -94,8 +89,8 @@ class SharedMemoryStrategy(DataParallelStrategy):
         finally:
             os.close(descriptor)
 
-    def _all_gather_bytes(self, message: bytes) -> list[bytes]:
-        return self._sockets.all_gather(message)
+    def _all_gather_bytes(self) -> Callable[[bytes], list[bytes]]:
+        return self._sockets.all_gather
 
     def _broadcast(self, tensor: Tensor, source: int) -> None:
         if not 0 < tensor.nbytes <= MAX_MESSAGE_BYTES:
@@ -110,8 +105,11 @@ class SharedMemoryStrategy(DataParallelStrategy):
             for elements, target in slot.outgoing if kinds[index] == DENSE else ():
                 target.copy_(_part(self._parameters[index], elements, slot))
 
-    def _reduce(self, used: bytes, weights: list[float], is_staged: bool, may_alias: bool) -> None:
-        if not is_staged:
+    def _reduce(self, kinds: bytes, may_alias: bool) -> bytes:
+        self._stage(kinds)  # in the hope that all ranks used the same parameters
+        statuses = self._exchange_after_backward(self._status(Phase.BACKWARD)._replace(kinds=kinds))
+        used, weights = self._agree(kinds, statuses)
+        if any(status.kinds != kinds for status in statuses):
             self._stage(used)
             self._sockets.all_gather()  # a barrier
         slots = {index: slot for index, slot in self._slots.items() if used[index] == DENSE}
@@ -126,16 +124,8 @@ class SharedMemoryStrategy(DataParallelStrategy):
             others[index] = UNUSED
             self._receive(self._parameters[index], slot.result, may_alias)
         if any(others):
-            super()._reduce(bytes(others), weights, is_staged, may_alias)
-
-    def _receive(self, parameter: Tensor, result: Tensor, may_alias: bool) -> None:
-        assert parameter.grad is not None
-        if may_alias and self._views_allowed:
-            # Safe to alias: no rank overwrites the result before the next barrier.
-            parameter.grad, self.has_used_gradient_views = result, True
-            self._aliased.append((parameter, result))
-        else:
-            parameter.grad.copy_(result)
+            self._reduce_others(bytes(others), weights)
+        return used
 
 
 def _make_slot(parameter: Tensor, rows: Tensor, rank: int, low: int, high: int) -> _GradientSlot:

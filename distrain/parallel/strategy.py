@@ -1,14 +1,33 @@
 """The interface between the training loop and a way of spreading models over the ranks."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from distrain.context import WorkerContext
+from distrain.parallel import cross_rank
+from distrain.parallel.buffers import Buffers
+
+
+class StepInfo(NamedTuple):
+    """What a strategy knows of a step before its forward pass."""
+
+    step: int  # the ranks must agree on it
+    num_samples: int = 1  # on this rank, and the default weight of its gradients
+    expected_count: int = 1  # the samples of all ranks in the update, going by the position
+    first_rank: int = 0  # whose buffers all ranks take
+
+
+class UpcomingReduction(NamedTuple):
+    """The arguments of the ``all_reduce_gradients`` that will follow a local backward pass."""
+
+    num_items: float
+    is_sum: bool
+    gradient_of: Callable[[Tensor], Tensor | None]  # what a parameter's ``.grad`` will then be
 
 
 class ParallelStrategy:
@@ -21,7 +40,10 @@ class ParallelStrategy:
     name: str  # the profile's `gradient_sync`
     is_syncing = False  # whether gradients and buffers are being synced between ranks
     is_forward_collective = False  # if so, ranks that run out of validation batches get dummies
+    is_default_step = False  # see `training`
     has_used_gradient_views = False
+    has_overlapped = False  # whether, in the latest call, a reduction began during backward
+    has_run_ahead = False  # whether an update was queued before its reduction had been read
 
     def __init__(self, context: WorkerContext) -> None:
         self._context = context
@@ -48,18 +70,32 @@ class ParallelStrategy:
                 self._context.comm.broadcast(tensor, source=self.replica_ranks[0])
         return torch.compile(model) if settings.compile else model
 
-    def connect(self, models: Sequence[nn.Module], extra: Sequence[Tensor]) -> "ParallelStrategy":
+    def connect(
+        self, models: Sequence[nn.Module], extra: Sequence[Tensor], buffers: Buffers
+    ) -> "ParallelStrategy":
         """Start syncing the models and ``extra`` parameters. Return self, or a fallback."""
         return self
 
     def disconnect(self) -> None:
         """Stop syncing, and drop every reference to the process group."""
 
-    def set_step(self, step: int, num_samples: int) -> None:
-        """Set the step that the ranks must agree on, and the default weight of its gradients."""
+    def training(self, is_default_step: bool) -> AbstractContextManager[None]:
+        """Wraps a call of ``train``. A default step is one forward, backward and update."""
+        return nullcontext()
 
-    def backward(self, loss: Tensor, count: float | None, is_sum: bool) -> None:
+    def set_step(self, info: StepInfo) -> None:
+        """Called before each batch."""
+
+    def balance(self, loss: Tensor, count: float, is_sum: bool) -> tuple[Tensor, float]:
+        """If backward mixes the ranks, move their differences in weight from count to loss."""
+        return loss, count
+
+    def backward(self, loss: Tensor, count: float, is_sum: bool) -> None:
         """Leave in ``.grad`` the sum over the ranks, or their mean weighted by ``count``."""
+        loss.backward()
+
+    def backward_locally(self, loss: Tensor, upcoming: UpcomingReduction | None = None) -> None:
+        """Leave this rank's own gradients in ``.grad``. An ``upcoming`` reduction may begin."""
         loss.backward()
 
     def no_sync(self) -> AbstractContextManager[None]:
@@ -71,18 +107,50 @@ class ParallelStrategy:
     ) -> None:
         """Sync gradients that were computed under ``no_sync``."""
 
-    def gradient_views(self, is_safe: bool) -> AbstractContextManager[None]:
-        """If ``is_safe``, ``.grad`` may alias memory that other ranks read, in this context."""
+    def sync_changed_gradients(self, parameters: Sequence[Tensor]) -> None:
+        """Sync those gradients that no backward pass made, or that have changed since."""
+
+    def global_loss(self, loss: float) -> float:
+        """The loss whose gradient the latest backward pass has left on all ranks."""
+        return loss
+
+    def all_gather(self, tensor: Tensor, is_dummy: bool) -> Tensor:
+        """Join the ranks' rows, with gradients for a mean over the ranks."""
+        comm = self._context.comm
+        if comm.size == 1:
+            return tensor
+        return cross_rank.all_gather_rows(comm, tensor, is_dummy, lambda: 1.0)
+
+    def gradient_views(self, only_reads: Callable[[], bool]) -> AbstractContextManager[None]:
+        """In this context ``.grad`` may alias the memory in which the ranks have summed it."""
         return nullcontext()
+
+    def failure_flag(self) -> Tensor | None:
+        """If the host has not seen the reduction finish: a device tensor that is 1 if it fails."""
+        return None
+
+    def wait_for_reduction(self) -> None:
+        """For an update that cannot take the ``failure_flag``: wait, and raise on a failure."""
+
+    def confirm_reduction(self) -> None:
+        """As ``wait_for_reduction``, but all ranks call it, and take in the step's metrics."""
 
     def clip_grad_norm(self, parameters: Sequence[Tensor], max_norm: float) -> None:
         torch.nn.utils.clip_grad_norm_(parameters, max_norm)
 
-    def broadcast_buffers(self, packed: Sequence[Tensor], source: int) -> None:
-        """Overwrite the flat tensors with those of rank ``source``."""
+    def broadcast_buffers(self, source: int) -> None:
+        """Take the buffers of rank ``source``."""
+
+    def end_step(self, next_step: int) -> bool:
+        """Called after each commit. Return whether ``find_drift`` is due."""
+        return False
 
     def end_call(self) -> None:
         """Check that all ranks end a call of ``train`` at the same step."""
+
+    def find_drift(self, step: int) -> str | None:
+        """Compare the ranks' weights. If they differ, all ranks get a message that says where."""
+        return None
 
     def model_state(self, model: nn.Module) -> dict[str, Any]:
         return model.state_dict()

@@ -10,7 +10,7 @@ from distrain.checkpoint import PathLike
 from distrain.checkpoint.format import State
 from distrain.engine.state import with_rank_states
 from distrain.engine.worker import Worker
-from distrain.errors import ResourceError
+from distrain.errors import ResourceError, RunError
 from distrain.runtime.failures import WorkerFailure
 from distrain.runtime.group import WorkerGroup
 
@@ -39,7 +39,9 @@ class Checkpointer:
 
     def save(self, path: PathLike, metadata: Mapping[str, Any]) -> int:
         """Write the state with further entries that hold no tensors. Returns its global step."""
-        state = self.gather() | dict(metadata)
+        state, group = self.gather() | dict(metadata), self._group()
+        if not group.awaits_workers and (drift := group.call_leader(Worker.drift)):
+            raise RunError(f"Nothing was saved. {drift}")
         self._group().write_once(lambda: checkpoint.write(state, path))
         return int(state["position"]["global_step"])
 

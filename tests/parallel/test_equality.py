@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 from distrain import BATCH_SIZE, RunError, TrainingOperator
-from distrain.parallel.data_parallel import gradient_weights
+from distrain.parallel.gradients import gradient_weights
 from tests.parts import (
     SEED,
     SYNCS,

@@ -1,0 +1,57 @@
+"""Check that the ranks hold the same tensors, from one checksum of each."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from distrain.distributed.communicator import Communicator
+
+_AS_INTEGERS = {1: torch.int8, 2: torch.int16}
+# Unlike processors or thread counts may round an update differently, which is no fault.
+_TOLERANCE = 1e-5
+
+
+def differing(comm: Communicator, tensors: Sequence[Tensor | None]) -> list[int]:
+    """The places at which some rank has other bits, or None where another has a tensor."""
+    by_rank = comm.gather(_checksums(tensors))
+    return [place for place, sums in enumerate(zip(*by_rank, strict=True)) if len(set(sums)) > 1]
+
+
+def find_drift(comm: Communicator, weights: Mapping[str, Tensor], step: int) -> str | None:
+    """A message on all ranks, if one's weights differ from rank 0's by more than rounding."""
+    names, tensors = list(weights), list(weights.values())
+    for place in differing(comm, tensors):
+        own = tensors[place].detach()
+        own = own.to_dense() if own.is_sparse else own
+        first = own.clone()
+        comm.broadcast(first, source=0)
+        if not (own.is_floating_point() or own.is_complex()):
+            own, first = own.double(), first.double()
+        own, first = own.nan_to_num(), first.nan_to_num()
+        allowed = max(_TOLERANCE, 2 * torch.finfo(own.dtype).eps) * first.abs().max().item()
+        for rank, (gap, limit) in enumerate(
+            comm.gather(((own - first).abs().max().item(), allowed))
+        ):
+            if gap > limit:
+                return (
+                    f"The workers' weights differ after {step} step(s): `{names[place]}` is up to "
+                    f"{gap:.3g} apart on workers 0 and {rank}. The likely cause is code that "
+                    "changes weights from one worker's own batch, loss, rank or random numbers: "
+                    "an update by hand, an optimizer that draws noise, a learning rate that "
+                    "follows the local loss, or an Embedding with max_norm. Make that change the "
+                    "same on all workers, or pass wrap_ddp=False if they are meant to differ."
+                )
+    return None
+
+
+def _checksums(tensors: Sequence[Tensor | None]) -> list[int | None]:
+    """The wrapping sum of each tensor's bits, which no order of summation changes."""
+    sums = []
+    for tensor in tensors:
+        if tensor is not None:
+            dense = tensor.detach().coalesce().values() if tensor.is_sparse else tensor.detach()
+            dtype = _AS_INTEGERS.get(dense.element_size(), torch.int32)
+            sums.append(dense.reshape(-1).contiguous().view(dtype).sum(dtype=dtype))
+    values = iter(torch.stack([s.to(sums[0].device) for s in sums]).tolist() if sums else ())
+    return [None if tensor is None else next(values) for tensor in tensors]
