@@ -253,7 +253,7 @@ def _reported(step: StepContext, metrics: dict[str, Deferred]) -> dict[str, Any]
 
 
 def _checked(metrics: Any, source: str) -> Mapping[str, Any]:
-    if not isinstance(metrics, Mapping | None):
+    if type(metrics) is not dict and not isinstance(metrics, Mapping | None):
         raise ArgumentError(
             f"{source} must return a dict of metrics, not {type(metrics).__name__}."
         )
@@ -264,7 +264,7 @@ def _with_count(
     metrics: Mapping[str, Any], counted: tuple[torch.Tensor, float] | None
 ) -> Mapping[str, Any]:
     """Attach the loss's count to the metric that reports it, so that the ranks reduce exactly."""
-    if counted is None or any(isinstance(value, Ratio | Deferred) for value in metrics.values()):
+    if counted is None or any(isinstance(value, (Ratio, Deferred)) for value in metrics.values()):
         return metrics
     loss = Ratio.of(counted[0].item(), counted[1])
     return {name: loss if _is_value(value, loss) else value for name, value in metrics.items()}

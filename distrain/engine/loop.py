@@ -117,6 +117,7 @@ class TrainLoop:
             raise
         finally:
             listener.reset(listening)
+            self.optimizer_step.fused.forget_tensors()
             is_dummy_batch.set(False)
             call.batches = iter(())  # a traceback may keep `call`, but must not keep the loader
         return returned, call
@@ -370,15 +371,18 @@ class TrainLoop:
             return _NOTHING
         return self.strategy.gradient_views(lambda: self.optimizer_step.only_reads(optimizers))
 
-    @contextmanager
-    def stepping_schedulers(self, is_enabled: bool) -> Iterator[None]:
+    def stepping_schedulers(self, is_enabled: bool) -> AbstractContextManager[None]:
         """Step the schedulers after the block, even if it failed too late for a rollback."""
+        return self._stepping_schedulers() if is_enabled else _NOTHING
+
+    @contextmanager
+    def _stepping_schedulers(self) -> Iterator[None]:
         finished = False
         try:
             yield
             finished = True
         finally:
-            if is_enabled and (finished or self._is_fully_updated()):
+            if finished or self._is_fully_updated():
                 if self._unconfirmed is not None and self._step.num_updates:
                     self._unconfirmed.steps_schedulers = True
                 else:

@@ -8,6 +8,7 @@ import torch
 from torch.optim import Optimizer
 
 _DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+_FULL_PRECISION = nullcontext()
 
 
 class _OverflowProbe:
@@ -40,7 +41,7 @@ class Precision:
 
     def autocast(self) -> AbstractContextManager[Any]:
         if self._dtype is None:
-            return nullcontext()
+            return _FULL_PRECISION
         return torch.autocast(self._device_type, dtype=self._dtype)
 
     def scale(self, loss: torch.Tensor) -> torch.Tensor:

@@ -12,16 +12,13 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 from torch.optim import SGD, Adam, AdamW, Optimizer
-from torch.optim.adam import adam
-from torch.optim.sgd import sgd
 
+from distrain.fast_paths.fused_kernel import FusedKernel, state_names
 from distrain.fast_paths.hooks import has_users_step_hooks
 
 _KINDS = (Adam, AdamW, SGD)  # exactly these, since a subclass may rely on anything
 _DTYPES = (torch.float32, torch.float64)
 _CHOICES = ("fused", "foreach")
-_ADAM_OPTIONS = ("amsgrad", "lr", "weight_decay", "eps", "maximize", "decoupled_weight_decay")
-_SGD_OPTIONS = ("weight_decay", "momentum", "lr", "dampening", "nesterov", "maximize")
 
 Update = Callable[[Tensor | None], None]  # it changes nothing if its argument holds 1
 
@@ -33,7 +30,8 @@ class FusedOptimizers:
         self.has_fused = False
         self._switched: list[dict[str, Any]] = []
         self._hooks = []
-        self._have_stepped: set[Optimizer] = set()  # which a scheduler wants to have seen once
+        # By group, for optimizers whose `step` has run once, which a scheduler wants to see.
+        self._kernels: dict[Optimizer, dict[int, FusedKernel]] = {}
         for optimizer in optimizers:
             if type(optimizer) in _KINDS:
                 self._hooks.append(optimizer.register_step_pre_hook(self._switch_on))
@@ -41,14 +39,28 @@ class FusedOptimizers:
 
     def prepare(self, optimizer: Optimizer) -> Update | None:
         """An update that equals ``optimizer.step()``, or None if only that will do."""
-        if optimizer not in self._have_stepped or has_users_step_hooks(optimizer):
+        kernels = self._kernels.get(optimizer)
+        if kernels is None or has_users_step_hooks(optimizer):
             return None
         calls = []
-        for group in optimizer.param_groups:
-            if (call := _kernel_call(optimizer, group)) is None:
+        for index, group in enumerate(optimizer.param_groups):
+            if group["fused"] is False or group["foreach"] is not None or not _may_fuse(group):
                 return None
-            calls.append(call)
+            kernel = kernels.get(index)
+            if kernel is None or (gradients := kernel.gradients(group)) is None:
+                if all(parameter.grad is None for parameter in group["params"]):
+                    continue
+                kernel = _new_kernel(optimizer, group)
+                if kernel is None or (gradients := kernel.gradients(group)) is None:
+                    return None
+                kernels[index] = kernel
+            calls.append((kernel, gradients))
         return partial(_run, calls)
+
+    def forget_tensors(self) -> None:
+        """Between calls a load may replace the state, and the old one must then be freed."""
+        for kernels in self._kernels.values():
+            kernels.clear()
 
     def switch_off(self, *_: Any) -> None:
         while self._switched:
@@ -62,7 +74,7 @@ class FusedOptimizers:
             hook.remove()
 
     def _switch_on(self, optimizer: Optimizer, args: Any, keywords: dict[str, Any]) -> None:
-        self._have_stepped.add(optimizer)
+        self._kernels.setdefault(optimizer, {})
         # With any of these, the gradients may yet be replaced.
         if any(args[1:]) or keywords.get("closure") or has_users_step_hooks(optimizer):
             return
@@ -83,60 +95,38 @@ def only_reads_gradients(optimizer: Optimizer) -> bool:
 
 
 def _may_fuse(group: dict[str, Any]) -> bool:
+    if group.get("differentiable") or group.get("capturable"):
+        return False
     numbers = (group["lr"], group["weight_decay"], *group.get("betas", ()))
-    is_special = group.get("differentiable") or group.get("capturable")
-    return not is_special and not any(isinstance(number, Tensor) for number in numbers)
+    return {*map(type, numbers)} <= {float, int} or not any(map(torch.is_tensor, numbers))
 
 
-def _kernel_call(optimizer: Optimizer, group: dict[str, Any]) -> "partial[None] | None":
-    """None unless each gradient and state has its parameter's shape, strides and dtype."""
-    if group["fused"] is False or group["foreach"] is not None or not _may_fuse(group):
+def _new_kernel(optimizer: Optimizer, group: dict[str, Any]) -> FusedKernel | None:
+    """None unless each gradient and state has its parameter's layout, all on one device."""
+    used = [parameter for parameter in group["params"] if parameter.grad is not None]
+    if len({(parameter.device, parameter.dtype) for parameter in used}) != 1:
         return None
-    if is_sgd := type(optimizer) is SGD:
-        names = ["momentum_buffer"] if group["momentum"] else []
-    else:
-        names = ["exp_avg", "exp_avg_sq", "max_exp_avg_sq"][: 3 if group["amsgrad"] else 2]
-    parameters, gradients, steps = [], [], []
-    moments: list[list[Any]] = [[], [], []]
-    for parameter in group["params"]:
-        if (gradient := parameter.grad) is None:
-            continue
-        state, shape = optimizer.state.get(parameter, {}), parameter.shape
-        if not _suits(parameter) or gradient.is_sparse:
+    for parameter in used:
+        state = optimizer.state.get(parameter, {})
+        if not _suits(parameter) or parameter.grad.is_sparse:
             return None
-        dtype, strides = parameter.dtype, parameter.stride()
-        for column, name in zip(moments, names, strict=False):
-            moment = state.get(name)
-            if moment is None or moment.shape != shape or moment.dtype is not dtype:
-                return None
-            if moment.stride() != strides and not _same_layout(moment, parameter):
-                return None
-            column.append(moment)
-        if not _same_layout(gradient, parameter):
+        if not _same_layout(parameter.grad, parameter):
             return None
-        if not is_sgd:
-            if parameter.is_cuda and not state["step"].is_cuda:
+        for name in state_names(optimizer, group):
+            value = state.get(name)
+            if not isinstance(value, Tensor) or value.device != parameter.device:
                 return None
-            steps.append(state["step"])
-        parameters.append(parameter)
-        gradients.append(gradient)
-    if is_sgd:
-        options = {name: group[name] for name in _SGD_OPTIONS}
-        return partial(
-            sgd, parameters, gradients, moments[0] or [None] * len(parameters), **options
-        )
-    options = {name: group[name] for name in _ADAM_OPTIONS}
-    options["beta1"], options["beta2"] = group["betas"]
-    return partial(
-        adam, parameters, gradients, moments[0], moments[1], moments[2], steps, **options
-    )
+            if not (
+                value.dtype == torch.float32 if name == "step" else _same_layout(value, parameter)
+            ):
+                return None
+    return FusedKernel(optimizer, group, used)
 
 
-def _run(calls: "list[partial[None]]", found_inf: Tensor | None) -> None:
+def _run(calls: list[tuple[FusedKernel, list[Tensor]]], found_inf: Tensor | None) -> None:
     with torch.no_grad():
-        for call in calls:
-            call(fused=True, foreach=False, found_inf=found_inf)
-            increment_version(call.args[0])
+        for kernel, gradients in calls:
+            kernel.run(gradients, found_inf)
 
 
 def _prepare(optimizer: Optimizer, group: dict[str, Any]) -> bool:

@@ -53,7 +53,13 @@ def has_users_step_hooks(optimizer: Optimizer) -> bool:
     step = own.get("step")  # a scheduler wraps it, only to record that it was called
     if step is not None and not hasattr(step, "_wrapped_by_lr_sched"):
         return True
-    tables = [own[f"_optimizer_step_{when}_hooks"] for when in ("pre", "post")]
-    tables += [shared[f"_global_optimizer_{when}_hooks"] for when in ("pre", "post")]
-    homes = (getattr(hook, "__module__", "") for table in tables for hook in table.values())
-    return not all(str(home).startswith("distrain.") for home in homes)
+    for table in (
+        own["_optimizer_step_pre_hooks"],
+        own["_optimizer_step_post_hooks"],
+        shared["_global_optimizer_pre_hooks"],
+        shared["_global_optimizer_post_hooks"],
+    ):
+        for hook in table.values():
+            if not str(getattr(hook, "__module__", "")).startswith("distrain."):
+                return True
+    return False

@@ -12,13 +12,14 @@ from distrain.containers import Columns
 from distrain.errors import ArgumentError
 from distrain.metrics.meters import Deferred, to_plain
 
+_MAX_LISTED = 256
 NO_LOSS = (
     "loss_creator is required, unless each batch is a mapping and the model returns its own "
     "`loss`, or a training_operator_cls computes the loss."
 )
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class LossOutput:
     loss: torch.Tensor
     count: float  # the loss's denominator, which is the weight of this rank's gradient
@@ -28,7 +29,8 @@ class LossOutput:
     is_own_loss: bool = False
 
     def reported_loss(self) -> Deferred:
-        return Deferred(self.loss.detach().clone(), None if self.is_sum else self.count)
+        loss = self.loss.detach()  # on a GPU it may lie in the memory of a CUDA graph
+        return Deferred(loss if loss.is_cpu else loss.clone(), None if self.is_sum else self.count)
 
 
 def forward(
@@ -37,9 +39,9 @@ def forward(
     """``on_host`` is the batch before its move, where counting needs no device synchronization."""
     if isinstance(batch, Columns) and criterion is not None:
         batch, on_host = batch.as_inputs_and_target(), on_host.as_inputs_and_target()
-    if isinstance(batch, Mapping):
+    if type(batch) not in (list, tuple) and isinstance(batch, Mapping):
         return _forward_mapping(model, batch, on_host, num_samples)
-    if not isinstance(batch, list | tuple) or len(batch) < 2:
+    if not isinstance(batch, (list, tuple)) or len(batch) < 2:
         raise ArgumentError(
             f"A batch must be (*inputs, target) or a mapping, but data_creator's loader gave a "
             f"{type(batch).__name__} with no target. For other batches, override train_batch and "
@@ -101,11 +103,15 @@ def _forward_mapping(
 
 
 def _denominator(criterion: Any, target: Any, num_samples: int) -> float:
-    if isinstance(criterion, nn.CrossEntropyLoss | nn.NLLLoss) and _holds_classes(target):
+    if isinstance(criterion, (nn.CrossEntropyLoss, nn.NLLLoss)) and _holds_classes(target):
+        weight = criterion.weight
+        if weight is None and target.ndim == 1 and target.numel() <= _MAX_LISTED:
+            classes = target.tolist()  # quicker than any tensor operation
+            return float(len(classes) - classes.count(criterion.ignore_index))
         counted = target != criterion.ignore_index
-        if criterion.weight is None:
+        if weight is None:
             return float(counted.sum())
-        return float(criterion.weight.to(target.device)[target[counted].long()].sum())
+        return float(weight.to(target.device)[target[counted].long()].sum())
     if _is_elementwise(criterion) and isinstance(target, torch.Tensor):
         return target.numel()  # not proportional to the samples if each rank pads on its own
     return num_samples

@@ -121,15 +121,17 @@ class AverageMeterCollection:
         self._batch_count += 1
         if is_dummy_batch.get() or not n:
             return
-        n = to_plain(n)
+        n = n if type(n) is int else to_plain(n)
         self._num_samples += n
         numbers = {}
         for name, value in metrics.items():
+            if name == NUM_SAMPLES and type(value) is int:
+                continue
             if str(name).endswith("loss_count") and name.removesuffix("_count") in metrics:
                 continue
             count = metrics.get(f"{name}_count") if str(name).endswith("loss") else None
             value = _as_metric(value, n, count)
-            if not isinstance(value, int | float | Deferred):
+            if not isinstance(value, (int, float, Deferred)):
                 self._others[name] = value
             elif name != NUM_SAMPLES:
                 self._add(name, value, n)
@@ -163,6 +165,8 @@ class AverageMeterCollection:
 
 
 def _as_metric(value: Any, n: int, count: Any) -> Any:
+    if type(value) is Deferred and count is None:
+        return value
     if isinstance(value, torch.Tensor) and value.is_cuda and value.numel() == 1:
         return Deferred(value.detach().clone(), n if count is None else to_plain(count))
     if count is not None:

@@ -28,8 +28,7 @@ class Buffers:
     def pack(self) -> list[Tensor]:
         packed = []
         for group in self._groups:
-            parts = [_flat(getattr(module, name)) for module, name in group]
-            packed.append(torch.cat(parts) if len(parts) > 1 else parts[0].clone())
+            packed.append(torch.cat([_flat(getattr(module, name)) for module, name in group]))
         return packed
 
     def unpack(self, packed: Sequence[Tensor]) -> None:

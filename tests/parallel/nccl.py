@@ -49,7 +49,7 @@ def install():
     _log_calls(dist, "broadcast", "collective")
     _log_calls(dist, "all_gather_object", "host collective")
     _log_calls(HostCopy, "wait", "wait")
-    for name in ("item", "tolist", "__bool__"):
+    for name in ("item", "__bool__"):
         _log_calls(torch.Tensor, name, "read")
 
 
