@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -17,17 +18,27 @@ class Buckets:
 
     The layout follows from that set alone. From three ranks up it decides how a sum is rounded,
     so one that depended on earlier steps would make a resumed run differ.
+
+    The last bucket may end in a ``trailer`` of so many numbers, which carries the ranks' statuses.
     """
 
-    def __init__(self, parameters: Sequence[Tensor], indices: Sequence[int], cap: int) -> None:
+    def __init__(
+        self, parameters: Sequence[Tensor], indices: Sequence[int], cap: int, trailer_size: int
+    ) -> None:
         self.members = _assign(parameters, indices, cap)
         self.bucket_of = {i: bucket for bucket, held in enumerate(self.members) for i in held}
         self.flats: list[Tensor] = []
         self.views: dict[int, Tensor] = {}
+        self.trailer: Any = None
         for held in self.members:
             sizes, first = [parameters[index].numel() for index in held], parameters[held[0]]
-            self.flats.append(torch.empty(sum(sizes), dtype=first.dtype, device=first.device))
-            for index, part in zip(held, self.flats[-1].split(sizes), strict=True):
+            has_trailer = held is self.members[-1] and first.is_cpu and first.dtype == torch.float32
+            extra = trailer_size if has_trailer else 0
+            flat = torch.zeros(sum(sizes) + extra, dtype=first.dtype, device=first.device)
+            *parts, trailer = flat.split([*sizes, extra])
+            self.flats.append(flat)
+            self.trailer = trailer.numpy() if extra else None
+            for index, part in zip(held, parts, strict=True):
                 strides = torch.empty_like(parameters[index], device="meta").stride()
                 self.views[index] = part.as_strided(parameters[index].shape, strides)
 
@@ -38,9 +49,10 @@ class Reduction:
     def __init__(self, buckets: Buckets, weight: float, group: Any) -> None:
         self.buckets, self._weight, self._group = buckets, weight, group
         self._num_missing = [len(held) for held in buckets.members]
+        self._num_early = len(buckets.members) - (buckets.trailer is not None)
         self._ready: set[int] = set()
         self._works: list[Any] = []
-        self.is_stale = False  # whether a gradient changed after it was sent, or was sparse
+        self.is_stale = False  # whether a gradient changed after it was sent
         self.has_overlapped = False
 
     def on_gradient(self, index: int, gradient_of: Callable[[int], Tensor | None]) -> None:
@@ -53,13 +65,24 @@ class Reduction:
         self._ready.add(index)
         missing = self._num_missing
         missing[bucket] -= 1
-        while len(self._works) < len(missing) and not missing[len(self._works)]:
+        while len(self._works) < self._num_early and not missing[len(self._works)]:
             self._start_next(gradient_of)
             self.has_overlapped = True
 
     def start_rest(self, gradient_of: Callable[[int], Tensor | None]) -> None:
         while len(self._works) < len(self._num_missing):
             self._start_next(gradient_of)
+
+    def finish_with(
+        self, gradient_of: Callable[[int], Tensor | None], rank: int, message: bytes
+    ) -> list[bytes]:
+        """All-gather ``message`` in the trailer: a sum of rows that are zero except on one rank."""
+        rows = self.buckets.trailer.reshape(-1, len(message))
+        rows.fill(0)
+        rows[rank] = np.frombuffer(message, np.uint8)
+        self.start_rest(gradient_of)
+        self.wait()
+        return [row.tobytes() for row in rows.astype(np.uint8)]
 
     def wait(self) -> None:
         """Under NCCL it is the device that waits, and not the host."""
@@ -73,7 +96,6 @@ class Reduction:
             # A gradient of weight zero may hold NaN, which multiplying by zero would keep.
             gradient = gradient_of(index) if self._weight else None
             if gradient is None or gradient.is_sparse:
-                self.is_stale |= gradient is not None
                 views[index].zero_()
             else:
                 gradient = gradient.detach() if gradient.requires_grad else gradient

@@ -21,7 +21,7 @@ from distrain.parallel.gradients import (
     kinds_of,
     reduce_one_by_one,
 )
-from distrain.parallel.status import Phase, Status, StatusExchange
+from distrain.parallel.status import AllGather, Phase, Status, StatusExchange
 from distrain.parallel.strategy import ParallelStrategy, StepInfo
 
 _MAX_RIDING_BYTES = 16 * 1024  # of buffers, which then need no broadcast of their own
@@ -192,7 +192,7 @@ class DataParallelStrategy(ParallelStrategy):
         ]
         self.is_syncing = True
 
-    def _all_gather_bytes(self) -> Callable[[bytes], list[bytes]]:
+    def _all_gather_bytes(self) -> AllGather:
         return self._context.comm.exchange
 
     def _broadcast(self, tensor: Tensor, source: int) -> None:
@@ -238,17 +238,21 @@ class DataParallelStrategy(ParallelStrategy):
             self._latest_weight = (self._count, self._is_sum)
             self._note_synced([index for index, kind in enumerate(used) if kind != UNUSED])
 
-    def _exchange_after_backward(self, own: Status) -> list[Status]:
+    def _exchange_after_backward(
+        self, own: Status, all_gather: AllGather | None = None
+    ) -> list[Status]:
         if self.is_default_step and self._buffers:  # no forward pass follows in this step
-            return self._exchange_with_buffers(own, self._info.first_rank)
-        return self._exchange.on_host(own)
+            return self._exchange_with_buffers(own, self._info.first_rank, all_gather)
+        return self._exchange.on_host(own, all_gather=all_gather)
 
-    def _exchange_with_buffers(self, own: Status, source: int) -> list[Status]:
+    def _exchange_with_buffers(
+        self, own: Status, source: int, all_gather: AllGather | None = None
+    ) -> list[Status]:
         is_source, capacity = self._context.comm.rank == source, self._exchange.buffer_bytes
         raw = self._buffers.to_bytes() if is_source and capacity else b""
         if len(raw) == capacity:  # otherwise a buffer has been resized
             own = own._replace(buffers=raw, value=len(raw))
-        statuses = self._exchange.on_host(own)
+        statuses = self._exchange.on_host(own, all_gather=all_gather)
         if not statuses[source].value:
             self._broadcast_packed_buffers(source)
         elif not is_source:

@@ -10,6 +10,7 @@ import inspect
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple, Self
 
@@ -27,6 +28,7 @@ from distrain.parallel.status import Phase, QueuedStatuses, Status
 from distrain.parallel.strategy import StepInfo, UpcomingReduction
 
 _DEFAULT_BUCKET_MB = 25
+_MAX_TRAILER_SIZE = 2**16
 # Of DDP's other keywords, these change what it computes. The rest only tune or configure it.
 _UNSUPPORTED_ARGS = ("mixed_precision", "delay_all_reduce_named_params", "device_mesh")
 
@@ -60,6 +62,10 @@ class DDPStrategy(DataParallelStrategy):
     ) -> Self:
         self._bucket_bytes = _bucket_bytes(self._context.settings.ddp_args or {})
         self._attach(models, extra, buffers)
+        # Over gloo the status rides in the last bucket, and a step needs no other collective.
+        comm = self._context.comm
+        size = self._exchange.message_bytes * comm.size
+        self._trailer_size = size if size <= _MAX_TRAILER_SIZE and not comm.is_asynchronous else 0
         # Weights that need no count from the other ranks are not bounded by 1.
         self._may_overflow = any(p.dtype == torch.float16 for p in self._parameters)
         self._is_on_one_device = all(p.device == self._context.device for p in self._parameters)
@@ -163,7 +169,6 @@ class DDPStrategy(DataParallelStrategy):
         self._weight = self._reduction = self._early_gradient = None
         own = self._status(Phase.BACKWARD)._replace(kinds=kinds)
         if reduction is not None and plan is not None:
-            reduction.start_rest(self._gradient)
             self._may_overlap &= not reduction.is_stale
             self.has_overlapped |= reduction.has_overlapped
             own = self._with_outlook(own, plan, reduction)
@@ -211,6 +216,11 @@ class DDPStrategy(DataParallelStrategy):
 
     def _gather_statuses(self, own: Status, reduction: Reduction | None) -> list[Status] | None:
         """Finish the reduction. Return None if the host need not wait for the statuses."""
+        if reduction is not None and reduction.buckets.trailer is not None:
+            finish = partial(reduction.finish_with, self._gradient, self._context.comm.rank)
+            return self._exchange_after_backward(own, finish)
+        if reduction is not None:
+            reduction.start_rest(self._gradient)
         if not self._queues_status():
             statuses = self._exchange_after_backward(own)
             if reduction is not None:
@@ -242,7 +252,8 @@ class DDPStrategy(DataParallelStrategy):
         earlier = self._plans.get(self._num_passes)
         known = [plan.buckets for plan in self._plans.values() if plan.used == used]
         dense = [index for index, kind in enumerate(used) if kind == DENSE]
-        buckets = known[0] if known else Buckets(self._parameters, dense, self._bucket_bytes)
+        sizes = (self._bucket_bytes, self._trailer_size)
+        buckets = known[0] if known else Buckets(self._parameters, dense, *sizes)
         is_steady = earlier is None or earlier.used == used
         self._plans[self._num_passes] = _Plan(used, buckets, is_steady)
         reduction = Reduction(buckets, weight, self._context.comm.group)

@@ -16,6 +16,8 @@ _HEADER = struct.Struct("<dddc???I")  # the fields of Status up to `kinds`, and 
 _METRICS_BYTES = 256  # messages must have equal lengths; longer metrics take a second round
 _BYTES_PER_RECORD = 96  # enough for one batch of the default step
 
+AllGather = Callable[[bytes], list[bytes]]
+
 
 class Phase(Enum):
     """Where in a step a rank is when it all-gathers its status."""
@@ -66,19 +68,22 @@ class StatusExchange:
         context: WorkerContext,
         num_parameters: int,
         buffer_bytes: int,
-        all_gather: Callable[[bytes], list[bytes]],
+        all_gather: AllGather,
     ) -> None:
         self._context, self._all_gather = context, all_gather
         self._num_parameters, self.buffer_bytes = num_parameters, buffer_bytes
+        self.message_bytes = _HEADER.size + num_parameters + buffer_bytes + _METRICS_BYTES
 
-    def on_host(self, own: Status, may_block: bool = True) -> list[Status]:
+    def on_host(
+        self, own: Status, may_block: bool = True, all_gather: AllGather | None = None
+    ) -> list[Status]:
         """A barrier that checks that all ranks are in the same phase of the same step.
 
         Unless it ``may_block``, metrics that are still on a GPU wait for a later exchange.
         """
         metrics = self._context.step_log.serialize_unsent(may_block)
         message = self._encode(own, len(metrics), metrics[:_METRICS_BYTES], _METRICS_BYTES)
-        statuses, by_rank = self.decode(own, self._all_gather(message))
+        statuses, by_rank = self.decode(own, (all_gather or self._all_gather)(message))
         if by_rank is None:
             by_rank = self._context.comm.gather(metrics)
         self._context.step_log.receive(by_rank, any(status.wants_stop for status in statuses))

@@ -1,6 +1,6 @@
 """Run the contenders in turn, print the tables, and hold the figures against the targets.
 
-python -m release_tests.benchmark [--gpus N]
+python -m release_tests.benchmark [--device cuda | --gpus N] [--short]
 """
 
 import argparse
@@ -17,9 +17,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
+
+from release_tests.benchmark import hosts, pairs
 from release_tests.benchmark.workloads import WORKLOADS
 
-MAIN, GROWTH = list(WORKLOADS)[:3], list(WORKLOADS)[3:]
+MAIN, GROWTH = list(WORKLOADS)[:4], list(WORKLOADS)[4:]
 LOSS_TOLERANCE = 0.1  # the contenders shuffle differently
 DDP, RAY_TRAIN, PLAIN = "stock DDP", "Ray Train", "one plain process"
 OURS, ALONE, LIMIT = "distrain", "distrain, one worker", "distrain with no sync (the limit)"
@@ -145,16 +148,38 @@ def targets(figures: Figures) -> Iterator[tuple[str, float, float]]:
     yield "Ray Train's first step to ours", figures.ratio(RAY_TRAIN, OURS, "MLP", "first_step_s"), 2
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--gpus", type=int, default=0, help="a worker on each; default: 2 on CPUs")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--share", type=float, default=1.0, help="of the steps, for a quick look")
-    parser.add_argument("--profile", action="store_true", help="show where distrain's time goes")
-    args = parser.parse_args()
+def compare_with_expert(args: argparse.Namespace) -> list[str]:
+    """Print the table of ``pairs``, and return what is wrong or below its target."""
+    device = "cuda" if args.gpus else "cpu"
+    precisions = args.precisions or (["fp32", "fp16", "bf16"] if args.gpus else ["fp32"])
+    cases = [(model, precision) for model in args.models for precision in precisions]
+    sizes = {pairs.ONE_WORKER: 1, pairs.ONE_HOST: args.gpus or 2, pairs.TWO_HOSTS: 2}
+    is_possible = {
+        pairs.ONE_WORKER: True,
+        pairs.ONE_HOST: args.gpus != 1,
+        pairs.TWO_HOSTS: not (args.gpus or args.short) and hosts.can_make_hosts(),
+    }
+    rows, faults = [], []
+    for place in filter(is_possible.get, args.places):
+        for pair in pairs.measure(place, cases, device, sizes[place], 3 if args.short else 15):
+            name, ratio = f"{place}, {pair.model}, {pair.precision}", statistics.median(pair.ratios)
+            low, _, high = statistics.quantiles(pair.ratios, method="inclusive")
+            times = [f"{pair.expert_ms:.2f}", f"{pair.distrain_ms:.2f}"]
+            rows.append([name, *times, f"**{ratio:.2f}** ({low:.2f} to {high:.2f})"])
+            if args.profile:
+                print(name, json.dumps(pair.profile), file=sys.stderr)
+            if not abs(pair.losses[1] / pair.losses[0] - 1) <= LOSS_TOLERANCE:
+                faults.append(f"{name}: the losses {pair.losses} show that the work differs.")
+            least = 1 / 1.15 if place == pairs.ONE_WORKER else 0.97
+            if ratio < least and not (args.gpus or args.short):
+                faults.append(f"Below its target of {least:.2f}: {name}.")
+    print_table(["", "expert's step, ms", "distrain's step, ms", "speed ratio (quartiles)"], rows)
+    if left_out := [place for place in args.places if not is_possible[place]]:
+        print(f"Left out, for want of GPUs, root, iproute2 or time: {'; '.join(left_out)}\n")
+    return faults
 
+
+def compare_with_peers(args: argparse.Namespace) -> list[str]:
     names = [name for name in args.only if importlib.util.find_spec(CONTENDERS[name].needs)]
     names = [name for name in names if args.gpus != 1 or name not in (ALONE, LIMIT)]
     workloads, figures = [w for w in args.workloads if w in MAIN], Figures()
@@ -179,6 +204,29 @@ def main() -> None:
         rows = [[what, f"{ratio:.2f}", f"{least:.2f}"] for what, ratio, least in measured]
         print_table(["distrain", "ratio", "target"], rows)
         faults += [f"Below its target: {what}." for what, ratio, least in measured if ratio < least]
+    return faults
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--gpus", type=int, default=0, help="a worker on each; default: 2 on CPUs")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only", nargs="*", choices=CONTENDERS, default=list(CONTENDERS))
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--share", type=float, default=1.0, help="of the steps, for a quick look")
+    parser.add_argument("--profile", action="store_true", help="show where distrain's time goes")
+    parser.add_argument("--device", choices=["cpu", "cuda"], help="cuda: a worker on every GPU")
+    parser.add_argument("--short", action="store_true", help="only the expert's loop, briefly")
+    parser.add_argument("--precisions", nargs="+", choices=["fp32", "fp16", "bf16"])
+    places = [pairs.ONE_WORKER, pairs.ONE_HOST, pairs.TWO_HOSTS]
+    parser.add_argument("--places", nargs="*", choices=places, default=places)
+    parser.add_argument("--models", nargs="+", choices=pairs.MODELS, default=list(pairs.MODELS))
+    args = parser.parse_args()
+    if args.device == "cuda" and not args.gpus:
+        args.gpus = torch.cuda.device_count() or parser.error("--device cuda needs a GPU")
+    faults = compare_with_expert(args) if args.places else []
+    if args.only and not args.short:
+        faults += compare_with_peers(args)
     if faults:
         raise SystemExit("\n".join(faults))
 

@@ -35,6 +35,29 @@ def cnn() -> nn.Module:
     )
 
 
+def small() -> nn.Module:
+    """Its step is nearly all overhead, as a short step on a GPU is."""
+    return nn.Sequential(nn.Linear(8, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Linear(32, 2))
+
+
+class Residual(nn.Module):
+    """Two residual blocks, with no ``nn.Sequential`` for the channels-last fast path to take."""
+
+    def __init__(self, width: int = 16) -> None:
+        super().__init__()
+        self.stem = nn.Conv2d(1, width, 4, stride=4)
+        self.convs = nn.ModuleList(nn.Conv2d(width, width, 3, padding=1) for _ in range(4))
+        self.norms = nn.ModuleList(nn.BatchNorm2d(width) for _ in range(4))
+        self.head = nn.Linear(width * 7 * 7, 10)
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        value = self.stem(images)
+        for first in (0, 2):
+            inner = self.norms[first](self.convs[first](value)).relu()
+            value = (value + self.norms[first + 1](self.convs[first + 1](inner))).relu()
+        return self.head(value.flatten(1))
+
+
 class Transformer(nn.Module):
     def __init__(self, width: int = 64) -> None:
         super().__init__()
@@ -84,6 +107,7 @@ class Workload:
 WORKLOADS = {
     "MLP": Workload(mlp, images, 150),
     "CNN": Workload(cnn, images, 60),
+    "residual": Workload(Residual, images, 60),
     "transformer": Workload(Transformer, Sentences, 60),
     "MLP, 10 times the data": Workload(mlp, images, 1500, epochs=1),
     "MLP, 10 times the parameters": Workload(partial(mlp, 2220), images, 150, epochs=1),

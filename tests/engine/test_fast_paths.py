@@ -59,8 +59,7 @@ def test_on_equals_off(make_trainer, workers, optimizer):
         trainer.shutdown()
     on, off = outcomes
     usual = {"whole_batches", "channels_last", "deferred_metrics", "fused_optimizer"}
-    usual |= {"gradient_views"} if workers else set()
-    assert (on[0], off[0]) == (usual | ({"overlap"} if "ddp_args" in workers else set()), set())
+    assert (on[0], off[0]) == (usual | ({"gradient_views"} if workers else set()), set())
     assert_same(on[1:3], off[1:3], atol=1e-5)
     assert on[3] == off[3]
 
