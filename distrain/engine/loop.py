@@ -281,8 +281,8 @@ class TrainLoop:
             self.end_epoch_if_done(step_schedulers=False)
         self.optimizer_step.end_batch()  # for an update that came after the last batch
         self.strategy.end_call()
+        self._refuse_drift(ends_call=True)
         self._rollback_point = None
-        self._refuse_drift()
         self._open_batches = call.batches if self.position.epoch == call.start.epoch else None
 
     def _has_ended_epoch(self, call: CallState) -> bool:
@@ -493,8 +493,8 @@ class TrainLoop:
         for hook in self._hooks:
             hook.remove()
 
-    def _refuse_drift(self) -> None:
-        self.compare_replicas()
+    def _refuse_drift(self, ends_call: bool = False) -> None:
+        self.drift = self.strategy.find_drift(self.global_step, ends_call)
         if self.drift is not None:
             raise RunError(self.drift)
 

@@ -162,13 +162,13 @@ class DataParallelStrategy(ParallelStrategy):
         self._num_steps += 1
         return self._num_steps in _CHECKED_STEPS
 
-    def end_call(self) -> None:
-        self._exchange.on_host(self._status(Phase.END_OF_CALL))
-
-    def find_drift(self, step: int) -> str | None:
+    def find_drift(self, step: int, ends_call: bool = False) -> str | None:
         if not self.is_syncing:
             return None
-        self._exchange.on_host(self._status(Phase.REPLICAS))
+        phase = Phase.END_OF_CALL if ends_call else Phase.REPLICAS
+        statuses = self._exchange.on_host(self._status(phase, replicas.digest(self._parameters)))
+        if len({status.value for status in statuses}) == 1:
+            return None
         return replicas.find_drift(self._context.comm, self._named, step)
 
     def _attach(

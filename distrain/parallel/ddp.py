@@ -114,7 +114,6 @@ class DDPStrategy(DataParallelStrategy):
 
     def end_call(self) -> None:
         self._wait_for_device()
-        super().end_call()
 
     def failure_flag(self) -> Tensor | None:
         return self._unconfirmed.has_failed() if self._unconfirmed and self._is_unread else None

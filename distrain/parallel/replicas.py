@@ -1,5 +1,6 @@
 """Check that the ranks hold the same tensors, from one checksum of each."""
 
+import zlib
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -10,6 +11,10 @@ from distrain.distributed.communicator import Communicator
 _AS_INTEGERS = {1: torch.int8, 2: torch.int16}
 # Unlike processors or thread counts may round an update differently, which is no fault.
 _TOLERANCE = 1e-5
+
+
+def digest(tensors: Sequence[Tensor]) -> int:
+    return zlib.crc32(repr(_checksums(tensors)).encode())
 
 
 def differing(comm: Communicator, tensors: Sequence[Tensor | None]) -> list[int]:

@@ -146,10 +146,10 @@ class ParallelStrategy:
         return False
 
     def end_call(self) -> None:
-        """Check that all ranks end a call of ``train`` at the same step."""
+        """Raise unless all collectives of a call of ``train`` have finished."""
 
-    def find_drift(self, step: int) -> str | None:
-        """Compare the ranks' weights. If they differ, all ranks get a message that says where."""
+    def find_drift(self, step: int, ends_call: bool = False) -> str | None:
+        """Check that the ranks are in step. If their weights differ, return a message on all."""
         return None
 
     def model_state(self, model: nn.Module) -> dict[str, Any]:

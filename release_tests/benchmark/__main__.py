@@ -161,7 +161,7 @@ def compare_with_expert(args: argparse.Namespace) -> list[str]:
     }
     rows, faults = [], []
     for place in filter(is_possible.get, args.places):
-        for pair in pairs.measure(place, cases, device, sizes[place], 3 if args.short else 15):
+        for pair in pairs.measure(place, cases, device, sizes[place], 3 if args.short else 9):
             name, ratio = f"{place}, {pair.model}, {pair.precision}", statistics.median(pair.ratios)
             low, _, high = statistics.quantiles(pair.ratios, method="inclusive")
             times = [f"{pair.expert_ms:.2f}", f"{pair.distrain_ms:.2f}"]

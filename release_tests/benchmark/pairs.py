@@ -35,8 +35,8 @@ class Model(NamedTuple):
 
 MODELS = {
     "small": Model(workloads.small, (16, 8), 2, 100),
-    "MLP": Model(workloads.mlp, (64, 784), 10, 25),
-    "residual": Model(workloads.Residual, (64, 1, 28, 28), 10, 6),
+    "MLP": Model(workloads.mlp, (64, 784), 10, 60),
+    "residual": Model(workloads.Residual, (64, 1, 28, 28), 10, 30),
 }
 
 
