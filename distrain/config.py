@@ -1,7 +1,10 @@
 """Copy, merge, compare and store nested config dicts."""
 
+import argparse
 import copy
-from collections.abc import Iterable, Mapping
+import dataclasses
+import types
+from collections.abc import Iterable, Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
@@ -23,15 +26,42 @@ def copy_config(value: Any) -> Any:
     return copy.deepcopy(value) if isinstance(value, dict) else value
 
 
+def as_dict(value: Any) -> Config | None:
+    """The entries of a mapping such as OmegaConf's, of a Namespace or of a dataclass."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, argparse.Namespace | types.SimpleNamespace):
+        return dict(vars(value))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return None
+
+
 def merge(base: Config, changes: Mapping[str, Any]) -> Config:
     """Return ``base`` updated with ``changes``, recursively."""
     merged = copy_config(base)
     for key, value in changes.items():
-        if isinstance(value, dict) and isinstance(merged.get(key), dict):
-            merged[key] = merge(merged[key], value)
+        section = merged.get(key)
+        if isinstance(value, dict) and isinstance(section, dict):
+            merged[key] = merge(section, value)
+        elif isinstance(value, dict) and (entries := as_dict(section)) is not None:
+            merged[key] = _with_entries(section, merge(entries, value), value.keys())
         else:
             merged[key] = copy_config(value)
     return merged
+
+
+def _with_entries(section: Any, entries: Config, names: Iterable[str]) -> Any:
+    """A changed copy of a section that is no dict. Creators may rely on its type."""
+    if isinstance(section, Mapping) and not isinstance(section, MutableMapping):
+        return entries
+    result = copy.deepcopy(section) if isinstance(section, Mapping) else copy.copy(section)
+    for name in names:
+        if isinstance(result, MutableMapping):
+            result[name] = entries[name]
+        else:
+            object.__setattr__(result, name, entries[name])  # even in a frozen dataclass
+    return result
 
 
 def value_at(config: Any, key: Key, default: Any = None) -> Any:

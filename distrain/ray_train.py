@@ -14,7 +14,7 @@ from distrain.metrics.reduction import Result
 from distrain.runtime.environment import DriverEnvironment
 from distrain.runtime.launchers.ray.launcher import SERIALIZER
 from distrain.runtime.serialization import Packed, unpack
-from distrain.settings import check_count
+from distrain.settings import check_count, config_as_dict
 from distrain.trainer import TorchTrainer, checked_settings
 
 
@@ -39,7 +39,7 @@ def make_train_loop(
 def _run(trainer_cls: type[TorchTrainer], keywords: dict[str, Any], loop_config: Config) -> None:
     import ray.train.torch  # takes a second, which the script need not spend
 
-    config = merge(dict(keywords.get("config") or {}), loop_config)
+    config = merge(config_as_dict(keywords.get("config")), loop_config)
     if "epochs" not in config:
         raise ArgumentError('Say how long to train, as in train_loop_config={"epochs": 10}.')
     check_count('config["epochs"]', config["epochs"], 1)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from distrain.config import Config, copy_config
+from distrain.config import Config, as_dict, copy_config
 from distrain.constants import BATCH_SIZE
 from distrain.errors import ArgumentError, did_you_mean
 from distrain.scaling import Placement, keywords_from
@@ -144,9 +144,7 @@ class Settings:
 
     def checked_config(self, config: Any) -> Config:
         """A private copy of ``config``."""
-        if not isinstance(config, Mapping | None):
-            raise ArgumentError(f"config must be a dict, not {type(config).__name__}.")
-        copied: Config = copy_config(dict(config or {}))
+        copied: Config = copy_config(config_as_dict(config))
         if BATCH_SIZE in copied:
             size = copied[BATCH_SIZE]
             if isinstance(size, float) and size.is_integer():  # as Tune's quniform gives it
@@ -218,6 +216,14 @@ class Settings:
 KEYWORDS = [field.name for field in fields(Settings) if field.name != "placement"] + [
     "scaling_config"
 ]
+
+
+def config_as_dict(config: Any) -> Config:
+    if (entries := {} if config is None else as_dict(config)) is None:
+        raise ArgumentError(
+            f"config must be a dict, a Namespace or a dataclass, not {type(config).__name__}."
+        )
+    return entries
 
 
 def check_count(name: str, value: Any, minimum: int) -> None:

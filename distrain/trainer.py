@@ -102,7 +102,7 @@ class TorchTrainer:
         loss_creator: Creator | None = None,
         scheduler_creator: Creator | None = None,
         metrics_creator: Creator | None = None,
-        config: Mapping[str, Any] | None = None,
+        config: Any = None,
         training_operator_cls: type[TrainingOperator] | None = None,
         initialization_hook: Callable[[], Any] | None = None,
         num_workers: int | tuple[int, int] = 1,

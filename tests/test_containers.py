@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn.utils.rnn import PackedSequence, pack_sequence
 
 from distrain.containers import is_dict_or_list, leaves, map_leaves
-from distrain.engine.state import snapshot
+from distrain.engine.snapshot import snapshot
 
 Pair = collections.namedtuple("Pair", "left right")
 

@@ -1,4 +1,4 @@
-"""The entries that a state must have. docs/state.md describes each."""
+"""The entries that a state must have, and the migration of older ones. See docs/state.md."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,7 +8,7 @@ from distrain.errors import CheckpointError
 
 State = dict[str, Any]
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _KINDS: dict[str, Any] = {
     "epoch": int,
     "models": list,
@@ -24,6 +24,13 @@ _KINDS: dict[str, Any] = {
     "origin": dict,
     "keys_read": list,
 }
+_ADDED_IN_2: dict[str, Any] = {
+    "parameter_names": dict,
+    "requires_grad": dict | None,
+    "attributes": dict,
+    "held": dict,
+    "by_rank": dict,
+}
 
 
 def check_format(state: Any) -> None:
@@ -36,9 +43,17 @@ def check_format(state: Any) -> None:
             f"It has format {state['format_version']}, and this release reads formats up to "
             f"{FORMAT_VERSION}. Upgrade distrain."
         )
-    for key, kind in _KINDS.items():
+    for key, kind in (_KINDS | (_ADDED_IN_2 if state["format_version"] > 1 else {})).items():
         if key not in state or not isinstance(state[key], kind):
             raise CheckpointError(f"Its entry `{key}` is missing or of the wrong type.")
+
+
+def migrated(state: Mapping[str, Any]) -> State:
+    """The state in today's format. What format 1 does not know, a load leaves as it is."""
+    if state["format_version"] > 1:
+        return dict(state)
+    unknown: State = {key: {} for key in _ADDED_IN_2}
+    return {**state, **unknown, "requires_grad": None, "format_version": FORMAT_VERSION}
 
 
 def run_id_of(state: Mapping[str, Any]) -> str | None:

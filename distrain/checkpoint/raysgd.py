@@ -13,7 +13,7 @@ def is_from_raysgd(state: Any) -> bool:
 
 
 def completed(old: Mapping[str, Any], live: Mapping[str, Any]) -> dict[str, Any]:
-    """A state of today's format. What the old one lacks comes from the live trainer's."""
+    """A state of format 1. What the old one lacks comes from the live trainer's."""
     schedulers = old.get("schedulers", [])
     num_steps = max((scheduler.get("last_epoch", 0) for scheduler in schedulers), default=0)
     plain_steps = [[i, [], {}] for i, saved in enumerate(schedulers) if "best" not in saved]
@@ -23,6 +23,7 @@ def completed(old: Mapping[str, Any], live: Mapping[str, Any]) -> dict[str, Any]
         for saved, own in zip(old["optimizers"], live["optimizers"], strict=False)
     ]
     return dict(live) | {
+        "format_version": 1,
         "epoch": old["epoch"],
         "models": [_unwrapped(weights) for weights in old["models"]],
         "optimizers": optimizers + old["optimizers"][len(optimizers) :],

@@ -4,6 +4,8 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
+import yaml
+
 from distrain.config import Config, Key, copy_config
 
 
@@ -23,6 +25,12 @@ class ConfigTracker:
             )
         return view
 
+    def plain(self, config: Config) -> Config:
+        """An untracked copy, for code that takes only a real dict. Every key counts as read."""
+        self.reads.add(())
+        copied: Config = copy_config(config)
+        return copied
+
     @property
     def is_held(self) -> bool:
         """Whether the user's code still refers to the config, and so may read more keys later."""
@@ -34,11 +42,21 @@ class ConfigTracker:
             if view is None:
                 continue
             values: Any = config
-            for key in view.path:
+            for key in view._path:
                 values = values.get(key) if isinstance(values, dict) else None
             if isinstance(values, dict):
-                dict.update(view, dict.items(self.view(values, view.path)))
+                dict.update(view, dict.items(self.view(values, view._path)))
         self._views = [view for view in self._views if view() is not None]
+
+
+class NeedsPlainConfig(Exception):
+    """``setup`` has failed because its config is a subclass of dict."""
+
+
+def needs_plain(error: Exception) -> bool:
+    """Whether a library that tests exact types, as OmegaConf does, has refused a view."""
+    text = str(error)
+    return TrackedConfig.__name__ in text and "has no attribute" not in text
 
 
 def untracked(value: Any) -> Any:
@@ -52,20 +70,26 @@ class TrackedConfig(dict[str, Any]):
     """A copy of a config that records each read in its tracker."""
 
     def __init__(self, reads: set[Key], path: Key) -> None:
-        self._reads, self.path = reads, path
+        self._reads, self._path = reads, path
 
     def _record(self, key: Any) -> None:
         if not isinstance(
             dict.get(self, key), TrackedConfig
         ):  # a nested dict records its own reads
-            self._reads.add((*self.path, key))
+            self._reads.add((*self._path, key))
 
     def _record_all(self) -> None:
-        self._reads.add(self.path)
+        self._reads.add(self._path)
 
     def __getitem__(self, key: str) -> Any:
         self._record(key)
         return super().__getitem__(key)
+
+    def __getattr__(self, name: str) -> Any:
+        """For creators that were written for a Namespace, a dataclass or OmegaConf."""
+        if name.startswith("_") or not dict.__contains__(self, name):
+            raise AttributeError(f"The config has no attribute or key {name!r}.")
+        return self[name]
 
     def __contains__(self, key: object) -> bool:
         self._record(key)
@@ -103,3 +127,7 @@ class TrackedConfig(dict[str, Any]):
     def __reduce__(self) -> tuple[Any, ...]:
         self._record_all()
         return dict, (untracked(self),)
+
+
+for _dumper in (yaml.SafeDumper, yaml.Dumper):  # which look a representer up by exact type
+    _dumper.add_representer(TrackedConfig, lambda dumper, view: dumper.represent_dict(view))

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from distrain.config import Config
 from distrain.engine import class_creators
-from distrain.engine.config_tracker import ConfigTracker, untracked
+from distrain.engine.config_tracker import ConfigTracker, needs_plain, untracked
 from distrain.errors import ArgumentError
 from distrain.settings import Settings
 
@@ -65,7 +65,7 @@ class Creators:
             returned = [self._call("scheduler", optimizer=item) for item in optimizers.items]
         else:
             returned = self._call("scheduler", optimizer=optimizers.returned)
-        return _listed("scheduler", returned, "a learning-rate scheduler", _is_scheduler).items
+        return _listed("scheduler", returned, "a learning-rate scheduler", is_scheduler).items
 
     def criterion(self) -> Any:
         if self._settings.loss_creator is None:
@@ -91,9 +91,17 @@ class Creators:
         return metrics
 
     def _call(self, role: str, **leading: Any) -> Any:
+        tracker = self.trackers[role]
+        try:
+            return self._call_with(tracker.view(self.config), role, leading)
+        except Exception as error:
+            if not needs_plain(error):
+                raise
+        return self._call_with(tracker.plain(self.config), role, leading)
+
+    def _call_with(self, view: Config, role: str, leading: dict[str, Any]) -> Any:
         name = f"{role}_creator"
         creator = getattr(self._settings, name)
-        view = self.trackers[role].view(self.config)
         if role in class_creators.ROLES and class_creators.is_class(creator):
             args, keywords = (
                 [*leading.values()],
@@ -151,9 +159,11 @@ def _is_optimizer(value: Any) -> bool:
     return isinstance(value, Optimizer)
 
 
-def _is_scheduler(value: Any) -> bool:
-    methods = ("step", "state_dict", "load_state_dict")
-    return not isinstance(value, type | Optimizer) and all(hasattr(value, m) for m in methods)
+def is_scheduler(value: Any) -> bool:
+    if isinstance(value, type | Optimizer) or not hasattr(value, "step"):
+        return False
+    has_state = hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+    return has_state or isinstance(getattr(value, "optimizer", None), Optimizer)
 
 
 def _is_metric(value: Any) -> bool:

@@ -15,15 +15,21 @@ class Extras:
     """Owns that state's saving and loading. Build it after the operator's ``setup``."""
 
     def __init__(self, components: Components) -> None:
-        in_models = set(nn.ModuleList(components.models).parameters())
-        groups = [group for optimizer in components.optimizers for group in optimizer.param_groups]
-        optimized = dict.fromkeys(p for group in groups for p in group["params"])
-        self.parameters: list[Tensor] = [p for p in optimized if p not in in_models]
+        self._components = components
         # The buffers of torch's own losses, such as class weights, never change.
         is_torchs = type(components.criterion).__module__ == nn.MSELoss.__module__
         is_stateful = isinstance(components.criterion, nn.Module) and not is_torchs
         self.loss: nn.Module = components.criterion if is_stateful else nn.Module()
         self._initial = {name: buffer.clone() for name, buffer in self.loss.named_buffers()}
+
+    @property
+    def parameters(self) -> list[Tensor]:
+        """Those that the optimizers hold now, and the models do not."""
+        components = self._components
+        in_models = set(nn.ModuleList(components.models).parameters())
+        groups = [group for optimizer in components.optimizers for group in optimizer.param_groups]
+        optimized = dict.fromkeys(p for group in groups for p in group["params"])
+        return [p for p in optimized if p not in in_models]
 
     def state_dict(self) -> dict[str, Any]:
         """A buffer that training has not changed is a hyperparameter, so it is not saved."""

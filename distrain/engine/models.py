@@ -11,6 +11,7 @@ from torch.utils.hooks import RemovableHandle
 from distrain.config import Config
 from distrain.distributed.rng import globals_preserved
 from distrain.engine.creators import Creators
+from distrain.engine.weights import load_weights
 from distrain.fast_paths import hooks
 from distrain.settings import Settings
 
@@ -19,7 +20,7 @@ def rebuild_models(settings: Settings, config: Config, weights: list[Any]) -> li
     with globals_preserved(torch.device("cpu")):
         models: list[nn.Module] = Creators(settings, config).models().items
     for model, saved in zip(models, weights, strict=True):
-        model.load_state_dict(saved)
+        load_weights(model, saved, lambda module, state: module.load_state_dict(state))
     return models
 
 

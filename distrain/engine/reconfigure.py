@@ -1,110 +1,234 @@
-"""Rewrite a state for another config: hyperparameters change, and what was learned is kept.
+"""Load a state under another config: settings change, and what was learned is kept.
 
-Reference optimizers and schedulers are built under the old and the new config, and replayed to the
-state's position. A value that differs between the two is a hyperparameter, and takes the new value.
+A state's origin has a digest of each setting as it was built. One that the new session has built
+differently takes the new value. The schedulers are replayed only if that can change what they do.
 """
 
 import copy
-from collections.abc import Iterator
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from fractions import Fraction
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
-from distrain.config import (
-    Config,
-    Key,
-    changed_keys,
-    from_storable,
-    merge,
-    name_keys,
-    overlapping,
-    same,
-)
+from distrain.config import MISSING, Config, Key, from_storable, merge, name_keys, overlapping, same
 from distrain.data.reader import Position
-from distrain.distributed.rng import seed_globals
-from distrain.engine.creators import Creators
-from distrain.engine.schedulers import SchedulerHistory, replay, rescale_history
+from distrain.engine.digest import digest, tensor_digest
+from distrain.engine.origin import Origin, built_by_creators, constants_of, options_of, origin_of
+from distrain.engine.scheduler_history import SchedulerHistory, replay, rescale_history
 from distrain.engine.session import TrainingSession
-from distrain.engine.state import State, origin_of, scheduler_state
-from distrain.errors import ArgumentError
+from distrain.engine.snapshot import snapshot
+from distrain.engine.state import State, class_names, parts_of, restore, with_parts
+from distrain.engine.weights import with_plain_names
+from distrain.errors import ArgumentError, CheckpointError
 
-# Options for which torch's optimizers keep more state once they are on.
+# Options for which optimizers keep more state once they are on.
 _SWITCHES = ("momentum", "amsgrad", "centered")
 
-
-class _Reference:
-    """The hyperparameters of a run that began with ``config`` and took the steps in ``history``."""
-
-    def __init__(self, session: TrainingSession, config: Config, history: SchedulerHistory) -> None:
-        creators = Creators(session.context.settings, config)
-        seed_globals(session.loop.seed, session.context.device)
-        models = creators.models()
-        optimizers = creators.optimizers(models)
-        schedulers = creators.schedulers(optimizers)
-        replay(history, schedulers)
-        self.weights = [model.state_dict(keep_vars=True) for model in models.items]
-        self.optimizers: list[Optimizer] = optimizers.items
-        self.schedulers = [scheduler_state(scheduler) for scheduler in schedulers]
+Options = dict[str, list[dict[str, Any]]]  # for each optimizer and group
 
 
-def reconfigure_state(
-    state: State, session: TrainingSession, known: Config, changed: set[Key]
-) -> State:
-    """``state`` as it would be under the config of the newly built ``session``.
+class Reconfiguration:
+    """Owns the patch of settings that takes a state to the config of a newly built session.
 
-    ``known`` supplies the old config's values that a state cannot hold, such as functions.
-    ``changed`` lists keys that are known to differ, beyond those that the state shows.
+    ``changed`` has the keys that differ. ``known`` supplies the old config's values that a state
+    cannot hold, such as functions. ``has_new_models`` is false if the session took them over.
     """
-    origin, new_origin = state["origin"], origin_of(session)
-    for name in ("config", "written"):
-        changed = changed | changed_keys(origin[name], new_origin[name])
-    with _blaming_keys(session, changed, "model"):
-        _check_models(state, session)
-    with _blaming_keys(session, changed, "optimizer"):
-        _check_optimizers(state, session)
-    history = _history(state, session, changed)
-    with _blaming_keys(session, changed, "optimizer", "scheduler"):
-        new = _Reference(session, merge(session.config, session.loaders.written), history)
-    try:
-        old_config = from_storable(merge(origin["config"], origin["written"]), known)
-    except LookupError:  # so every hyperparameter comes from the new config
-        old = None
-    else:
-        old = _Reference(session, old_config, state["scheduler_history"])
-    old_schedulers = (
-        old.schedulers if old and origin["schedulers"] == new_origin["schedulers"] else None
-    )
-    return state | {
-        "models": [
-            _with_new_constants(saved, old.weights[i], new.weights[i]) if old else saved
-            for i, saved in enumerate(state["models"])
-        ],
-        "optimizers": [
-            _with_new_hyperparameters(saved, old.optimizers[i] if old else None, new.optimizers[i])
-            for i, saved in enumerate(state["optimizers"])
-        ],
-        "schedulers": three_way(state["schedulers"], old_schedulers, new.schedulers),
-        "scheduler_history": history,
-        "origin": new_origin,
-    }
 
+    def __init__(
+        self,
+        session: TrainingSession,
+        state: State,
+        changed: set[Key],
+        known: Config,
+        has_new_models: bool,
+    ) -> None:
+        self._session, self._changed = session, changed
+        with self._blaming_keys("model"):
+            _check_models(state, session)
+        self._old = state["origin"].get("built") or _rebuilt(session, state["origin"], known)
+        constants = None if has_new_models else self._old.get("constants", {})
+        self.origin: Origin = origin_of(session, constants)
+        self._new = self.origin["built"]
+        with self._blaming_keys("optimizer", "operator"):
+            self._check_optimizers(state)
+        self._state: State = state | {"origin": self.origin}
+        if has_new_models:
+            self._take_new_constants()
+        self._patch = self._changed_options()
+        if self._is_rescheduled():
+            with self._blaming_keys("optimizer", "scheduler", "operator"):
+                self._replay()
 
-def three_way(saved: Any, old: Any, new: Any) -> Any:
-    """``saved``, but with the value from ``new`` wherever ``old`` and ``new`` differ."""
-    if same(old, new):
-        return saved
-    if all(type(value) is dict for value in (saved, old, new)):
-        kept = {key: value for key, value in saved.items() if key in new or key not in old}
-        return kept | {
-            key: three_way(saved[key], old[key], value) if key in saved and key in old else value
-            for key, value in new.items()
+    def sets(self, value: Any) -> bool:
+        """Whether some optimizer's option changes to this value."""
+        groups = (group for groups in self._patch.values() for group in groups)
+        return any(same(option, value) for group in groups for option in group.values())
+
+    def apply(self, take: Callable[[Any], Any]) -> None:
+        """Load the state, and set the new settings in it. ``restore`` explains ``take``."""
+        inventory = self._session.inventory
+        try:
+            restore(self._session, self._state, take)
+        except CheckpointError as error:
+            raise self._refusal(str(error).rstrip("."), "operator") from error
+        parameters = inventory.parameters()
+        for name, optimizer in inventory.optimizers.items():
+            old, attributes = (
+                self._old.get("attributes", {}).get(name, {}),
+                inventory.attributes[name],
+            )
+            new = self._new["attributes"][name]
+            settings = {
+                p: v for p, v in attributes.settings.items() if old.get(p, new[p]) != new[p]
+            }
+            attributes.load(snapshot(settings), parameters)
+            with self._blaming_keys("optimizer"):
+                self._set_options(optimizer, self._patch[name])
+
+    def _changed_options(self) -> Options:
+        patch: Options = {}
+        for name, optimizer in self._session.inventory.optimizers.items():
+            known = dict(enumerate(self._old.get("options", {}).get(name, ())))
+            patch[name] = []
+            for index, new in enumerate(self._new["options"][name]):
+                old, group = known.get(index, {}), optimizer.param_groups[index]
+                keys = [key for key in old | new if old.get(key) != new.get(key)]
+                patch[name].append({key: group.get(key, MISSING) for key in keys})
+        return patch
+
+    def _is_rescheduled(self) -> bool:
+        session, old, new = self._session, self._old, self._new
+        names = session.inventory.schedulers.keys()
+        if not names:
+            return False
+        roles = (
+            ["scheduler", "operator"] if names & session.inventory.held.keys() else ["scheduler"]
+        )
+        if (
+            overlapping(self._changed, self._reads(*roles))
+            or old.get("schedulers") != new["schedulers"]
+        ):
+            return True
+        if any(old.get("attributes", {}).get(n, {}) != new["attributes"][n] for n in names):
+            return True
+        return any(map(self._has_driven_option, self._patch))
+
+    def _has_driven_option(self, name: str) -> bool:
+        """Whether a scheduler may drive one of the optimizer's changed options."""
+        saved: Any = self._state["held"].get(name) or {}
+        if name not in self._session.inventory.held:
+            saved = self._state["optimizers"][int(name.partition(".")[2])]
+        built = self._old.get("options", {}).get(name, ())
+        groups = zip(self._patch[name], built, saved.get("param_groups", ()), strict=False)
+        return any("lr" in patch for patch in self._patch[name]) or any(
+            key in old and digest(now.get(key)) != old[key]
+            for patch, old, now in groups
+            for key in patch
+        )
+
+    def _replay(self) -> None:
+        """Step the new schedulers to the state's position, and take over what they then hold."""
+        session, inventory = self._session, self._session.inventory
+        history = _history(self._state, session, self._changed)
+        replay(history, list(inventory.schedulers.values()))
+        parts = snapshot(parts_of(session, list(inventory.schedulers)))
+        self._state = with_parts(self._state, parts) | {"scheduler_history": history}
+        driven = [getattr(item, "optimizer", None) for item in inventory.schedulers.values()]
+        for name, optimizer in inventory.optimizers.items():
+            is_driven = optimizer in driven or None in driven
+            groups = zip(optimizer.param_groups, options_of(optimizer), strict=True)
+            for index, (group, now) in enumerate(groups):
+                built, patch = self._new["options"][name][index], self._patch[name][index]
+                for key in now:
+                    if key in patch or now[key] != built.get(key) or (is_driven and key == "lr"):
+                        patch[key] = copy.deepcopy(group[key])
+
+    def _set_options(self, optimizer: Optimizer, patch: list[dict[str, Any]]) -> None:
+        groups = optimizer.param_groups
+        patch = patch + [self._inherited(groups, patch, i) for i in range(len(patch), len(groups))]
+        is_switched_on = False
+        for group, changes in zip(groups, patch, strict=False):
+            for key, value in changes.items():
+                if value is MISSING:
+                    group.pop(key, None)
+                    continue
+                is_switched_on |= key in _SWITCHES and bool(value) and not group.get(key)
+                group[key] = value
+        if is_switched_on:
+            _add_missing_state(optimizer)
+
+    def _inherited(self, groups: list[Any], patch: list[dict[str, Any]], index: int) -> Any:
+        """A group that training has added follows the first, in the options that they share."""
+        changes = {
+            k: v
+            for k, v in patch[0].items()
+            if k in groups[index] and not same(v, groups[0].get(k))
         }
-    if all(type(value) is list and len(value) == len(new) for value in (new, old, saved)):
-        return list(map(three_way, saved, old, new))
-    return new
+        own = {key for key in changes if not same(groups[index][key], groups[0].get(key))}
+        if own and self._session.context.comm.rank == 0:
+            warnings.warn(
+                f"Parameter group {index} was added during training with its own "
+                f"{name_keys((key,) for key in own)}, which the change of "
+                f"{name_keys(self._changed)} does not reach. Add the group in setup.",
+                stacklevel=1,
+            )
+        return {key: value for key, value in changes.items() if key not in own}
+
+    def _take_new_constants(self) -> None:
+        """A buffer or frozen parameter that training has never changed is a setting."""
+        old, new = self._old.get("constants", {}), self._new["constants"]
+        fresh = constants_of(self._session.inventory.modules())
+
+        def updated(prefix: str, saved: Any) -> Any:
+            weights = copy.copy(with_plain_names(saved))
+            for key, value in list(weights.items()):
+                name = f"{prefix}.{key}"
+                is_changed = name in old and name in new and old[name] != new[name]
+                if is_changed and tensor_digest(value) == old[name]:
+                    weights[key] = fresh[name]
+            return weights
+
+        state, modules = self._state, self._session.inventory.modules()
+        self._state = state | {
+            "models": [updated(f"models.{i}", saved) for i, saved in enumerate(state["models"])],
+            "held": {k: updated(k, v) if k in modules else v for k, v in state["held"].items()},
+        }
+
+    def _check_optimizers(self, state: State) -> None:
+        old, new = state["origin"]["optimizers"], class_names(self._session.components.optimizers)
+        if old != new:
+            raise ValueError(f"what {', '.join(old)} has learned is of no use to {', '.join(new)}")
+        before, now = self._old.get("parameters", {}), self._new["parameters"]
+        if any(before[name] != now[name] for name in before.keys() & now.keys()):
+            raise ValueError("the optimizer would hold other parameters")
+
+    def _reads(self, *roles: str) -> set[Key]:
+        return set().union(*(self._session.trackers[role].reads for role in roles))
+
+    def _refusal(self, reason: str, *roles: str) -> ArgumentError:
+        keys = name_keys(overlapping(self._changed, self._reads(*roles)) or self._changed)
+        return ArgumentError(f"Cannot change {keys} in a live run: {reason}.")
+
+    @contextmanager
+    def _blaming_keys(self, *roles: str) -> Iterator[None]:
+        try:
+            yield
+        except (ValueError, IndexError, TypeError) as error:
+            raise self._refusal(str(error), *roles) from error
+
+
+def _rebuilt(session: TrainingSession, origin: Origin, known: Config) -> dict[str, Any]:
+    try:
+        config = from_storable(merge(origin["config"], origin["written"]), known)
+    except LookupError:  # so every setting comes from the new config
+        return {}
+    return built_by_creators(session, config)
 
 
 def _check_models(state: State, session: TrainingSession) -> None:
@@ -118,20 +242,10 @@ def _check_models(state: State, session: TrainingSession) -> None:
     models = session.components.models
     if len(models) != len(state["models"]):
         raise ValueError("there would be another number of models")
-    for model, saved in zip(models, state["models"], strict=True):
-        weights = model.state_dict()
+    for model, saved in zip(models, map(with_plain_names, state["models"]), strict=True):
+        weights = with_plain_names(model.state_dict())
         if weights.keys() != saved.keys() or not shapes(weights).items() <= shapes(saved).items():
             raise ValueError("the trained weights would no longer fit the model")
-
-
-def _check_optimizers(state: State, session: TrainingSession) -> None:
-    old, new = state["origin"]["optimizers"], origin_of(session)["optimizers"]
-    if old != new:
-        raise ValueError(f"what {', '.join(old)} has learned is of no use to {', '.join(new)}")
-    for optimizer, saved in zip(session.components.optimizers, state["optimizers"], strict=True):
-        sizes = [len(group["params"]) for group in optimizer.param_groups]
-        if sizes != [len(group["params"]) for group in saved["param_groups"]]:
-            raise ValueError("the optimizer would hold other parameters")
 
 
 def _history(state: State, session: TrainingSession, changed: set[Key]) -> SchedulerHistory:
@@ -154,46 +268,21 @@ def _history(state: State, session: TrainingSession, changed: set[Key]) -> Sched
     return rescale_history(history, Fraction(new_steps, old_steps or 1))
 
 
-def _with_new_constants(saved: Any, old: dict[str, Any], new: dict[str, Any]) -> Any:
-    """A buffer or frozen parameter that training has never changed is a hyperparameter."""
-    weights = copy.copy(saved)
-    for name, value in new.items():
-        if not isinstance(value, torch.Tensor) or torch.nn.parameter.is_lazy(value):
-            continue
-        if not value.requires_grad and same(saved[name], old.get(name)):
-            weights[name] = value
-    return weights
-
-
-def _with_new_hyperparameters(saved: State, old: Optimizer | None, new: Optimizer) -> State:
-    new_groups = new.state_dict()["param_groups"]
-    # Groups that an operator has added come after the creator's, and stay as they are.
-    own, added = saved["param_groups"][: len(new_groups)], saved["param_groups"][len(new_groups) :]
-    groups = three_way(own, old and old.state_dict()["param_groups"], new_groups)
-    learned = saved["state"]
-    pairs = zip(own, groups, strict=True)
-    if any(now.get(name) and not was.get(name) for was, now in pairs for name in _SWITCHES):
-        blank = _blank_state(new)
-        learned = {key: blank.get(key, {}) | values for key, values in learned.items()}
-    return saved | {"state": learned, "param_groups": groups + added}
-
-
-def _blank_state(optimizer: Optimizer) -> dict[Any, Any]:
-    """The optimizer's state after one step with zero gradients."""
-    optimizer = copy.deepcopy(optimizer)  # its parameters are about to be zeroed
-    for group in optimizer.param_groups:
-        for parameter in group["params"]:
-            parameter.grad = torch.zeros_like(parameter.detach().zero_())
-    optimizer.step()
-    blank: dict[Any, Any] = optimizer.state_dict()["state"]
-    return blank
-
-
-@contextmanager
-def _blaming_keys(session: TrainingSession, changed: set[Key], *roles: str) -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, IndexError, TypeError) as error:
-        reads = set().union(*(session.trackers[role].reads for role in roles))
-        keys = name_keys(overlapping(changed, reads) or changed)
-        raise ArgumentError(f"Cannot change {keys} in a live run: {error}.") from error
+def _add_missing_state(optimizer: Optimizer) -> None:
+    """Add the entries that a step creates, as a copy with tiny parameters and no gradient shows."""
+    tiny = {
+        p: torch.zeros([min(size, 2) for size in p.shape], dtype=p.dtype, device=p.device)
+        for group in optimizer.param_groups
+        for p in group["params"]
+    }
+    memo: dict[int, Any] = {id(p): small.requires_grad_() for p, small in tiny.items()}
+    blank = copy.deepcopy(optimizer, memo | {id(optimizer.state): defaultdict(dict)})
+    for small in tiny.values():
+        small.grad = torch.zeros_like(small)
+    blank.step()
+    for parameter, small in tiny.items():
+        learned = optimizer.state.get(parameter)
+        for name, value in blank.state.get(small, {}).items() if learned else ():
+            if learned is not None and name not in learned:
+                is_moment = isinstance(value, Tensor) and value.shape == small.shape
+                learned[name] = torch.zeros_like(parameter) if is_moment else value

@@ -1,10 +1,17 @@
 """What the surviving workers report after a failure, and pass on to a new process group."""
 
-from dataclasses import dataclass
+import copy
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+from torch import nn
 
 from distrain.config import Config
 from distrain.engine.loaders import LoaderInfo
+from distrain.engine.session import TrainingSession
+from distrain.engine.snapshot import device_view, host_view, snapshot
+from distrain.engine.state import State, parts_of, restore, with_parts
+from distrain.engine.weights import plain_name
 from distrain.metrics.reduction import Result
 from distrain.metrics.step_log import Records
 
@@ -18,6 +25,7 @@ class WorkerStatus(NamedTuple):
     progress: RankProgress
     records: Records
     common_result: Result
+    sole_optimizers: tuple[str, ...] = ()  # the classes of those whose state no other rank has
 
 
 @dataclass(frozen=True)
@@ -26,3 +34,44 @@ class RecoveryState:
     state: dict[str, Any]
     loader_info: LoaderInfo
     progress: RankProgress | None  # None if the last step was half applied, so the state is older
+
+
+@dataclass(frozen=True)
+class OwnState:
+    """What a survivor keeps. It never reads those pages of the leader's state, which is mapped."""
+
+    operator: Any
+    parts: dict[str, Any] = field(default_factory=dict)  # its optimizers, and what is held
+    parameters: list[dict[str, Any]] = field(default_factory=list)  # of each model
+
+    @classmethod
+    def of(cls, session: TrainingSession, keeps_weights: bool = False) -> "OwnState":
+        """For a rank that is level with the leader. Without the weights, all moves to the host."""
+        inventory = session.inventory
+        parts = parts_of(session, [*inventory.optimizers, *inventory.held])
+        operator = snapshot(session.operator.state_dict())
+        if not keeps_weights:
+            return cls(operator, host_view(parts))
+        # Buffers come from the leader, since the failure may have come before their broadcast.
+        return cls(operator, device_view(parts), list(map(_parameters, session.components.models)))
+
+
+def restore_with(own: OwnState | None, session: TrainingSession, state: State) -> None:
+    """Load the leader's state, except for what this rank has kept."""
+    if own is None:
+        restore(session, state)
+        return
+    state = with_parts(state, own.parts) | {"operator": own.operator, "operators": None}
+    state["by_rank"] = {
+        name: [own.parts[name]] * session.context.comm.size if name in own.parts else entries
+        for name, entries in state["by_rank"].items()
+    }
+    state["models"] = list(map(copy.copy, state["models"]))
+    for weights, parameters in zip(state["models"], own.parameters, strict=False):
+        weights.update(parameters)
+    restore(session, state, device_view if own.parts else snapshot)
+
+
+def _parameters(model: nn.Module) -> dict[str, Any]:
+    entries = model.state_dict(keep_vars=True).items()
+    return {plain_name(name): p for name, p in entries if isinstance(p, nn.Parameter)}

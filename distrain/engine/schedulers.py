@@ -1,27 +1,32 @@
-"""Step the schedulers, and record their steps so that rebuilt schedulers can replay them."""
+"""Step the schedulers, record their steps, and save and load their state."""
 
 import inspect
 import warnings
 from collections.abc import Callable, Collection, Sequence
-from fractions import Fraction
 from typing import Any
 
+from distrain.engine import scheduler_history
+from distrain.engine.scheduler_history import SchedulerHistory, is_plateau, takes_position
 from distrain.errors import ArgumentError
 from distrain.metrics.meters import to_plain
-
-# A round is a list of calls [scheduler's index, args, kwargs], with increasing indices.
-# A history is a list of [round, repeats], so that a million plain steps take one entry.
-SchedulerHistory = list[list[Any]]
 
 
 class SchedulerStepper:
     """Owns the schedulers' frequency and the history of their steps."""
 
     def __init__(self, schedulers: Sequence[Any], frequency: str | None) -> None:
-        self._schedulers = schedulers
-        self._automatic = [scheduler for scheduler in schedulers if not _needs_metric(scheduler)]
+        self._schedulers = list(schedulers)
+        self._positional = [s for s in schedulers if takes_position(s)]
+        # One that takes its position is stepped only on request, since operators often do that.
+        is_requested = frequency in ("batch", "epoch")
+        self._automatic = [
+            s
+            for s in schedulers
+            if not _needs_argument(s)
+            or (is_requested and s in self._positional and not is_plateau(s))
+        ]
         only_plateaus = bool(schedulers) and not self._automatic
-        if only_plateaus and frequency in ("batch", "epoch"):
+        if only_plateaus and is_requested:
             raise ArgumentError(
                 f"{type(schedulers[0]).__name__} needs a metric at each step, so "
                 f"scheduler_step_freq cannot be {frequency!r}. Leave it out, and call "
@@ -33,21 +38,38 @@ class SchedulerStepper:
         ]
         self.is_frequency_guessed = frequency is None and bool(self._automatic)
         self.history: SchedulerHistory = []
-        for index, scheduler in enumerate(schedulers):
-            # Patch the instance, so that an operator's own calls are recorded too.
-            scheduler.step = self._recording(index, scheduler.step)
-            scheduler.state_dict = _without_wrappers(scheduler.state_dict)
+        self.recorded: list[Any] = []  # a call's index refers to this list
+        self._patches: list[tuple[Any, str]] = []
+        self._has_warned = False
+        self.record(schedulers)
+
+    def record(self, schedulers: Sequence[Any]) -> None:
+        """Patch the instances, so that an operator's own calls are recorded too."""
+        for scheduler in schedulers:
+            for name in ("step", "step_update", "state_dict"):
+                if (method := getattr(scheduler, name, None)) is None:
+                    continue
+                if name == "state_dict":
+                    vars(scheduler)[name] = _without_wrappers(method)
+                else:
+                    vars(scheduler)[name] = self._recording(len(self.recorded), name, method)
+                self._patches.append((scheduler, name))
+            self.recorded.append(scheduler)
 
     @property
     def has_unstepped_scheduler(self) -> bool:
         """Whether a scheduler waits for ``step_manually``, and has never been stepped."""
-        stepped = {index for calls, _ in self.history for index, _, _ in calls}
+        stepped = {call[0] for entry in self.history for call in entry[0]}
         return any(s in self._manual and i not in stepped for i, s in enumerate(self._schedulers))
 
     def step(self, waiting: Collection[Any] = ()) -> None:
         """Step each scheduler that needs no metric, unless its optimizer is ``waiting``."""
         for scheduler in self._automatic:
-            if getattr(scheduler, "optimizer", None) not in waiting:
+            if getattr(scheduler, "optimizer", None) in waiting:
+                continue
+            if scheduler in self._positional:
+                self._move(scheduler)
+            else:
                 scheduler.step()
 
     def step_manually(self, metric: Any) -> None:
@@ -56,60 +78,84 @@ class SchedulerStepper:
                 "update_scheduler has nothing to step. It needs a scheduler_creator, and either "
                 'a plateau scheduler or scheduler_step_freq="manual".'
             )
-        if metric is None and len(self._automatic) < len(self._schedulers):
+        with_metric = [
+            s
+            for s in self._manual
+            if s not in self._automatic and (is_plateau(s) or s not in self._positional)
+        ]
+        if metric is None and with_metric:
             raise ArgumentError("update_scheduler needs a metric for the plateau scheduler.")
         for scheduler in self._manual:
-            scheduler.step(*([] if scheduler in self._automatic else [metric]))
+            if scheduler not in self._positional:
+                scheduler.step(*([metric] if scheduler in with_metric else []))
+            elif scheduler in with_metric:
+                self._move(scheduler, metric)
+            elif metric is None or with_metric:
+                self._move(scheduler)
+            else:
+                self._warn_if_no_epoch(scheduler, metric)
+                scheduler.step(metric)
 
     def load_history(self, history: SchedulerHistory) -> None:
         self.history = history
 
     def close(self) -> None:
-        for scheduler in self._schedulers:
-            del scheduler.step, scheduler.state_dict
+        while self._patches:
+            scheduler, name = self._patches.pop()
+            vars(scheduler).pop(name, None)
 
-    def _recording(self, index: int, step: Callable[..., Any]) -> Callable[..., Any]:
+    def _move(self, scheduler: Any, *metric: Any) -> None:
+        """Tell a scheduler that does not count its steps the next position."""
+        count = scheduler_history.count_calls(self.history, self.recorded.index(scheduler))
+        counts_updates = not getattr(scheduler, "t_in_epochs", True)  # timm's step ignores those
+        (scheduler.step_update if counts_updates else scheduler.step)(count + 1, *metric)
+
+    def _warn_if_no_epoch(self, scheduler: Any, value: Any) -> None:
+        if not isinstance(value, int) and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"{type(scheduler).__name__} takes the {value} given to update_scheduler as its "
+                "epoch. If that is a metric, leave it out.",
+                stacklevel=1,
+            )
+
+    def _recording(self, index: int, name: str, step: Callable[..., Any]) -> Callable[..., Any]:
+        method = [] if name == "step" else [name]
+
         def recorded_step(*args: Any, **kwargs: Any) -> Any:
             result = step(*args, **kwargs)
-            _append(self.history, [index, [to_plain(arg) for arg in args], to_plain(kwargs)])
+            call = [index, [to_plain(arg) for arg in args], to_plain(kwargs), *method]
+            scheduler_history.append(self.history, call)
             return result
 
         return recorded_step
 
 
-def replay(history: SchedulerHistory, schedulers: Sequence[Any]) -> None:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # torch warns that the optimizer has not stepped
-        for calls, repeats in history:
-            for _ in range(repeats):
-                for index, args, kwargs in calls:
-                    schedulers[index].step(*args, **kwargs)
+def scheduler_state(scheduler: Any) -> dict[str, Any]:
+    if not _has_state(scheduler):  # its attributes are all there is
+        return {}
+    # A warm-up wrapper's state often holds the scheduler that it wraps, optimizer and all.
+    return {
+        name: scheduler_state(value) if _has_state(value) else value
+        for name, value in scheduler.state_dict().items()
+    }
 
 
-def rescale_history(history: SchedulerHistory, factor: Fraction) -> SchedulerHistory:
-    """The history of a run that took ``factor`` times as many plain steps to the same position."""
-    result: SchedulerHistory = []
-    remainder = Fraction(0)
-    for calls, repeats in history:
-        if not any(args or kwargs for _, args, kwargs in calls):
-            repeats, remainder = divmod(remainder + repeats * factor, 1)
-        if repeats:
-            result.append([calls, int(repeats)])
-    return result
-
-
-def _append(history: SchedulerHistory, call: list[Any]) -> None:
-    # The newest round stays open, with one repeat, until a call shows that it has ended.
-    if history and history[-1][1] == 1 and history[-1][0][-1][0] < call[0]:
-        history[-1][0] = [*history[-1][0], call]
+def load_scheduler(scheduler: Any, saved: dict[str, Any]) -> None:
+    if not _has_state(scheduler):
         return
-    if len(history) > 1 and history[-2][0] == history[-1][0]:
-        repeats = history.pop()[1]
-        history[-1][1] += repeats
-    history.append([[call], 1])
+    for name, value in scheduler.state_dict().items():
+        if _has_state(value):
+            load_scheduler(value, saved[name])
+            saved[name] = value
+    scheduler.load_state_dict(saved)
 
 
-def _needs_metric(scheduler: Any) -> bool:
+def _has_state(value: Any) -> bool:
+    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+
+
+def _needs_argument(scheduler: Any) -> bool:
     try:
         inspect.signature(scheduler.step).bind()
     except TypeError:

@@ -1,21 +1,26 @@
 """Everything that one worker builds from one config."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
-from distrain.config import Config, Key, merge
+from distrain.config import Config, Key
 from distrain.constants import BATCH_COUNT, NUM_SAMPLES, SCHEDULER_STEP
-from distrain.context import Components, WorkerContext
+from distrain.containers import leaves
+from distrain.context import WorkerContext
 from distrain.data import order
 from distrain.data.reader import Position
-from distrain.distributed.rng import derive, seed_globals
-from distrain.engine import models
-from distrain.engine.creators import Creators
+from distrain.engine import reuse
+from distrain.engine.attributes import inner_optimizers
+from distrain.engine.builder import SessionBuilder
+from distrain.engine.config_tracker import NeedsPlainConfig
+from distrain.engine.digest import config_digests
 from distrain.engine.extras import Extras
 from distrain.engine.loaders import Loaders
-from distrain.engine.loop import TrainLoop
+from distrain.engine.rank_state import RankDifferences
+from distrain.engine.reuse import BuiltModels
 from distrain.engine.step import CallState
 from distrain.errors import ArgumentError
 from distrain.metrics import torchmetrics
@@ -23,34 +28,72 @@ from distrain.metrics.losses import NO_LOSS
 from distrain.metrics.meters import Summary, to_plain
 from distrain.metrics.progress import ProgressCallback
 from distrain.metrics.reduction import Result
-from distrain.operator import TrainingOperator, has_custom_loop
-from distrain.parallel import ParallelStrategy, create_strategy
+from distrain.operator import has_custom_loop
 
 
 class TrainingSession:
     """Owns the components, loaders, operator and loop of one config.
 
-    Building a session leaves the previous one untouched, so a failed change of config is harmless.
+    With ``kept`` it takes over the models of an earlier session. ``is_recovery`` says that other
+    ranks may do so even if this one does not.
     """
 
-    def __init__(self, context: WorkerContext, config: Config, seed: int, loaders: Loaders) -> None:
+    def __init__(
+        self,
+        context: WorkerContext,
+        config: Config,
+        seed: int,
+        loaders: Loaders,
+        kept: BuiltModels | None = None,
+        is_recovery: bool = False,
+    ) -> None:
         self.context, self.config, self.loaders = context, config, loaders
+        self.config_digests = config_digests(config)
         self.training, self.validation = loaders.distribute(context)
-        creators = Creators(context.settings, merge(config, loaders.written))
-        self.trackers = creators.trackers
-        self.trackers["data"] = loaders.tracker
+        readers = (self.training, self.validation)
+        builder = SessionBuilder(context, config, seed, loaders, readers, is_recovery)
+        built = None
+        with suppress(NeedsPlainConfig):
+            built = builder.build(kept)
+        built = built or builder.build(kept, tracks_setup=False)
+        self.models, self.loop, self.operator, self.inventory, self.trackers = built
+        self.components = self.loop.components
         self._keys_read_earlier: set[Key] = set()
-        strategy = create_strategy(context)
-        self.components = _create_components(context, creators, strategy, seed)
-        self.loop = TrainLoop(context, self.components, strategy, seed)
-        self.first_operator_hook_id = models.next_hook_id()
-        self.operator = self._create_operator(creators.config)
-        modules = nn.ModuleList(self.components.models).modules()
-        self._always_in_eval = [module for module in modules if not module.training]
         self._epoch_at_call = self._skipped_steps_at_call = 0
         self._check_default_loop()
         self.extras = Extras(self.components)
+        self.rank_differences = RankDifferences(context, self.inventory)
         self.loop.connect(self.extras)
+
+    @contextmanager
+    def set_aside(self, lends_models: bool) -> Iterator[None]:
+        """Make room for the next session in the block. If that fails, this one is as before.
+
+        Its sync is not: after any failure, the ranks form a new group and ``reconnect``.
+        """
+        flags = reuse.requires_grad_of(self.inventory.names())
+        attributes = dict(vars(self.operator))
+        self.loop.disconnect()
+        try:
+            with reuse.on_the_host(() if lends_models else self._tensors()):
+                yield
+        except BaseException:
+            reuse.set_requires_grad(flags)
+            self.operator.__dict__ = attributes
+            raise
+        for parameter in flags:
+            parameter.grad = None
+
+    def abandon(self, has_borrowed_models: bool) -> None:
+        """Close a session that will not be used, and leave the device to the one before it."""
+        self.close()
+        if not has_borrowed_models:
+            reuse.move_to_host(self._tensors())
+
+    def drop_optimizer_state(self) -> None:
+        """Free the moments, when another state is about to take their place for good."""
+        for optimizer in self._optimizers():
+            optimizer.state.clear()
 
     @property
     def keys_read(self) -> set[Key]:
@@ -63,11 +106,15 @@ class TrainingSession:
     def train(
         self, num_steps: int | None, info: dict[str, Any], on_progress: ProgressCallback | None
     ) -> Result:
-        self._epoch_at_call = self.loop.position.epoch
-        self._skipped_steps_at_call = self.loop.num_skipped_steps
+        loop = self.loop
+        self._epoch_at_call = loop.position.epoch
+        self._skipped_steps_at_call = loop.num_skipped_steps
         self._set_mode(training=True)
-        info = {SCHEDULER_STEP: self.loop.schedulers.frequency, **info}
-        returned, call = self.loop.train(self.operator, self.training, num_steps, info, on_progress)
+        info = {SCHEDULER_STEP: loop.schedulers.frequency, **info}
+        with self.rank_differences.watching(lambda: loop.global_step, on_progress) as report:
+            returned, call = loop.train(self.operator, self.training, num_steps, info, report)
+        if self.context.comm.rank == 0:
+            self.inventory.warn_of_unsaved()
         return self.common_result() | _result("train_epoch", returned, call)
 
     def common_result(self) -> Result:
@@ -118,21 +165,23 @@ class TrainingSession:
     def _set_mode(self, training: bool) -> None:
         for model in self.components.models:
             model.train(training)
-        for module in self._always_in_eval:
+        for module in self.models.always_in_eval:
             module.training = False
 
-    def _create_operator(self, config: Config) -> TrainingOperator:
-        loop = self.loop
-        loaders = [
-            loader and loader.for_operator(lambda: (loop.seed, loop.position))
-            for loader in (self.training, self.validation)
+    def _optimizers(self) -> list[Any]:
+        outer = self.inventory.optimizers.values()
+        return [
+            inner for item in outer for inner in inner_optimizers(item) if hasattr(inner, "state")
         ]
-        operator_cls = self.context.settings.training_operator_cls
-        view = self.trackers["operator"].view(config) if operator_cls else config
-        operator: TrainingOperator = (operator_cls or TrainingOperator)(view, loop, loaders)
-        seed_globals(derive(loop.seed, "setup"), self.context.device)
-        operator.setup(view)
-        return operator
+
+    def _tensors(self) -> Iterator[Tensor]:
+        """Those that take most of a device's memory: weights, gradients and moments."""
+        parameters = list(self.inventory.names())
+        yield from (p.grad for p in parameters if p.grad is not None)
+        yield from parameters
+        yield from nn.ModuleList(self.inventory.modules().values()).buffers()
+        states = [optimizer.state for optimizer in self._optimizers()]
+        yield from (leaf for leaf in leaves(states) if isinstance(leaf, Tensor))
 
     def _check_default_loop(self) -> None:
         if has_custom_loop(self.operator):
@@ -151,21 +200,6 @@ class TrainingSession:
             batch = next(self.training.read(self.loop.seed, Position()), None)
             if batch is not None and not isinstance(batch.data, Mapping):
                 raise ArgumentError(NO_LOSS)
-
-
-def _create_components(
-    context: WorkerContext, creators: Creators, strategy: ParallelStrategy, seed: int
-) -> Components:
-    seed_globals(seed, context.device)
-    created = creators.models()
-    wrapped = [strategy.setup_model(model) for model in created.items]
-    optimizers = creators.optimizers(created)
-    schedulers = creators.schedulers(optimizers)
-    criterion = creators.criterion()
-    if isinstance(criterion, nn.Module):
-        criterion.to(context.device)
-    metrics = {name: metric.to(context.device) for name, metric in creators.metrics().items()}
-    return Components(created.items, wrapped, optimizers.items, schedulers, criterion, metrics)
 
 
 def _result(method: str, returned: Any, call: CallState) -> Result:

@@ -1,49 +1,57 @@
-"""Save a session's state as plain data on the CPU, and restore it. See docs/state.md."""
+"""Save a session's state as plain data, and restore it. See docs/state.md."""
 
-import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from distrain.checkpoint.format import FORMAT_VERSION, State
 from distrain.config import same, to_storable
-from distrain.containers import map_leaves
 from distrain.data.reader import Position
+from distrain.engine import optimizer_state
 from distrain.engine.accumulation import Accumulation, merge_ranks
-from distrain.engine.config_tracker import TrackedConfig, untracked
+from distrain.engine.reuse import set_requires_grad
+from distrain.engine.schedulers import load_scheduler, scheduler_state
 from distrain.engine.session import TrainingSession
+from distrain.engine.snapshot import snapshot
+from distrain.engine.weights import load_weights, plain_name, with_plain_names
 from distrain.errors import CheckpointError
 
 
-def origin_of(session: TrainingSession) -> dict[str, Any]:
-    """The config and classes that the optimizers' and schedulers' hyperparameters came from."""
-    components = session.components
-    return {
-        "config": to_storable(session.config),
-        "written": to_storable(session.loaders.written),
-        "optimizers": _class_names(components.optimizers),
-        "schedulers": _class_names(components.schedulers),
-    }
+class RankState(NamedTuple):
+    """What a rank holds for itself."""
+
+    accumulation: dict[str, Any] | None
+    operator: Any
+    parts: dict[str, Any]  # see `parts_of`
 
 
 def capture(session: TrainingSession, origin: dict[str, Any]) -> State:
-    """The state, in which CPU tensors alias the live ones. ``snapshot`` copies it."""
-    loop, components = session.loop, session.components
+    """The state with the live tensors in it. ``engine.snapshot`` has the ways to copy it."""
+    loop, inventory, comm = session.loop, session.inventory, session.context.comm
     position = asdict(loop.position) | {
         "global_batch_size": session.training.reader.global_batch_size,
         "batches_per_epoch": session.training.reader.num_batches_left(Position()),
     }
+    models = session.components.models
+    flags = {name: parameter.requires_grad for parameter, name in inventory.names().items()}
     state = {
         "format_version": FORMAT_VERSION,
         "epoch": position.pop("epoch"),
-        "models": [loop.strategy.model_state(model) for model in components.models],
-        "optimizers": list(map(loop.strategy.optimizer_state, components.optimizers)),
-        "schedulers": [scheduler_state(scheduler) for scheduler in components.schedulers],
+        "models": [with_plain_names(loop.strategy.model_state(model)) for model in models],
+        "optimizers": [None] * len(session.components.optimizers),
+        "schedulers": [None] * len(session.components.schedulers),
+        "held": {},
+        "attributes": {},
+        "parameter_names": inventory.layouts(),
+        "requires_grad": {
+            name: flag for name, flag in flags.items() if flag != inventory.requires_grad.get(name)
+        },
+        "by_rank": {name: [None] * comm.size for name in sorted(session.rank_differences.names)},
         "extras": session.extras.state_dict(),
         "operator": session.operator.state_dict(),
         "operators": None,
@@ -55,35 +63,90 @@ def capture(session: TrainingSession, origin: dict[str, Any]) -> State:
         "origin": origin,
         "keys_read": sorted((to_storable(key) for key in session.keys_read), key=repr),
     }
-    captured: State = snapshot(state, copy_cpu_tensors=False)
-    return captured
+    parts = parts_of(session, [*inventory.optimizers, *inventory.schedulers, *inventory.held])
+    for name, entries in state["by_rank"].items():
+        entries[comm.rank] = parts.get(name)
+    return with_parts(state, parts)
 
 
-def restore(session: TrainingSession, state: State) -> None:
-    """Load ``state`` without modifying it. A failure may leave the session half loaded."""
+def parts_of(session: TrainingSession, names: Sequence[str]) -> dict[str, Any]:
+    """The ``state`` and ``attributes`` of optimizers, schedulers and held objects, by name."""
+    inventory, parts = session.inventory, {}
+    parameter_names = inventory.names()
+    for name in filter(inventory.is_saved, names):
+        item = (inventory.held | inventory.optimizers | inventory.schedulers)[name]
+        if isinstance(item, Optimizer):
+            state: Any = optimizer_state.offered_state(item, session.loop.strategy)
+        elif isinstance(item, nn.Module):
+            state = with_plain_names(inventory.own_state(item))
+        else:
+            state = item if isinstance(item, Tensor) else scheduler_state(item)
+        attributes = inventory.attributes.get(name)
+        parts[name] = {
+            "state": state,
+            "attributes": attributes.state_dict(parameter_names) if attributes else {},
+        }
+    return parts
+
+
+def with_parts(state: State, parts: dict[str, Any]) -> State:
+    copied = ("optimizers", "schedulers", "held", "attributes")
+    state = state | {key: state[key].copy() for key in copied}
+    for name, part in parts.items():
+        key, _, index = name.partition(".")
+        if key == "operator":
+            state["held"][name] = part["state"]
+        else:
+            state[key][int(index)] = part["state"]
+        state["attributes"][name] = part["attributes"]
+    return state
+
+
+def rank_state_of(session: TrainingSession) -> RankState:
+    parts = parts_of(session, sorted(session.rank_differences.names))
+    return RankState(accumulation_of(session), session.operator.state_dict(), parts)
+
+
+def with_rank_states(state: State, by_rank: Sequence[RankState]) -> State:
+    """Add what each rank holds for itself, where that differs."""
+    accumulations, operators, parts = zip(*by_rank, strict=True)
+    own = [None if same(operator, state["operator"]) else operator for operator in operators]
+    state = state | {"operators": own if any(entry is not None for entry in own) else None}
+    state["by_rank"] = {
+        name: [known or theirs.get(name) for known, theirs in zip(entries, parts, strict=True)]
+        for name, entries in state["by_rank"].items()
+    }
+    if state["accumulation"] is not None:
+        state["accumulation"] = state["accumulation"] | {"workers": merge_ranks(accumulations)}
+    return state
+
+
+def accumulation_of(session: TrainingSession) -> dict[str, Any] | None:
+    return session.loop.optimizer_step.accumulation.state_dict(*_parameters_and_rank(session))
+
+
+def restore(session: TrainingSession, state: State, take: Callable[[Any], Any] = snapshot) -> None:
+    """Load ``state`` without modifying it. A failure may leave the session half loaded.
+
+    Optimizers keep the tensors that they load, so they get ``take(...)`` of theirs: by default a
+    copy, or else a view of a state that nothing else will use.
+    """
     loop, components = session.loop, session.components
-    for name in ("models", "optimizers", "schedulers"):
-        if len(state[name]) != len(getattr(components, name)):
-            raise CheckpointError(
-                f"It holds {len(state[name])} {name}, and this trainer has "
-                f"{len(getattr(components, name))}."
-            )
-    for name in ("optimizers", "schedulers"):  # torch loads any class's state, and fails later
-        found, kinds = state["origin"].get(name), _class_names(getattr(components, name))
-        if found != kinds:
-            raise CheckpointError(f"Its {name} are {found}, and this trainer's are {kinds}.")
+    check_kinds(session, state)
+    state = _for_this_rank(session, state)
     for model, saved in zip(components.models, state["models"], strict=True):
         with _loading("model"):
-            loop.strategy.load_model_state(model, saved)
+            load_weights(model, saved, loop.strategy.load_model_state)
+    parameters = session.inventory.parameters()
+    if (changed := state["requires_grad"]) is not None:
+        flags = session.inventory.requires_grad | changed
+        set_requires_grad({parameters[name]: flags[name] for name in flags.keys() & parameters})
+    for name, saved in _saved_parts(state).items():
+        kind = name.partition(".")[0]
+        with _loading(f"`{name}`" if kind == "operator" else kind.removesuffix("s")):
+            _load_part(session, state, name, saved, parameters, take)
     with _loading("loss or added parameter"):
         session.extras.load_state_dict(state["extras"])
-    # Optimizers and schedulers keep the tensors and lists that they load, so they get copies.
-    for optimizer, saved in zip(components.optimizers, snapshot(state["optimizers"]), strict=True):
-        with _loading("optimizer"):
-            loop.strategy.load_optimizer_state(optimizer, saved)
-    for scheduler, saved in zip(components.schedulers, snapshot(state["schedulers"]), strict=True):
-        with _loading("scheduler"):
-            _load_scheduler(scheduler, saved)
     with _loading("loss scale, position or accumulation"):
         loop.optimizer_step.precision.load_state_dict(state["amp"])
         loop.seek(state["seed"], _position_in(session, state))
@@ -99,53 +162,102 @@ def restore(session: TrainingSession, state: State) -> None:
         session.operator.load_state_dict(snapshot(own))
 
 
-def accumulation_of(session: TrainingSession) -> dict[str, Any] | None:
-    return session.loop.optimizer_step.accumulation.state_dict(*_parameters_and_rank(session))
+def check_kinds(session: TrainingSession, state: State) -> None:
+    components = session.components
+    for name in ("models", "optimizers", "schedulers"):
+        if len(state[name]) != len(getattr(components, name)):
+            raise CheckpointError(
+                f"It holds {len(state[name])} {name}, and this trainer has "
+                f"{len(getattr(components, name))}."
+            )
+    for name in ("optimizers", "schedulers"):  # torch loads any class's state, and fails later
+        found, kinds = state["origin"].get(name), class_names(getattr(components, name))
+        if found != kinds:
+            raise CheckpointError(f"Its {name} are {found}, and this trainer's are {kinds}.")
 
 
-def scheduler_state(scheduler: Any) -> dict[str, Any]:
-    # A warm-up wrapper's state often holds the scheduler that it wraps, optimizer and all.
-    return {
-        name: scheduler_state(value) if _has_state(value) else value
-        for name, value in scheduler.state_dict().items()
-    }
-
-
-def with_rank_states(state: State, by_rank: Sequence[tuple[Any, Any]]) -> State:
-    """Add each rank's accumulated gradients, and its operator's state where that differs."""
-    accumulations, operators = zip(*by_rank, strict=True)
-    own = [None if same(operator, state["operator"]) else operator for operator in operators]
-    state = state | {"operators": own if any(entry is not None for entry in own) else None}
-    if state["accumulation"] is not None:
-        state["accumulation"] = state["accumulation"] | {"workers": merge_ranks(accumulations)}
-    return state
-
-
-def snapshot(value: Any, copy_cpu_tensors: bool = True) -> Any:
-    """A deep copy with its tensors on the CPU. Tied weights stay tied."""
-    return map_leaves(partial(_copy_leaf, {}, copy_cpu_tensors), value, _is_state_container)
-
-
-def _is_state_container(kind: type) -> bool:
-    return kind in (list, tuple) or (issubclass(kind, dict) and kind is not TrackedConfig)
-
-
-def _copy_leaf(seen: dict[Any, torch.Tensor], copy_cpu_tensors: bool, value: Any) -> Any:
-    if isinstance(value, TrackedConfig):  # copying it directly would count as reading every key
-        copy_leaf = partial(_copy_leaf, seen, copy_cpu_tensors)
-        return map_leaves(copy_leaf, untracked(value), _is_state_container)
-    if not isinstance(value, torch.Tensor) or nn.parameter.is_lazy(value):
-        return copy.deepcopy(value)
-    if value.layout != torch.strided:
-        return value.detach().to("cpu", copy=True)
-    key = (value.device, value.data_ptr(), value.dtype, value.shape, value.stride())
-    if key not in seen:
-        seen[key] = value.detach().to("cpu", copy=copy_cpu_tensors)
-    return seen[key]
-
-
-def _class_names(items: list[Any]) -> list[str]:
+def class_names(items: list[Any]) -> list[str]:
     return [type(item).__name__ for item in items]
+
+
+def _for_this_rank(session: TrainingSession, state: State) -> State:
+    comm, parts = session.context.comm, {}
+    for name, entries in state["by_rank"].items():
+        if len(entries) == comm.size and entries[comm.rank] is not None:
+            parts[name] = entries[comm.rank]
+        elif name not in state["held"]:  # which is the leader's then, like an operator's state
+            kind = type(session.inventory.optimizers[name]).__name__
+            raise CheckpointError(
+                f"{kind} has another state on each of {len(entries)} workers, so it resumes only "
+                "on as many, and from a state that has all of them."
+            )
+    if comm.size > 1:
+        session.rank_differences.adopt(state["by_rank"].keys() & _live_parts(session))
+    return with_parts(state, parts)
+
+
+def _live_parts(session: TrainingSession) -> dict[str, Any]:
+    inventory = session.inventory
+    items = inventory.optimizers | inventory.schedulers | inventory.held
+    return {name: item for name, item in items.items() if inventory.is_saved(name)}
+
+
+def _saved_parts(state: State) -> dict[str, Any]:
+    kinds = ("optimizers", "schedulers")
+    numbered = {f"{kind}.{i}": saved for kind in kinds for i, saved in enumerate(state[kind])}
+    return numbered | dict(state["held"])
+
+
+def _load_part(
+    session: TrainingSession,
+    state: State,
+    name: str,
+    saved: Any,
+    parameters: dict[str, Tensor],
+    take: Callable[[Any], Any],
+) -> None:
+    item = _live_parts(session).get(name)
+    if item is None:  # saved by another kind of operator
+        return
+    if isinstance(item, nn.Module | Tensor):
+        _load_held(session, item, saved)
+        return
+    attributes = session.inventory.attributes[name]
+    saved, saved_attributes = take([saved, state["attributes"].get(name)])
+    if saved_attributes is not None:
+        attributes.reset(parameters)
+    if isinstance(item, Optimizer):
+        if (layout := state["parameter_names"].get(name)) is None:
+            optimizer_state.check_shapes(item, saved)
+        else:
+            _check_parameters(session, state, name)
+            optimizer_state.arrange(item, layout, parameters)
+        has_moments = ("state",) in (saved_attributes or {})
+        optimizer_state.load_offered_state(item, saved, session.loop.strategy, has_moments)
+    else:
+        load_scheduler(item, saved)
+    attributes.load(saved_attributes or {}, parameters)
+
+
+def _check_parameters(session: TrainingSession, state: State, name: str) -> None:
+    """Groups may differ through training, but not because the creators build them differently."""
+    built = (state["origin"].get("built") or {}).get("parameters", {}).get(name)
+    own = session.inventory.built_parameters[name]
+    saved = optimizer_state.membership(state["parameter_names"][name])
+    if built is not None and own not in (built, saved):
+        raise ValueError("it was built for other parameters, or other groups of them")
+
+
+@torch.no_grad()
+def _load_held(session: TrainingSession, item: nn.Module | Tensor, saved: Any) -> None:
+    if isinstance(item, Tensor):
+        item.copy_(saved.view(item.shape))
+        return
+    own = {plain_name(name) for name in session.inventory.own_state(item)}
+    if own != saved.keys():
+        raise ValueError(f"`{min(own ^ saved.keys())}` is in only one of them")
+    if saved:
+        load_weights(item, saved, lambda module, weights: module.load_state_dict(weights, False))
 
 
 def _parameters_and_rank(session: TrainingSession) -> tuple[list[torch.Tensor], int, int]:
@@ -163,18 +275,6 @@ def _position_in(session: TrainingSession, state: State) -> Position:
     if size is None or size == saved["global_batch_size"]:
         return position
     return replace(position, batch=position.sample // size)
-
-
-def _load_scheduler(scheduler: Any, saved: dict[str, Any]) -> None:
-    for name, value in scheduler.state_dict().items():
-        if _has_state(value):
-            _load_scheduler(value, saved[name])
-            saved[name] = value
-    scheduler.load_state_dict(saved)
-
-
-def _has_state(value: Any) -> bool:
-    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
 
 
 @contextmanager

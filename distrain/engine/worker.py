@@ -1,15 +1,18 @@
 """The commands that a worker runs. Each is collective unless its decorator says otherwise."""
 
 import contextlib
+import gc
+import traceback
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from distrain.checkpoint.format import State, migrated
 from distrain.checkpoint.raysgd import completed, is_from_raysgd
 from distrain.config import (
     MISSING,
@@ -17,9 +20,8 @@ from distrain.config import (
     Key,
     changed_keys,
     merge,
-    name_keys,
     nested,
-    overlapping,
+    same,
     to_storable,
     value_at,
 )
@@ -27,8 +29,12 @@ from distrain.context import WorkerContext
 from distrain.data.reader import Position
 from distrain.distributed.communicator import Communicator
 from distrain.engine.accumulation import rewind_if_incomplete
+from distrain.engine.builder import refresh_configs
+from distrain.engine.class_creators import near_misses
 from distrain.engine.commands import command
 from distrain.engine.config_tracker import untracked
+from distrain.engine.digest import config_digests
+from distrain.engine.effects import KeyEffects
 from distrain.engine.loaders import (
     Loaders,
     as_seen_by_data,
@@ -36,12 +42,20 @@ from distrain.engine.loaders import (
     create_own_loaders,
 )
 from distrain.engine.models import copy_without_hooks
+from distrain.engine.origin import Origin, keys_that_differ, origin_of
 from distrain.engine.preload import preload_optimizers
-from distrain.engine.reconfigure import reconfigure_state
-from distrain.engine.recovery_state import RankProgress, RecoveryState, WorkerStatus
+from distrain.engine.reconfigure import Reconfiguration
+from distrain.engine.recovery_state import (
+    OwnState,
+    RankProgress,
+    RecoveryState,
+    WorkerStatus,
+    restore_with,
+)
+from distrain.engine.reuse import BuiltModels
 from distrain.engine.session import TrainingSession
-from distrain.engine.state import State, accumulation_of, capture, origin_of, restore, snapshot
-from distrain.errors import ArgumentError
+from distrain.engine.snapshot import device_view, host_view, snapshot
+from distrain.engine.state import RankState, capture, rank_state_of, restore
 from distrain.metrics.log_buffer import Entry, LogBuffer
 from distrain.metrics.progress import ProgressCallback
 from distrain.metrics.reduction import Result
@@ -56,6 +70,7 @@ class SessionInfo(NamedTuple):
 
     has_validation: bool
     is_frequency_guessed: bool
+    warnings: list[str]
 
 
 class TrainingStatus(NamedTuple):
@@ -82,7 +97,9 @@ class Worker:
         self.on_progress: ProgressCallback | None = None
         self.has_tuned_allocator = False
         self._session: TrainingSession | None = None
-        self._origin: dict[str, Any] = {}
+        self._origin: Origin = {}
+        self._effects = KeyEffects()
+        self._own_state: OwnState | None = None  # during a recovery
         self._state_before_call: State | None = None
         self._preloaded: tuple[Config, Loaders] | None = None
         self._initial_weights: list[tuple[weakref.ref[torch.Tensor], torch.Tensor]] = []
@@ -98,12 +115,10 @@ class Worker:
         for reference, initial in self._initial_weights:
             if (tensor := reference()) is not None:
                 tensor.detach().copy_(initial)
-        with self._replacing(config, seed, changed) as session:
+        with self._replacing(config, seed, self._loaders(config, seed, changed)) as session:
             origin = origin_of(session)
-        self._origin = origin
-        return SessionInfo(
-            session.validation is not None, session.loop.schedulers.is_frequency_guessed
-        )
+        self._origin, self._state_before_call = origin, None
+        return self._info()
 
     def remember_initial_weights(self) -> None:
         """Save them for the next ``start``, since a creator may return the same module again."""
@@ -150,14 +165,24 @@ class Worker:
     @command(collective=False, carries_state=True)
     def state_view(self) -> State:
         """The state without a copy of its CPU tensors, valid until training continues."""
-        return capture(self.session, self._origin)
-
-    def state_dict(self) -> State:
-        state: State = snapshot(self.state_view())
+        state: State = host_view(capture(self.session, self._origin))
         return state
 
-    def rank_state(self) -> tuple[Any, Any]:
-        return snapshot(accumulation_of(self.session)), snapshot(self.session.operator.state_dict())
+    @command(collective=False)
+    def state_outline(self) -> State:
+        """The state without its weights and moments, which thus stay on the device."""
+        state = capture(self.session, self._origin)
+        state |= {"models": [], "optimizers": [], "attributes": {}, "held": {}, "extras": {}}
+        state["by_rank"] = {name: [None] * len(found) for name, found in state["by_rank"].items()}
+        outline: State = host_view(state)
+        return outline
+
+    def state_dict(self) -> State:
+        state: State = snapshot(capture(self.session, self._origin))
+        return state
+
+    def rank_state(self) -> RankState:
+        return RankState(*map(snapshot, rank_state_of(self.session)))
 
     @command(collective=False)
     def status(self) -> TrainingStatus:
@@ -173,7 +198,7 @@ class Worker:
     @command(collective=False)
     def copy_models(self, to_cpu: bool) -> list[nn.Module]:
         copies = copy_without_hooks(
-            self.session.components.models, self.session.first_operator_hook_id
+            self.session.components.models, self.session.models.first_operator_hook_id
         )
         return [model.cpu() for model in copies] if to_cpu else copies
 
@@ -185,37 +210,34 @@ class Worker:
     @command(carries_state=True, replaces_state=True)
     def load(self, state: State) -> None:
         """Load on all ranks or on none. Hyperparameters come from the state; the config is kept."""
-        state = (
-            completed(state, self.state_view())
-            if is_from_raysgd(state)
-            else rewind_if_incomplete(state)
-        )
+        if is_from_raysgd(state):
+            state = completed(state, self.state_view())
+        state, config = rewind_if_incomplete(migrated(state)), self.session.config
         if self.session.loaders.are_valid_for(set(), state["seed"]):
             self._load_in_place(state)
         else:  # data_creator draws random numbers, so it must rerun with the saved seed
-            with self._replacing(self.session.config, state["seed"], set()) as session:
+            loaders = create_loaders(self.context, config, state["seed"])
+            with self._replacing(config, state["seed"], loaders) as session:
                 restore(session, state)
-        self._origin = state["origin"]
+        self._origin, self._state_before_call = state["origin"], None
 
     @command(carries_state=True, replaces_state=True)
-    def load_under_config(self, state: State, config: Config, stale: set[Key] | None) -> set[Key]:
+    def load_under_config(
+        self, state: State, config: Config, stale: set[Key] | None
+    ) -> tuple[set[Key], SessionInfo]:
         """Load with the hyperparameters of ``config``. Return the keys that differ in the state.
 
         ``stale`` is None if the session was built for this trial, else the keys that differ in it.
+        The trial's own moments are freed first, so it cannot go on if this fails.
         """
-        mutated = changed_keys(state["origin"]["config"], to_storable(config))
+        mutated = keys_that_differ(state["origin"], config, config_digests(config))
+        mutated = set().union(*self.context.comm.gather(mutated))
+        self.session.drop_optimizer_state()
         if stale is None and not mutated:
             self.load(state)
-            return mutated
-        state = rewind_if_incomplete(state)
-        with self._replacing(config, state["seed"], stale or set()) as session:
-            if mutated:
-                state = reconfigure_state(
-                    state, session, merge(config, session.loaders.written), set()
-                )
-            restore(session, state)
-        self._origin = state["origin"]
-        return mutated
+        else:
+            self._change_config(config, stale or set(), rewind_if_incomplete(migrated(state)))
+        return mutated, self._info()
 
     @command(collective=False)
     def written_config(self) -> Config:
@@ -229,19 +251,13 @@ class Worker:
         )
         return written
 
-    def reconfigure(self, config: Config, changed: set[Key]) -> None:
-        state, known = self.state_dict(), merge(self.session.config, self.session.loaders.written)
-        with self._replacing(config, state["seed"], changed) as session:
-            state = reconfigure_state(state, session, known, changed)
-            restore(session, state)
-            self._refuse_unused(session, changed)
-        self._origin = state["origin"]
+    def reconfigure(self, config: Config, changed: set[Key]) -> SessionInfo:
+        self._change_config(config, changed)
+        return self._info()
 
     def unread(self, keys: set[Key]) -> set[Key]:
-        """Those of ``keys`` that no creator or operator has read so far."""
-        if self.session.loaders.may_read_unseen:
-            return set()
-        return keys - overlapping(keys, self.session.keys_read)
+        """Those of ``keys`` that no creator or operator has made use of so far."""
+        return self._effects.unused(self.session, keys)
 
     @command(collective=False)
     def recovery_status(self) -> WorkerStatus:
@@ -249,6 +265,7 @@ class Worker:
             self._rank_progress(),
             self.context.step_log.records(self.context.comm.rank),
             self.session.common_result(),
+            tuple(self.session.rank_differences.optimizers),
         )
 
     @command(collective=False, carries_state=True)
@@ -276,15 +293,23 @@ class Worker:
     def restore_recovery_state(self, recovery_state: RecoveryState) -> None:
         """Continue from another rank's state, after workers were replaced, added or removed."""
         config, state = recovery_state.config, rewind_if_incomplete(recovery_state.state)
+        loaders, kept = self._loaders_for(recovery_state), None
         if self._session is not None:
-            if recovery_state.progress is None and self._state_before_call is not None:
-                state = state | {"operator": self._state_before_call["operator"]}
-            state = self._with_own_operator(state, recovery_state.progress)
-        with self._replacing(
-            config, state["seed"], set(), self._loaders_for(recovery_state)
-        ) as session:
-            restore(session, state)
-        self._origin, self._preloaded = state["origin"], None
+            if self._is_level(recovery_state.progress, state) and same(self.session.config, config):
+                # A new worker runs model_creator and setup, and would wait in their collectives.
+                fits = self.session.models.fit(set(), state["seed"], self.context.comm)
+                if fits and not self.session.models.ran_collectives:
+                    kept = self.session.models
+                self._own_state = OwnState.of(self.session, keeps_weights=kept is not None)
+            elif recovery_state.progress is None and self._state_before_call is not None:
+                self._own_state = OwnState(self._state_before_call["operator"])
+            if kept is None:  # the driver holds the state, so nothing is lost with this session
+                self._session.close()
+                self._session, self._preloaded = None, (config, loaders)
+                gc.collect()  # the hooks of an operator make cycles
+        with self._replacing(config, state["seed"], loaders, kept, is_recovery=True) as session:
+            restore_with(self._own_state, session, state)
+        self._origin, self._preloaded, self._own_state = state["origin"], None, None
 
     def close(self) -> None:
         self.context.comm.leave()
@@ -301,26 +326,43 @@ class Worker:
     @command(carries_state=True)
     def reconnect(self, state: State | None, progress: RankProgress) -> None:
         """Resume in a new group, from the state of the leading rank if one got ahead."""
-        state = state and self._with_own_operator(rewind_if_incomplete(state), progress)
         if not self.context.settings.wrap_ddp:
             # The operator's own DDP wrapper belongs to the old group, so setup must run again.
-            state = state or self.state_dict()
-            with self._replacing(self.session.config, state["seed"], set()) as session:
-                restore(session, state)
+            own = (
+                OwnState.of(self.session) if not state or self._is_level(progress, state) else None
+            )
+            state = rewind_if_incomplete(state) if state else self._state_to_carry(None)
+            with self._replacing(self.session.config, state["seed"], self.session.loaders) as new:
+                restore_with(own, new, state)
             return
-        if state is not None:
-            restore(self.session, state)
+        if state is not None and self._is_level(progress, state):
+            own = OwnState.of(self.session, keeps_weights=True)
+            restore_with(own, self.session, rewind_if_incomplete(state))
+        elif state is not None:
+            self.session.drop_optimizer_state()
+            restore(self.session, rewind_if_incomplete(state))
         self.session.loop.reconnect(self.session.extras)
+
+    def _info(self) -> SessionInfo:
+        session = self.session
+        return SessionInfo(
+            session.validation is not None,
+            session.loop.schedulers.is_frequency_guessed,
+            near_misses(self.context.settings, session.config, session.keys_read),
+        )
 
     def _rank_progress(self) -> RankProgress:
         loop = self.session.loop
         return loop.position.global_step, loop.position.epoch, loop.num_uncommitted_updates
 
-    def _with_own_operator(self, state: State, progress: RankProgress | None) -> State:
-        """A rank that is at the same step as the leader keeps its own operator's state."""
-        if progress != self._rank_progress():
-            return state
-        return state | {"operator": snapshot(self.session.operator.state_dict()), "operators": None}
+    def _is_level(self, progress: RankProgress | None, state: State) -> bool:
+        """Whether this rank has what the leader has, so that it can keep its own tensors."""
+        return progress == self._rank_progress() and same(state["origin"], self._origin)
+
+    def _loaders(self, config: Config, seed: int, changed: set[Key]) -> Loaders:
+        if self._session is not None and self._session.loaders.are_valid_for(changed, seed):
+            return self._session.loaders
+        return create_loaders(self.context, config, seed)
 
     def _loaders_for(self, recovery_state: RecoveryState) -> Loaders:
         config, seed = recovery_state.config, recovery_state.state["seed"]
@@ -347,7 +389,8 @@ class Worker:
     def _load_in_place(self, state: State) -> None:
         # Loading replaces an optimizer's tensors, so those need no copy to be restored.
         view = self.state_view()
-        before = snapshot(view | {"optimizers": None}) | {"optimizers": view["optimizers"]}
+        replaced = {key: view[key] for key in ("optimizers", "attributes")}
+        before = snapshot(view | dict.fromkeys(replaced)) | replaced
         try:
             restore(self.session, state)
             self.context.comm.barrier()  # fails if any worker has failed
@@ -355,30 +398,65 @@ class Worker:
             restore(self.session, before)
             raise
 
-    def _refuse_unused(self, session: TrainingSession, changed: set[Key]) -> None:
-        keys_read = set().union(*self.context.comm.gather(session.keys_read))
-        unused = changed - overlapping(changed, keys_read)
-        if unused and not any(tracker.is_held for tracker in session.trackers.values()):
-            raise ArgumentError(
-                f"Changing {name_keys(unused)} would have no effect: no creator reads it."
-            )
+    def _change_config(self, config: Config, stale: set[Key], given: State | None = None) -> None:
+        """Go on under ``config``, from the live state or a given one. Collective.
+
+        ``stale`` has the keys in which the live session's config differs.
+        """
+        old, comm, digests = self.session, self.context.comm, config_digests(config)
+        origin, seed = (given["origin"], given["seed"]) if given else (self._origin, old.loop.seed)
+        rewritten = {key for key, value in old.config_digests.items() if digests.get(key) != value}
+        differing = set().union(*comm.gather(stale | rewritten))
+        loaders = self._loaders(config, seed, differing)
+        differing |= changed_keys(old.loaders.written, loaders.written)
+        changed = keys_that_differ(origin, config, digests) | (set() if given else stale)
+        changed |= changed_keys(origin["written"], to_storable(loaders.written))
+        fits = old.models.fit(differing | changed, seed, comm)
+        kept = old.models if all(comm.gather(fits)) else None
+        state = given or self._state_to_carry(kept)
+        before, after = merge(old.config, old.loaders.written), merge(config, loaders.written)
+        with self._replacing(config, seed, loaders, kept) as session:
+            change = Reconfiguration(session, state, changed, after if given else before, not kept)
+            self._effects.judge(session, origin["config"], changed, change.sets)
+            change.apply(snapshot if given else device_view)
+            if given is None:
+                self._effects.refuse_unread(session, stale)
+        self._origin, self._state_before_call = change.origin, None
+        if kept is not None:
+            refresh_configs(kept, before, after)
+
+    def _state_to_carry(self, kept: BuiltModels | None) -> State:
+        """The live state for the next session, with no more copied than must be."""
+        live = capture(self.session, self._origin)
+        state: State = device_view(live) if kept else host_view(live)
+        if not (kept or self.session.models.are_new):  # the creator may initialise them again
+            state["models"] = snapshot(state["models"])
+        return state
 
     @contextmanager
     def _replacing(
-        self, config: Config, seed: int, changed: set[Key], loaders: Loaders | None = None
+        self,
+        config: Config,
+        seed: int,
+        loaders: Loaders,
+        kept: BuiltModels | None = None,
+        is_recovery: bool = False,
     ) -> Iterator[TrainingSession]:
-        """Build a new session. It replaces the old one once all ranks have finished the block."""
-        old = self._session
-        if loaders is None and old is not None and old.loaders.are_valid_for(changed, seed):
-            loaders = old.loaders
-        loaders = loaders or create_loaders(self.context, config, seed)
-        session = TrainingSession(self.context, config, seed, loaders)
-        try:
-            yield session
-            self.context.comm.barrier()
-        except BaseException:
-            session.close()
-            raise
+        """Build a new session. It replaces the old one once all ranks have finished the block.
+
+        The new one takes over the ``kept`` models, or else the old one waits on the host.
+        """
+        old, session = self._session, None
+        with old.set_aside(lends_models=kept is not None) if old else nullcontext():
+            try:
+                session = TrainingSession(self.context, config, seed, loaders, kept, is_recovery)
+                yield session
+                self.context.comm.barrier()
+            except BaseException as error:
+                if session is not None:
+                    session.abandon(has_borrowed_models=kept is not None)
+                traceback.clear_frames(error.__traceback__)  # which may hold a half-built model
+                raise
         if old is not None:
             old.close()
         loaders.tracker.refresh(as_seen_by_data(self.context, config))

@@ -235,7 +235,8 @@ class Fit:
             "history_jsonl": self._history.text,
             "unfinished": list(self._calls),
         }
-        state: dict[str, Any] = self._trainer.state_dict() | {"fit": own}
+        with self._controller.checkpointer.for_writing():
+            state: dict[str, Any] = self._trainer.state_dict() | {"fit": own}
         self._saved_step = state["position"]["global_step"]
         if self._is_leader:
             folder.upload_logs()

@@ -1,8 +1,9 @@
 """Move a state between the workers and a file."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any
 
 from distrain import checkpoint
@@ -20,14 +21,25 @@ class Checkpointer:
 
     def __init__(self, group: Callable[[], WorkerGroup]) -> None:
         self._group = group
+        self._is_for_writing = False
         self._writing: Future[None] | None = None
+
+    @contextmanager
+    def for_writing(self) -> Iterator[None]:
+        """In this block, a process that writes no files gathers no weights and moments."""
+        self._is_for_writing = True
+        try:
+            yield
+        finally:
+            self._is_for_writing = False
 
     def gather(self) -> State:
         """The leader's state, with what each rank holds for itself. It may share their memory."""
         group = self._group()
-        state = group.call_leader(Worker.state_view)
+        is_needed = group.is_leader or not self._is_for_writing
+        state = group.call_leader(Worker.state_view if is_needed else Worker.state_outline)
         has_rank_state = state["accumulation"] is not None or state["operator"] is not None
-        has_rank_state |= group.may_have_rank_state
+        has_rank_state |= group.may_have_rank_state or bool(state["by_rank"])
         if group.num_workers == 1 or not has_rank_state or group.awaits_workers:
             return state
         try:
@@ -39,7 +51,8 @@ class Checkpointer:
 
     def save(self, path: PathLike, metadata: Mapping[str, Any]) -> int:
         """Write the state with further entries that hold no tensors. Returns its global step."""
-        state, group = self.gather() | dict(metadata), self._group()
+        with self.for_writing():
+            state, group = self.gather() | dict(metadata), self._group()
         if not group.awaits_workers and (drift := group.call_leader(Worker.drift)):
             raise RunError(f"Nothing was saved. {drift}")
         self._group().write_once(lambda: checkpoint.write(state, path))

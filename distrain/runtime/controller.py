@@ -16,7 +16,7 @@ from distrain.checkpoint.format import State, check_format, run_id_of
 from distrain.config import Config, Key, changed_keys, copy_config
 from distrain.distributed.rng import draw_seed
 from distrain.engine.models import rebuild_models
-from distrain.engine.state import snapshot
+from distrain.engine.snapshot import snapshot
 from distrain.engine.worker import TrainingStatus, Worker
 from distrain.errors import ArgumentError, CheckpointError, RunError
 from distrain.metrics.log_buffer import Entry
@@ -153,7 +153,8 @@ class Controller:
         else:
             config = self.settings.checked_config(config)
             stale = changed_keys(self._config, config)
-        mutated = self._load(Worker.load_under_config, state, source, config, stale)
+        mutated, info = self._load(Worker.load_under_config, state, source, config, stale)
+        self.has_validation = info.has_validation
         self._adopt(config, state["seed"])
         return mutated
 
@@ -161,7 +162,7 @@ class Controller:
         """Go on under another config. Return the keys that have changed."""
         config = self.settings.checked_config(config)
         changed = changed_keys(self._config, config)
-        self._call(Worker.reconfigure, config, changed)
+        self.has_validation = self._call(Worker.reconfigure, config, changed)[0].has_validation
         self._adopt(config, self._seed)
         return changed
 
@@ -209,6 +210,8 @@ class Controller:
             info = group.call_all(Worker.start, self._config, seed, set())[0]
             self.has_validation = info.has_validation
             self._adopt(self._config, seed)
+            for message in info.warnings:
+                warnings.warn(message, stacklevel=4)
             if info.is_frequency_guessed:
                 warnings.warn(
                     "scheduler_step_freq is not set, so the scheduler steps after every batch. "

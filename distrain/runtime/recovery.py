@@ -13,7 +13,7 @@ class Action(Enum):
     REJOIN = auto()  # the same workers, all at the same step, form a new process group
     CATCH_UP = auto()  # the same, but some first take the source's state
     REPLACE = auto()  # a group with new workers, or fewer, starts from the source's state
-    LOAD_CHECKPOINT = auto()  # no worker is left
+    LOAD_CHECKPOINT = auto()  # no worker is left, or none has a copy of what was lost
 
 
 class RecoveryPlan(NamedTuple):
@@ -26,11 +26,14 @@ def plan_recovery(statuses: Mapping[int, WorkerStatus], world_size: int) -> Reco
     if not statuses:
         return RecoveryPlan(Action.LOAD_CHECKPOINT)
     source = max(statuses, key=lambda rank: (statuses[rank].progress, -rank))
-    if len(statuses) < world_size:
-        return RecoveryPlan(Action.REPLACE, source)
     is_any_behind = any(
         status.progress != statuses[source].progress for status in statuses.values()
     )
+    is_any_lost = len(statuses) < world_size
+    if (is_any_lost or is_any_behind) and statuses[source].sole_optimizers:
+        return RecoveryPlan(Action.LOAD_CHECKPOINT, source)
+    if is_any_lost:
+        return RecoveryPlan(Action.REPLACE, source)
     return RecoveryPlan(Action.CATCH_UP if is_any_behind else Action.REJOIN, source)
 
 

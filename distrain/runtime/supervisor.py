@@ -167,6 +167,12 @@ class Supervisor(WorkerGroup):
         statuses = self._ask_survivors(Request(WorkerAgent.run, Worker.recovery_status))
         plan = plan_recovery(statuses, self.num_workers)
         if plan.action is Action.LOAD_CHECKPOINT:
+            for kind in statuses[plan.source].sole_optimizers if statuses else ():
+                warnings.warn(
+                    f"{kind} has another state on each worker, so the others cannot make up for "
+                    "one that has failed. The run can go on only from a checkpoint.",
+                    stacklevel=1,
+                )
             self._is_state_lost = True
             raise StateLost()
         return plan, statuses

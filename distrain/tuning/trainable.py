@@ -22,7 +22,7 @@ from distrain.runtime.group import TrialResources, trial_resources
 from distrain.runtime.launchers.ray import placement
 from distrain.runtime.launchers.ray.launcher import SERIALIZER
 from distrain.runtime.serialization import Packed, unpack
-from distrain.settings import Settings, check_count
+from distrain.settings import Settings, check_count, config_as_dict
 from distrain.trainer import TorchTrainer, checked_settings, controller_of
 from distrain.tuning.resources import request_of
 from distrain.tuning.schedule import Stage
@@ -159,7 +159,7 @@ class TorchTrainable(tune.Trainable):
         self._stages = [Stage(0, 0.0, to_storable(config))]
 
     def _merged(self, config: Config) -> Config:
-        return merge(dict(self._spec.keywords.get("config") or {}), config)
+        return merge(config_as_dict(self._spec.keywords.get("config")), config)
 
     def _resources(self) -> TrialResources | None:
         group = ray.util.get_current_placement_group() if self.trial_resources else None
@@ -228,8 +228,7 @@ def make_trainable(
 ) -> Any:
     settings = checked_settings(keywords)
     check_trial_settings(settings)
-    if not isinstance(keywords.get("config"), Mapping | None):
-        raise ArgumentError(f"config must be a dict, not {type(keywords['config']).__name__}.")
+    config_as_dict(keywords.get("config"))
     if override_tune_step is not None:
         if not callable(override_tune_step) or steps_per_iteration is not None:
             raise ArgumentError(

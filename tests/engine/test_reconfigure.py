@@ -12,7 +12,6 @@ from torch.optim import lr_scheduler as schedulers
 from torch.utils.data import DataLoader, Dataset
 
 from distrain import BATCH_SIZE, ArgumentError, TrainingOperator, WorkerError
-from distrain.engine.reconfigure import three_way
 from tests import parts
 from tests.parts import PlainLoop, assert_same, assert_trained_like, dataset, learned
 
@@ -311,10 +310,18 @@ def test_after_a_plain_load_the_live_config_can_still_be_applied(make_trainer):
     assert target.train(num_steps=1)["lr"] == 0.5
 
 
-def test_a_value_set_by_hand_outlives_a_change_to_another():
-    saved = {"lr": 0.003, "momentum": 0.9, "note": "mine"}
-    merged = three_way(saved, {"lr": 0.1, "momentum": 0.9}, {"lr": 0.1, "momentum": 0.5})
-    assert merged == {"lr": 0.003, "momentum": 0.5, "note": "mine"}
+def test_a_value_set_by_hand_outlives_a_change_to_another(make_trainer):
+    trainer = make_trainer(
+        optimizer_creator=torch.optim.SGD,
+        scheduler_creator=schedulers.ExponentialLR,
+        scheduler_step_freq="batch",
+        config={"lr": 0.1, "momentum": 0.9, "gamma": 0.5},
+    )
+    trainer.train(num_steps=2)
+    trainer.apply_all_operators(lambda o: o.optimizer.param_groups[0].update(lr=0.003, note="mine"))
+    trainer.reconfigure({"momentum": 0.5})
+    group = trainer.state_dict()["optimizers"][0]["param_groups"][0]
+    assert group.items() >= {"lr": 0.003, "momentum": 0.5, "note": "mine"}.items()
 
 
 def test_the_old_model_is_freed_without_the_garbage_collector(make_trainer):
@@ -325,7 +332,7 @@ def test_the_old_model_is_freed_without_the_garbage_collector(make_trainer):
     (old,) = trainer.apply_all_operators(lambda operator: weakref.ref(operator.model[0].weight))
     gc.disable()
     try:
-        trainer.reconfigure({"lr": 0.2})
+        trainer.reconfigure({"dropout": 0.2})
         assert old() is None
     finally:
         gc.enable()

@@ -1,0 +1,199 @@
+"""Run the creators and ``setup``, and note on what the models depend."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from distrain.config import MISSING, Config, Key, changed_keys, merge, value_at, with_values
+from distrain.context import Components, WorkerContext
+from distrain.data.loader import DistributedLoader
+from distrain.distributed.rng import derive, seed_globals
+from distrain.engine import reuse
+from distrain.engine.config_tracker import ConfigTracker, NeedsPlainConfig, needs_plain, untracked
+from distrain.engine.creators import Creators
+from distrain.engine.inventory import Inventory
+from distrain.engine.loaders import Loaders
+from distrain.engine.loop import TrainLoop
+from distrain.engine.models import next_hook_id
+from distrain.engine.optimizer_state import arrange
+from distrain.engine.reuse import BuiltModels
+from distrain.operator import TrainingOperator, overrides
+from distrain.parallel import ParallelStrategy, create_strategy
+
+
+class Built(NamedTuple):
+    models: BuiltModels
+    loop: TrainLoop
+    operator: TrainingOperator
+    inventory: Inventory
+    trackers: dict[str, ConfigTracker]
+
+
+class SessionBuilder:
+    """Owns nothing that outlives ``build``. It fills in the ``BuiltModels`` that it returns."""
+
+    def __init__(
+        self,
+        context: WorkerContext,
+        config: Config,
+        seed: int,
+        loaders: Loaders,
+        readers: tuple[DistributedLoader, DistributedLoader | None],
+        is_recovery: bool,
+    ) -> None:
+        self._context, self._config, self._seed = context, merge(config, loaders.written), seed
+        self._loaders, self._readers, self._is_recovery = loaders, readers, is_recovery
+
+    def build(self, kept: BuiltModels | None, tracks_setup: bool = True) -> Built:
+        context, strategy = self._context, create_strategy(self._context)
+        config = with_values(self._config, kept.written if kept else {})
+        creators = Creators(context.settings, config)
+        creators.trackers |= {"data": self._loaders.tracker} | (kept.trackers if kept else {})
+        seed_globals(self._seed, context.device)
+        models = kept or self._create_models(creators, strategy)
+        reuse.set_requires_grad(models.requires_grad)
+        config_before = creators.config
+        loop = TrainLoop(context, self._create_components(creators, models), strategy, self._seed)
+        try:
+            if kept is not None and kept.operator is not None:
+                operator = self._take_over_operator(creators, kept, loop)
+            else:
+                operator = self._create_operator(creators, models, loop, tracks_setup)
+        except BaseException:
+            loop.close()
+            raise
+        inventory = Inventory(loop.components, operator, context.device)
+        loop.schedulers.record(
+            [s for name, s in inventory.schedulers.items() if name in inventory.held]
+        )
+        loop.schedulers.load_history([])  # the steps that setup takes, it takes each time
+        self._agree_on_order(inventory)
+        # A second optimizer must not allocate beside the first, and setup must not have seen
+        # what the later creators wrote.
+        models.is_entangled |= (
+            any(name in inventory.held for name in inventory.attributes)
+            or any(item.has_tensors for item in inventory.attributes.values())
+            or any(getattr(item, "state", None) for item in inventory.optimizers.values())
+            or bool(models.operator and changed_keys(config_before, creators.config))
+        )
+        return Built(models, loop, operator, inventory, creators.trackers)
+
+    def _create_models(self, creators: Creators, strategy: ParallelStrategy) -> BuiltModels:
+        comm, config = self._context.comm, creators.config
+        num_collectives = reuse.count_collectives(comm)
+        with reuse.noting_new_modules() as new_modules:
+            created = creators.models()
+        ran_collectives = reuse.count_collectives(comm) != num_collectives
+        wrapped = [strategy.setup_model(model, not self._is_recovery) for model in created.items]
+        modules = nn.ModuleList(created.items)
+        owners = [m for m in modules.modules() if any(True for _ in m.parameters(recurse=False))]
+        return BuiltModels(
+            created,
+            wrapped,
+            self._seed,
+            place=(comm.rank, comm.size),
+            trackers={"model": creators.trackers["model"]},
+            written=_changes(config, creators.config),
+            are_new=all(id(module) in new_modules for module in owners),
+            requires_grad=reuse.requires_grad_of(modules.parameters()),
+            ran_collectives=ran_collectives,
+        )
+
+    def _create_components(self, creators: Creators, models: BuiltModels) -> Components:
+        device = self._context.device
+        hook_id, samples = next_hook_id(), _sample_of_weights(models)
+        optimizers = creators.optimizers(models.created)
+        # A creator that hooks or rewrites the model must not do so again, to a trained one.
+        models.is_entangled |= next_hook_id() != hook_id or _sample_of_weights(models) != samples
+        schedulers = creators.schedulers(optimizers)
+        criterion = creators.criterion()
+        if isinstance(criterion, nn.Module):
+            criterion.to(device)
+        metrics = {name: metric.to(device) for name, metric in creators.metrics().items()}
+        return Components(
+            models.created.items, models.wrapped, optimizers.items, schedulers, criterion, metrics
+        )
+
+    def _create_operator(
+        self, creators: Creators, models: BuiltModels, loop: TrainLoop, tracks_setup: bool
+    ) -> TrainingOperator:
+        context, view = self._context, creators.config
+        if (kind := context.settings.training_operator_cls) is not None:
+            tracker = creators.trackers["operator"]
+            view = tracker.view(view) if tracks_setup else tracker.plain(view)
+        models.first_operator_hook_id = next_hook_id()
+        flags = reuse.requires_grad_of(models.requires_grad)
+        num_collectives = reuse.count_collectives(context.comm)
+        operator: TrainingOperator = (kind or TrainingOperator)(view, loop, self._local(loop))
+        given = dict(vars(operator))
+        seed_globals(derive(loop.seed, "setup"), context.device)
+        try:
+            with reuse.noting_replaced_reads(operator) as used:
+                operator.setup(view)
+        except Exception as error:
+            if tracks_setup and needs_plain(error):
+                raise NeedsPlainConfig from error
+            raise
+        modules = nn.ModuleList(models.created.items).modules()
+        models.always_in_eval = [module for module in modules if not module.training]
+        models.num_hooks = reuse.count_hooks(models.created.items)
+        if reuse.has_setup(operator):
+            models.operator, models.trackers["operator"] = operator, creators.trackers["operator"]
+            models.operator_attributes = {
+                name: value
+                for name, value in vars(operator).items()
+                if name in ("config", "models") or value is not given.get(name, MISSING)
+            }
+            models.requires_grad_by_setup = {
+                p: p.requires_grad for p, flag in flags.items() if p.requires_grad != flag
+            }
+            models.ran_collectives |= reuse.count_collectives(context.comm) != num_collectives
+            models.is_entangled |= bool(used) or overrides(operator, "__init__")
+            models.is_entangled |= not context.settings.wrap_ddp  # its own DDP has the old group
+        return operator
+
+    def _take_over_operator(
+        self, creators: Creators, kept: BuiltModels, loop: TrainLoop
+    ) -> TrainingOperator:
+        """The same object, since hooks may refer to it, with the attributes that setup gave it."""
+        assert kept.operator is not None
+        fresh = TrainingOperator(creators.config, loop, self._local(loop))
+        kept.operator.__dict__ = vars(fresh) | kept.operator_attributes
+        reuse.set_requires_grad(kept.requires_grad_by_setup)
+        return kept.operator
+
+    def _local(self, loop: TrainLoop) -> Any:
+        return [
+            reader and reader.for_operator(lambda: (loop.seed, loop.position))
+            for reader in self._readers
+        ]
+
+    def _agree_on_order(self, inventory: Inventory) -> None:
+        """An optimizer that is built from a set lists its parameters differently on each rank."""
+        own = inventory.layouts()
+        for name, layout in self._context.comm.send_to_all(own, 0).items():
+            mine = own.get(name, [])
+            if layout != mine and list(map(sorted, layout)) == list(map(sorted, mine)):
+                arrange(inventory.optimizers[name], layout, inventory.parameters())
+
+
+def refresh_configs(kept: BuiltModels, old: Config, new: Config) -> None:
+    """Show the changed values to models and an operator that hold their config."""
+    changes = _changes(old, new)
+    for role, tracker in kept.trackers.items():
+        if role == "operator":  # whose setup may have written into it
+            tracker.refresh(with_values(untracked(kept.operator_attributes["config"]), changes))
+        else:
+            tracker.refresh(with_values(new, kept.written))
+
+
+def _changes(old: Config, new: Config) -> dict[Key, Any]:
+    return {key: value_at(new, key, MISSING) for key in changed_keys(old, new)}
+
+
+def _sample_of_weights(models: BuiltModels) -> str:
+    """A few values of each parameter, which is enough to notice a new initialisation."""
+    plain = (p.detach() for p in models.requires_grad if type(p) is nn.Parameter)
+    dense = (p for p in plain if p.layout == torch.strided and p.is_contiguous())
+    return str([p.view(-1)[:4].tolist() for p in dense])

@@ -1,0 +1,90 @@
+"""Checksums of values by their content, which are the same in every process."""
+
+import functools
+import inspect
+import zlib
+from collections.abc import Iterator, Mapping
+from types import CodeType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from distrain.config import Config, Key, to_storable
+from distrain.engine.config_tracker import untracked
+
+_MAX_DEPTH = 8
+_MAX_ITEMS = 1000  # a longer sequence or a larger array is data, and not a setting
+
+
+def tensor_digest(tensor: Tensor) -> int:
+    shape = zlib.crc32(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
+    is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    if not is_plain or tensor.is_quantized or tensor.is_meta or not tensor.numel():
+        return shape
+    flat = tensor.detach().cpu().resolve_conj().contiguous().as_strided((tensor.numel(),), (1,))
+    return zlib.crc32(flat.view(torch.uint8).numpy().data, shape)
+
+
+def digest(value: Any) -> int:
+    """Of a setting. It looks inside objects, partials and closures, but not at bulk data."""
+    return zlib.crc32("\0".join(_describe(value, _MAX_DEPTH, set())).encode(errors="replace"))
+
+
+def config_digests(config: Config, path: Key = ()) -> dict[Key, int]:
+    """The digest of each value that a checkpoint can only describe."""
+    digests: dict[Key, int] = {}
+    for name, value in config.items():
+        key, stored = (*path, to_storable(name)), to_storable(value)
+        if type(value) is dict:
+            digests |= config_digests(value, key)
+        elif "<not saved>" in repr(stored):
+            digests[key] = digest(value)
+    return digests
+
+
+def _describe(value: Any, depth: int, seen: set[int]) -> Iterator[str]:
+    if isinstance(value, np.generic):
+        value = value.item()
+    if value is None or isinstance(value, int | float | complex | str | bytes):
+        yield repr(value)
+    elif isinstance(value, Tensor | np.ndarray):
+        yield repr(value.tolist()) if _is_small(value) else type(value).__name__
+    elif isinstance(value, type) or inspect.ismodule(value) or inspect.isbuiltin(value):
+        yield value.__name__
+    elif isinstance(value, set | frozenset):
+        yield from sorted("".join(_describe(item, depth - 1, seen)) for item in value)
+    elif depth > 0 and id(value) not in seen:
+        yield type(value).__name__
+        parts = _parts(untracked(value))
+        for part in parts if len(parts) <= _MAX_ITEMS else [len(parts)]:
+            yield from _describe(part, depth - 1, seen | {id(value)})
+
+
+def _is_small(array: Any) -> bool:
+    if isinstance(array, np.ndarray):
+        return array.dtype != object and array.size <= _MAX_ITEMS
+    if torch.nn.parameter.is_lazy(array) or array.is_meta or array.is_quantized:
+        return False
+    return bool(array.layout == torch.strided and array.numel() <= _MAX_ITEMS)
+
+
+def _parts(value: Any) -> Any:
+    if isinstance(value, dict):
+        return [part for item in value.items() for part in item]
+    if isinstance(value, list | tuple):
+        return value
+    if isinstance(value, functools.partial):
+        return [value.func, value.args, value.keywords]
+    if inspect.ismethod(value):
+        return [value.__func__, value.__self__]
+    if inspect.isfunction(value):
+        cells = inspect.getclosurevars(value).nonlocals if value.__closure__ else {}
+        return [value.__code__, value.__defaults__, value.__kwdefaults__, dict(cells)]
+    if isinstance(value, CodeType):
+        return [value.co_code, value.co_consts, value.co_names]
+    # An object's state is its __dict__ and its slots, unless its class says otherwise.
+    state = object.__getstate__(value) if hasattr(value, "__slots__") else None
+    state = state or getattr(value, "__dict__", None)
+    return [to_storable(value) if state is None or isinstance(value, Mapping) else state]

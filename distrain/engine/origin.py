@@ -1,0 +1,92 @@
+"""Where a state's settings came from: the config, and digests of what it built."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from distrain.config import Config, Key, changed_keys, to_storable
+from distrain.distributed.rng import seed_globals
+from distrain.engine.creators import Creators
+from distrain.engine.digest import digest, tensor_digest
+from distrain.engine.schedulers import scheduler_state
+from distrain.engine.session import TrainingSession
+from distrain.engine.state import class_names
+from distrain.engine.weights import plain_name
+
+Origin = dict[str, Any]
+
+
+def origin_of(session: TrainingSession, constants: dict[str, int] | None = None) -> Origin:
+    """For a session that is as it was built. One that took over its models needs ``constants``."""
+    inventory = session.inventory
+    return {
+        "config": to_storable(session.config),
+        "written": to_storable(session.loaders.written),
+        "optimizers": class_names(session.components.optimizers),
+        "schedulers": class_names(session.components.schedulers),
+        "digests": session.config_digests,
+        "built": {
+            "parameters": inventory.built_parameters,
+            "options": {name: options_of(item) for name, item in inventory.optimizers.items()},
+            "attributes": {
+                name: {path: digest(value) for path, value in item.settings.items()}
+                for name, item in inventory.attributes.items()
+            },
+            "schedulers": _schedulers_digest(list(inventory.schedulers.values())),
+            "constants": _digests(constants_of(inventory.modules()))
+            if constants is None
+            else constants,
+        },
+    }
+
+
+def built_by_creators(session: TrainingSession, config: Config) -> dict[str, Any]:
+    """An origin's ``built`` for a state of format 1, which has none. It runs on the host."""
+    creators = Creators(session.context.settings, config)
+    seed_globals(session.loop.seed, session.context.device)
+    models = creators.models()
+    optimizers = creators.optimizers(models)
+    modules = {f"models.{i}": model for i, model in enumerate(models.items)}
+    return {
+        "schedulers": _schedulers_digest(creators.schedulers(optimizers)),
+        "options": {f"optimizers.{i}": options_of(o) for i, o in enumerate(optimizers.items)},
+        "constants": _digests(constants_of(modules)),
+    }
+
+
+def keys_that_differ(origin: Origin, config: Config, digests: dict[Key, int]) -> set[Key]:
+    """``digests`` are those of ``config``. They tell apart values with the same description."""
+    known = origin.get("digests", {})
+    hidden = {key for key in known.keys() & digests.keys() if known[key] != digests[key]}
+    return changed_keys(origin["config"], to_storable(config)) | hidden
+
+
+def options_of(optimizer: Any) -> list[dict[str, int]]:
+    return [
+        {
+            name: digest(value)
+            for name, value in group.items()
+            if name not in ("params", "param_names")
+        }
+        for group in optimizer.param_groups
+    ]
+
+
+def constants_of(modules: dict[str, nn.Module]) -> dict[str, Tensor]:
+    """The buffers and frozen parameters, by name."""
+    return {
+        f"{prefix}.{plain_name(name)}": value
+        for prefix, module in modules.items()
+        for name, value in module.state_dict(keep_vars=True).items()
+        if prefix != "criterion"
+        and isinstance(value, Tensor)
+        and not (nn.parameter.is_lazy(value) or value.requires_grad)
+    }
+
+
+def _digests(tensors: dict[str, Tensor]) -> dict[str, int]:
+    return {name: tensor_digest(tensor) for name, tensor in tensors.items()}
+
+
+def _schedulers_digest(schedulers: list[Any]) -> int:
+    return digest([scheduler_state(scheduler) for scheduler in schedulers])
