@@ -83,14 +83,13 @@ class KeyEffects:
 
 
 def _wholesale_readers(session: TrainingSession, key: Key) -> set[str] | None:
-    """The creators that have read the key only along with all others. None if it is in use."""
+    """The creators that read the key along with all others. None if another has asked for it."""
     roles = set()
     for role, tracker in session.trackers.items():
-        for read in tracker.reads:
-            if read[: len(key)] == key:
-                return None
-            if key[: len(read)] == read:
-                roles.add(role)
+        if any(key[:depth] in tracker.reads for depth in range(len(key))):
+            roles.add(role)
+        elif overlapping([key], tracker.reads):
+            return None
     return None if "operator" in roles else roles
 
 

@@ -360,8 +360,10 @@ class Worker:
         return progress == self._rank_progress() and same(state["origin"], self._origin)
 
     def _loaders(self, config: Config, seed: int, changed: set[Key]) -> Loaders:
-        if self._session is not None and self._session.loaders.are_valid_for(changed, seed):
-            return self._session.loaders
+        """The live ones, if all ranks have some that are still valid. Collective."""
+        is_valid = self._session is not None and self._session.loaders.are_valid_for(changed, seed)
+        if all(self.context.comm.gather(is_valid)):
+            return self.session.loaders
         return create_loaders(self.context, config, seed)
 
     def _loaders_for(self, recovery_state: RecoveryState) -> Loaders:
