@@ -36,7 +36,9 @@ def peak_growth(pid: int, action: Callable[[], Any]) -> float:
 
 def growth() -> dict[str, float]:
     with TorchTrainer(
-        model_creator=lambda _: nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(NUM_LAYERS))),
+        model_creator=lambda _: nn.Sequential(
+            *(nn.Linear(WIDTH, WIDTH) for _ in range(NUM_LAYERS))
+        ),
         data_creator=lambda _: [(torch.ones(1, WIDTH), torch.ones(1, WIDTH))] * 8,
         optimizer_creator=torch.optim.SGD,
         loss_creator=nn.MSELoss,

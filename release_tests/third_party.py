@@ -101,9 +101,8 @@ def plain(case: Case, lr: float, changes: bool = False) -> tuple[torch.Tensor, l
     scheduler = case.scheduler and case.scheduler(optimizer, lr)
     for step, (inputs, target) in enumerate(BATCHES):
         seed_globals(derive(0, "step", step, 0))
-        for group in optimizer.param_groups if changes and step == STOP else ():
-            if group.get("lr") is not None:
-                group["lr"] *= NEW_LR / lr
+        if changes and step == STOP:
+            set_by_hand(case, optimizer)
         rates.append(optimizer.param_groups[0].get("lr"))
         optimizer.zero_grad()
         nn.functional.mse_loss(model(inputs), target).backward()
@@ -116,16 +115,29 @@ def plain(case: Case, lr: float, changes: bool = False) -> tuple[torch.Tensor, l
     return flat(model), rates
 
 
+def set_by_hand(case: Case, optimizer: Any) -> None:
+    """Set each option and number that the constructor gives another value for the new rate."""
+    with torch.random.fork_rng():
+        built = [case.optimizer(make_model(), lr) for lr in (LR, NEW_LR)]
+    tables = [[vars(item), item.defaults, *item.param_groups] for item in (optimizer, *built)]
+    for live, old, new in zip(*tables, strict=True):
+        for name, value in new.items():
+            numbers = value if isinstance(value, list) else [value]
+            if all(isinstance(number, float) for number in numbers) and value != old.get(name):
+                live[name] = value
+
+
 def flat(model: Any) -> torch.Tensor:
     return torch.cat([parameter.detach().flatten() for parameter in model.parameters()])
 
 
 def trainer_for(case: Case, lr: float) -> TorchTrainer:
+    schedule = case.scheduler
     return TorchTrainer(
         model_creator=make_model,
         data_creator=lambda _: BATCHES,
         optimizer_creator=lambda model, config: case.optimizer(model, config["lr"]),
-        scheduler_creator=case.scheduler and (lambda o, config: case.scheduler(o, config["lr"])),
+        scheduler_creator=(lambda o, config: schedule(o, config["lr"])) if schedule else None,
         scheduler_step_freq="manual" if "Plateau" in case.name else "batch",
         loss_creator=nn.MSELoss,
         config={"lr": lr},
@@ -165,8 +177,8 @@ def first_fault(case: Case, folder: str) -> str | None:
         by_hand = plain(case, LR, changes=True)[0]
         if torch.equal(weights, expected) and not torch.equal(changed, expected):
             return "a change has no effect"
-        if not case.scheduler and not torch.allclose(weights, by_hand, atol=1e-6):
-            print(f"{case.name}: a change also sets what its constructor derives from lr")
+        if not case.scheduler and not torch.equal(weights, by_hand):
+            return "a change differs from one made by hand"
         whole.load_state_dict(state)
         path = whole.save(f"{folder}/run.pt")
     with trainer_for(case, LR) as resumed:

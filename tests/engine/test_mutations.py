@@ -55,7 +55,9 @@ def test_a_misspelt_key_is_named_though_a_namespace_reads_it(make_trainer):
     assert trainer.train()["lr"] == 0.2
 
 
-@pytest.mark.parametrize(("changes", "rates"), [({"own": 0.3}, [0.1, 0.3]), ({"lr": 0.4}, [0.4, 0.2])])
+@pytest.mark.parametrize(
+    ("changes", "rates"), [({"own": 0.3}, [0.1, 0.3]), ({"lr": 0.4}, [0.4, 0.2])]
+)
 def test_a_group_that_setup_adds_takes_a_change(make_trainer, changes, rates):
     class Adds(TrainingOperator):
         def setup(self, config):
@@ -203,14 +205,16 @@ def test_a_change_can_add_and_remove_the_validation_loader(make_trainer):
 
 def test_a_change_that_regroups_the_parameters_is_refused(make_trainer):
     trainer = make_trainer(
-        optimizer_creator=lambda m, c: parts.optimizer_creator(m[c["layer"]], c), config={"layer": 0}
+        optimizer_creator=lambda m, c: parts.optimizer_creator(m[c["layer"]], c),
+        config={"layer": 0},
     )
     with pytest.raises(ArgumentError, match=r"`layer`.*other parameters"):
         trainer.reconfigure({"layer": 4})
 
 
 @pytest.mark.parametrize(
-    "name", sorted(SCHEDULERS.keys() - {"MultiplicativeLR", "ChainedScheduler", "ReduceLROnPlateau"})
+    "name",
+    sorted(SCHEDULERS.keys() - {"MultiplicativeLR", "ChainedScheduler", "ReduceLROnPlateau"}),
 )
 def test_a_long_replay_jumps_to_where_single_steps_lead(name):
     config = {"lr": 0.1, "gamma": 0.999, "period": 500}
