@@ -1,9 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
+DEVICE ?= cuda
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: install demo test test-slow test-all lint benchmark release
+.PHONY: install demo test test-slow test-all lint benchmark gpu-check release
 
 install: $(INSTALLED)
 
@@ -31,6 +32,10 @@ lint: install
 
 benchmark: install
 	$(BIN)/python -m release_tests.benchmark
+
+# It installs nothing, so that it checks the CUDA build of torch that the machine already has.
+gpu-check:
+	$(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON)) -m release_tests.gpu_check --device $(DEVICE)
 
 release: install
 	$(BIN)/python -m release_tests

@@ -14,7 +14,7 @@ from release_tests import __main__ as runner
 from release_tests import equality
 from release_tests.benchmark import contenders, workloads
 from release_tests.context import Context, expect
-from tests.scripts import ROOT
+from tests.scripts import ROOT, run_python
 
 FILES = ROOT / "release_tests/cluster"
 
@@ -61,3 +61,13 @@ def test_the_benchmarks_clock_counts_the_timed_samples(tmp_path, run):
     run(workloads.Job("transformer", 1, "cpu", str(tmp_path), os.getpid(), share=0.025))
     (reading,) = (json.loads(path.read_text()) for path in tmp_path.iterdir())
     assert reading["samples"] == (2 * 2 - 2) * 128 and 2 < reading["loss"] < 2.6
+
+
+@pytest.mark.slow
+def test_the_gpu_check_runs_with_the_cpu_as_its_device_and_without_ray(tmp_path):
+    (tmp_path / "ray.py").write_text("raise ImportError('there is no Ray here')")
+    options = ["--device=cpu", "--models=small", "--rounds=1", f"--out={tmp_path}/table.md"]
+    run_python("-m", "release_tests.gpu_check", *options, PYTHONPATH=f"{tmp_path}:{ROOT}")
+    rows = [line.split(" | ")[:2] for line in (tmp_path / "table.md").read_text().splitlines()]
+    assert ["| test_one_worker_matches_a_plain_loop_on_the_cpu[cpu]", "pass"] in rows
+    assert ["| DDP path: small in bf16", "pass"] in rows
