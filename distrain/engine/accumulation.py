@@ -63,7 +63,7 @@ class Accumulation:
     def copy(self) -> "Accumulation":
         copied = Accumulation()
         copied.num_batches, copied.start = self.num_batches, self.start
-        copied._sums, copied._counts = dict(self._sums), dict(self._counts)
+        copied._sums, copied._counts = self._sums.copy(), self._counts.copy()
         return copied
 
     def state_dict(

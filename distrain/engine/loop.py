@@ -173,8 +173,8 @@ class TrainLoop:
             self.position, step.buffers_before, self.optimizer_step.accumulation.copy()
         )
         self._step, self.last_lr = step, self._current_lr()
-        self.context.step_log.record(self.global_step, batch.num_samples, {})
         if self.strategy.is_syncing:
+            self.context.step_log.record(self.global_step, batch.num_samples, {})
             earlier = self.position.sample - self.optimizer_step.accumulation.start.sample
             expected = max(earlier, 0) + max(batch.num_consumed, 1)
             info = StepInfo(self.global_step, batch.num_samples, expected, batch.first_rank)
@@ -441,7 +441,7 @@ class TrainLoop:
 
     def record_metrics(self, metrics: dict[str, Any], num_samples: int) -> None:
         """Send the batch's metrics with the next collective, so that they outlive this rank."""
-        if self.has_batch and self.num_samples:
+        if self.strategy.is_syncing and self.has_batch and self.num_samples:
             self.context.step_log.record(self.global_step, num_samples, metrics)
 
     def show_loss(self, loss: Any) -> None:

@@ -45,8 +45,8 @@ class Precision:
         return torch.autocast(self._device_type, dtype=self._dtype)
 
     def scale(self, loss: torch.Tensor) -> torch.Tensor:
-        self.are_gradients_scaled = self._scaler.is_enabled()
-        return self._scaler.scale(loss)
+        self.are_gradients_scaled = self._dtype is torch.float16
+        return self._scaler.scale(loss) if self.are_gradients_scaled else loss
 
     def current_scale(self) -> float:
         return self._scaler.get_scale() if self.are_gradients_scaled else 1.0

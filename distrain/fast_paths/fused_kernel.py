@@ -13,21 +13,24 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 from torch.optim import SGD, Optimizer
 
-_ONE = torch.tensor(1.0, device="cpu")  # adding a Python number would make a tensor for each step
 _GRADIENT, _IS_SPARSE = attrgetter("grad"), attrgetter("is_sparse")
-_SHAPE_AND_DTYPE = attrgetter("shape", "dtype")
+_TRAITS = attrgetter("shape", "dtype", "requires_grad")
 
 
 class FusedKernel:
     """Owns the lists of one parameter group's tensors, which are checked in full only once."""
 
     def __init__(self, optimizer: Optimizer, group: dict[str, Any], used: Sequence[Tensor]) -> None:
-        self._optimizer, self._group, self._parameters = optimizer, group, list(used)
+        self._optimizer, self._group = optimizer, group
+        self._weights = [parameter.detach() for parameter in used]  # which need no `no_grad`
         self._names = state_names(optimizer, group)
         states = [optimizer.state.get(parameter, {}) for parameter in used]
         self._columns = [[state[name] for state in states] for name in self._names]
-        self._checked = self._facts(self._parameters, [parameter.grad for parameter in used])
-        self._state = list(_state_values(optimizer))  # kept alive, so that their ids stay theirs
+        # As arrays, since a tensor operation for each would take as long as a small update.
+        steps = self._columns[0] if "step" in self._names else []
+        self._steps_on_cpu = [step.numpy() for step in steps if step.is_cpu]
+        self._checked = self._facts(used, [parameter.grad for parameter in used])
+        self._held = [*used, *_state_values(optimizer)]  # so that their ids stay theirs
 
     def gradients(self, group: dict[str, Any]) -> list[Tensor] | None:
         """The gradients, if all is still as it was checked. The kernel itself checks nothing."""
@@ -44,14 +47,14 @@ class FusedKernel:
             state_names(self._optimizer, self._group),
             *map(id, parameters),
             *map(Tensor.data_ptr, parameters),
-            *map(_SHAPE_AND_DTYPE, gradients),
+            *map(_TRAITS, gradients),
             *map(Tensor.stride, gradients),
             *map(id, _state_values(self._optimizer)),
         )
 
     def run(self, gradients: list[Tensor], found_inf: Tensor | None) -> None:
         """Update as the optimizer would, or change nothing if ``found_inf`` holds 1."""
-        group, parameters = self._group, self._parameters
+        group, parameters = self._group, self._weights
         options = {name: group[name] for name in ("lr", "weight_decay", "maximize")}
         if type(self._optimizer) is SGD:
             options |= {name: group[name] for name in ("momentum", "dampening", "nesterov")}
@@ -61,9 +64,9 @@ class FusedKernel:
             )
         else:
             steps, means, squares, *maxima = self._columns
-            if steps[0].is_cpu:
-                torch._foreach_add_(steps, _ONE, alpha=1.0)
-            else:
+            for step in self._steps_on_cpu:
+                step[()] += 1
+            if not self._steps_on_cpu:
                 torch._foreach_add_(steps, 1)
             kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
             options["beta1"], options["beta2"] = group["betas"]

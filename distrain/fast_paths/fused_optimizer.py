@@ -110,7 +110,7 @@ def _new_kernel(optimizer: Optimizer, group: dict[str, Any]) -> FusedKernel | No
         state = optimizer.state.get(parameter, {})
         if not _suits(parameter) or parameter.grad.is_sparse:
             return None
-        if not _same_layout(parameter.grad, parameter):
+        if parameter.grad.requires_grad or not _same_layout(parameter.grad, parameter):
             return None
         for name in state_names(optimizer, group):
             value = state.get(name)
@@ -124,9 +124,8 @@ def _new_kernel(optimizer: Optimizer, group: dict[str, Any]) -> FusedKernel | No
 
 
 def _run(calls: list[tuple[FusedKernel, list[Tensor]]], found_inf: Tensor | None) -> None:
-    with torch.no_grad():
-        for kernel, gradients in calls:
-            kernel.run(gradients, found_inf)
+    for kernel, gradients in calls:
+        kernel.run(gradients, found_inf)
 
 
 def _prepare(optimizer: Optimizer, group: dict[str, Any]) -> bool:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -28,12 +29,12 @@ class Buffers:
     def pack(self) -> list[Tensor]:
         packed = []
         for group in self._groups:
-            packed.append(torch.cat([_flat(getattr(module, name)) for module, name in group]))
+            packed.append(torch.cat([_flat(_get(module, name)) for module, name in group]))
         return packed
 
     def unpack(self, packed: Sequence[Tensor]) -> None:
         for group, flat in zip(self._groups, packed, strict=True):
-            buffers = [getattr(module, name).detach() for module, name in group]
+            buffers = [_get(module, name).detach() for module, name in group]
             sizes = [buffer.numel() for buffer in buffers]
             if sum(sizes) == flat.numel():  # otherwise a buffer was resized after `pack`
                 for buffer, values in zip(buffers, flat.split_with_sizes(sizes), strict=True):
@@ -46,12 +47,16 @@ class Buffers:
     def load_bytes(self, raw: bytes) -> None:
         packed, start = [], 0
         for group in self._groups:
-            buffers = [getattr(module, name) for module, name in group]
+            buffers = [_get(module, name) for module, name in group]
             stop, dtype = start + sum(buffer.nbytes for buffer in buffers), buffers[0].dtype
             part = bytearray(raw[start:stop])
             packed.append(torch.frombuffer(part, dtype=dtype) if part else torch.empty(0))
             start = stop
         self.unpack(packed)
+
+
+def _get(module: nn.Module, name: str) -> Any:
+    return module.__getattr__(name)  # `getattr` first builds an AttributeError, which is slow
 
 
 def _flat(buffer: Tensor) -> Tensor:

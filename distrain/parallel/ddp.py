@@ -90,7 +90,10 @@ class DDPStrategy(DataParallelStrategy):
             yield
 
     def gradient_views(self, only_reads: Callable[[], bool]) -> AbstractContextManager[None]:
-        is_allowed = (self._context.settings.ddp_args or {}).get("gradient_as_bucket_view", True)
+        settings = self._context.settings
+        # An operator's hook may keep a gradient beyond its step.
+        is_safe = settings.training_operator_cls is None or only_reads()
+        is_allowed = (settings.ddp_args or {}).get("gradient_as_bucket_view", is_safe)
         return self._aliasing() if self.is_default_step and is_allowed else nullcontext()
 
     def backward(self, loss: Tensor, count: float, is_sum: bool) -> None:

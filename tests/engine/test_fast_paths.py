@@ -103,6 +103,44 @@ def test_moments_from_another_layout_are_fused_rightly(make_trainer):
     assert_same(learned(on.state_dict()), learned(off.state_dict()), atol=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        (torch.optim.Adam, {"amsgrad": True, "weight_decay": 0.1}),
+        (torch.optim.AdamW, {"maximize": True}),
+        (torch.optim.SGD, {}),
+        (torch.optim.SGD, {"momentum": 0.9, "nesterov": True, "weight_decay": 0.1}),
+    ],
+)
+def test_the_kernel_gives_the_bits_of_step_although_the_state_changes(make_trainer, kind, options):
+    def meddle(optimizer, step):
+        optimizer.param_groups[0]["lr"] *= 0.9
+        if step == 3:
+            optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+        elif step == 5:
+            optimizer.state.clear()
+        elif step == 7:
+            weight = optimizer.param_groups[0]["params"][0]
+            weight.data = weight.data / 2
+
+    class Meddles(TrainingOperator):
+        def train_batch(self, batch, batch_info):
+            meddle(self.optimizer, self.global_step)
+            return super().train_batch(batch, batch_info)
+
+    trainer = make_trainer(
+        optimizer_creator=lambda model, _: kind(model.parameters(), 0.01, **options),
+        training_operator_cls=Meddles,
+    )
+    plain = PlainLoop()
+    plain.optimizer = kind(plain.model.parameters(), 0.01, **options, fused=True)
+    for step, batch in enumerate(parts.data_creator({})[0]):
+        meddle(plain.optimizer, step)
+        plain.train([batch])
+    trainer.train()
+    assert_trained_like(trainer, plain.model, atol=0)
+
+
 def test_a_parameter_that_joins_late_gets_its_momentum(make_trainer):
     class Late(PlainBackward):
         def train_batch(self, batch, batch_info):
