@@ -299,7 +299,7 @@ def _splitting_compiled_graphs(bucket_bytes: int) -> Iterator[None]:
     """Have Dynamo cut graphs at the bucket size. A whole one yields all gradients at its end."""
     # Private torch API: Dynamo does that only while this names a DDP wrapper that is in forward.
     ddp: Any = DistributedDataParallel
-    ddp._active_ddp_module = SimpleNamespace(bucket_bytes_cap=bucket_bytes)
+    ddp._active_ddp_module = SimpleNamespace(bucket_bytes_cap=max(bucket_bytes, 2**20))  # its least
     try:
         yield
     finally:

@@ -77,11 +77,8 @@ def test_a_step_has_one_collective_more_than_ddp_and_waits_only_for_the_step_bef
         {"training_operator_cls": MarksForward},
         {"training_operator_cls": MarksForward, "accumulate_batches": 3},
         {"training_operator_cls": type("Plain", (MarksForward, PlainBackward), {})},
-        pytest.param(
-            {"training_operator_cls": MarksForward, "compile": True}, marks=pytest.mark.slow
-        ),
     ],
-    ids=["default", "accumulating", "plain backward", "compiled"],
+    ids=["default", "accumulating", "plain backward"],
 )
 def test_buckets_are_sent_while_backward_runs(make_trainer, keywords):
     config = {BATCH_SIZE: 12, "size": 108}
@@ -93,6 +90,35 @@ def test_buckets_are_sent_while_backward_runs(make_trainer, keywords):
     assert "collective" in events[: events.index("last gradient")]
     for _ in range(2):
         plain.train(DataLoader(dataset(108), 12 * keywords.get("accumulate_batches", 1)))
+    assert_trained_like(trainer, plain.model)
+
+
+@pytest.mark.slow
+def test_a_compiled_graph_is_cut_at_the_buckets(make_trainer):
+    def make_model(config):
+        return nn.Sequential(nn.Linear(8, 600), nn.Linear(600, 600), nn.Linear(600, 3))
+
+    class CountsGraphs(nn.CrossEntropyLoss):
+        def forward(self, output, target):
+            nodes, self.num_graphs = [output.grad_fn], 0
+            for node in nodes:
+                self.num_graphs += "Compiled" in node.name()
+                nodes += [parent for parent, _ in node.next_functions if parent is not None]
+            return super().forward(output, target)
+
+    config = {BATCH_SIZE: 12, "size": 48, "lr": 0.001}
+    trainer = make_trainer(
+        model_creator=make_model,
+        loss_creator=lambda config: CountsGraphs(),
+        config=config,
+        compile=True,
+        num_workers=2,
+        ddp_args={"bucket_cap_mb": 0.5},
+    )
+    plain = PlainLoop(config, make_model)
+    plain.train()
+    assert "overlap" in trainer.train(profile=True)["profile"]["fast_paths"]
+    assert min(trainer.apply_all_operators(lambda op: op.criterion.num_graphs)) > 1
     assert_trained_like(trainer, plain.model)
 
 
