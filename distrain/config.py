@@ -42,9 +42,9 @@ def merge(base: Config, changes: Mapping[str, Any]) -> Config:
     merged = copy_config(base)
     for key, value in changes.items():
         section = merged.get(key)
-        if isinstance(value, dict) and isinstance(section, dict):
+        if isinstance(value, Mapping) and isinstance(section, dict):
             merged[key] = merge(section, value)
-        elif isinstance(value, dict) and (entries := as_dict(section)) is not None:
+        elif isinstance(value, Mapping) and (entries := as_dict(section)) is not None:
             merged[key] = _with_entries(section, merge(entries, value), value.keys())
         else:
             merged[key] = copy_config(value)

@@ -72,7 +72,7 @@ class TrainingOperator:
         self.timers = context.timers
 
     def setup(self, config: dict[str, Any]) -> None:
-        """Called after the creators have run, and again whenever the config changes.
+        """Called after the creators have run, and again if a change of config can affect it.
 
         Args:
             config: The same dict as ``self.config``.

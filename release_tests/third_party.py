@@ -54,7 +54,8 @@ def cases() -> Iterator[Case]:
         return optim.create_optimizer_v2(model, name, lr=lr)
 
     def from_package(name: str, model: nn.Module, lr: float) -> Any:
-        return package.create_optimizer(model, name, lr=lr)
+        needed = {"num_iterations": NUM_STEPS} if name == "ranger21" else {}
+        return package.create_optimizer(model, name, lr=lr, **needed)
 
     def sgd(model: nn.Module, lr: float) -> Any:
         return torch.optim.SGD(model.parameters(), lr, momentum=0.9)
@@ -80,7 +81,7 @@ def cases() -> Iterator[Case]:
         "PolyLRScheduler": {"t_initial": 20, "noise_range_t": 5},
         "StepLRScheduler": {"decay_t": 3, "decay_rate": 0.5},
         "TanhLRScheduler": {"t_initial": 20},
-        "WSDLRScheduler": {"t_initial": 14, "warmup_t": 3},
+        "WSDLRScheduler": {"t_initial": 14, "decay_t": 8, "warmup_t": 3},
         **dict.fromkeys(("CosineScheduler", "LinearScheduler", "PolyScheduler"), warm),
         "CosineAnnealingWarmupRestarts": {"first_cycle_steps": 5, "max_lr": ..., "warmup_steps": 2},
         "REXScheduler": {"total_steps": 20, "max_lr": ...},

@@ -21,6 +21,7 @@ from distrain.data.reader import Position
 from distrain.engine.digest import digest, tensor_digest
 from distrain.engine.origin import Origin, built_by_creators, constants_of, options_of, origin_of
 from distrain.engine.scheduler_history import SchedulerHistory, replay, rescale_history
+from distrain.engine.schedulers import load_scheduler, scheduler_state
 from distrain.engine.session import TrainingSession
 from distrain.engine.snapshot import snapshot
 from distrain.engine.state import State, class_names, parts_of, restore, with_parts
@@ -60,7 +61,8 @@ class Reconfiguration:
         self._state: State = state | {"origin": self.origin}
         if has_new_models:
             self._take_new_constants()
-        self._patch = self._changed_options()
+        self._patch, self._unreplayed_patch = self._changed_options(), self._changed_options()
+        self._replayed: dict[str, Any] = {}  # the schedulers that the operator saves by itself
         if self._is_rescheduled():
             with self._blaming_keys("optimizer", "scheduler", "operator"):
                 self._replay()
@@ -77,6 +79,7 @@ class Reconfiguration:
             restore(self._session, self._state, take)
         except CheckpointError as error:
             raise self._refusal(str(error).rstrip("."), "operator") from error
+        self._reload_replayed()
         parameters = inventory.parameters()
         for name, optimizer in inventory.optimizers.items():
             old, attributes = (
@@ -139,6 +142,11 @@ class Reconfiguration:
         replay(history, list(inventory.schedulers.values()))
         parts = snapshot(parts_of(session, list(inventory.schedulers)))
         self._state = with_parts(self._state, parts) | {"scheduler_history": history}
+        self._replayed = {
+            name: snapshot(scheduler_state(scheduler))
+            for name, scheduler in inventory.schedulers.items()
+            if name not in parts
+        }
         driven = [getattr(item, "optimizer", None) for item in inventory.schedulers.values()]
         for name, optimizer in inventory.optimizers.items():
             is_driven = optimizer in driven or None in driven
@@ -148,6 +156,24 @@ class Reconfiguration:
                 for key in now:
                     if key in patch or now[key] != built.get(key) or (is_driven and key == "lr"):
                         patch[key] = copy.deepcopy(group[key])
+
+    def _reload_replayed(self) -> None:
+        """The operator's ``load_state_dict`` has given its schedulers their old settings."""
+        inventory = self._session.inventory
+        for name, replayed in self._replayed.items():
+            scheduler = inventory.schedulers[name]
+            if scheduler_state(scheduler).get("last_epoch", 0) <= replayed.get("last_epoch", 0):
+                load_scheduler(scheduler, replayed)
+                continue
+            # Format 1 has not recorded its steps.
+            for key, optimizer in inventory.optimizers.items():
+                if optimizer is scheduler.optimizer:
+                    self._patch[key] = self._unreplayed_patch[key]
+            warnings.warn(
+                f"`{name}` has taken steps that an older checkpoint has not recorded, so it keeps "
+                f"its saved settings, whatever {name_keys(self._changed)} would make of them.",
+                stacklevel=1,
+            )
 
     def _set_options(self, optimizer: Optimizer, patch: list[dict[str, Any]]) -> None:
         groups = optimizer.param_groups

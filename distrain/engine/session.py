@@ -1,6 +1,6 @@
 """Everything that one worker builds from one config."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -92,8 +92,8 @@ class TrainingSession:
 
     def drop_optimizer_state(self) -> None:
         """Free the moments, when another state is about to take their place for good."""
-        for optimizer in self._optimizers():
-            optimizer.state.clear()
+        for state in _optimizer_states(self.components.optimizers):
+            state.clear()
 
     @property
     def keys_read(self) -> set[Key]:
@@ -168,19 +168,13 @@ class TrainingSession:
         for module in self.models.always_in_eval:
             module.training = False
 
-    def _optimizers(self) -> list[Any]:
-        outer = self.inventory.optimizers.values()
-        return [
-            inner for item in outer for inner in inner_optimizers(item) if hasattr(inner, "state")
-        ]
-
     def _tensors(self) -> Iterator[Tensor]:
         """Those that take most of a device's memory: weights, gradients and moments."""
         parameters = list(self.inventory.names())
         yield from (p.grad for p in parameters if p.grad is not None)
         yield from parameters
         yield from nn.ModuleList(self.inventory.modules().values()).buffers()
-        states = [optimizer.state for optimizer in self._optimizers()]
+        states = _optimizer_states(self.inventory.optimizers.values())
         yield from (leaf for leaf in leaves(states) if isinstance(leaf, Tensor))
 
     def _check_default_loop(self) -> None:
@@ -200,6 +194,11 @@ class TrainingSession:
             batch = next(self.training.read(self.loop.seed, Position()), None)
             if batch is not None and not isinstance(batch.data, Mapping):
                 raise ArgumentError(NO_LOSS)
+
+
+def _optimizer_states(optimizers: Iterable[Any]) -> list[Any]:
+    inner = [item for optimizer in optimizers for item in inner_optimizers(optimizer)]
+    return [item.state for item in inner if hasattr(item, "state")]
 
 
 def _result(method: str, returned: Any, call: CallState) -> Result:

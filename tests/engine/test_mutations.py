@@ -14,6 +14,7 @@ from torch.optim import lr_scheduler
 
 from distrain import ArgumentError, TrainingOperator
 from distrain.engine import scheduler_history
+from distrain.engine.reuse import on_the_host
 from distrain.trainer import controller_of
 from tests import parts
 from tests.engine.test_reconfigure import SCHEDULERS
@@ -95,6 +96,50 @@ def test_a_new_rate_keeps_the_model_its_moments_and_what_setup_made(make_trainer
     assert_trained_like(trainer, plain.model)
 
 
+def test_a_scheduler_that_an_operator_saves_by_itself_takes_a_change(make_trainer):
+    class Schedules(TrainingOperator):
+        def setup(self, config):
+            self.decay = lr_scheduler.LambdaLR(self.optimizer, lambda step: 1 / (1 + step))
+
+        def train_batch(self, batch, batch_info):
+            super().train_batch(batch, batch_info)
+            self.decay.step()
+
+        def state_dict(self):
+            return self.decay.state_dict()
+
+        def load_state_dict(self, state):
+            self.decay.load_state_dict(state)
+
+    trainer = make_trainer(training_operator_cls=Schedules)
+    trainer.train(num_steps=3)
+    trainer.reconfigure({"lr": 1.0})
+    assert [trainer.train(num_steps=1)["lr"] for _ in range(2)] == [1 / 4, 1 / 5]
+    trainer.load_state_dict(trainer.state_dict() | {"scheduler_history": []})
+    with pytest.warns(UserWarning, match=r"`operator\.decay`.*keeps its saved settings"):
+        trainer.reconfigure({"lr": 0.5})
+
+
+def test_tensors_leave_their_device_and_return_if_a_change_fails():
+    class OnDevice:
+        """What ``on_the_host`` uses of a tensor. It needs no GPU."""
+
+        def __init__(self, device):
+            self.device = device
+
+        is_cpu = property(lambda self: self.device == "cpu")
+        data = property(lambda self: self, lambda self, new: vars(self).update(vars(new)))
+        to = staticmethod(lambda device: OnDevice(device))
+        cpu = staticmethod(lambda: OnDevice("cpu"))
+
+    devices = ["cuda:0", "cpu", "cuda:1"]
+    tensors = list(map(OnDevice, devices))
+    with pytest.raises(ValueError, match="refused"), on_the_host(tensors):
+        assert all(tensor.is_cpu for tensor in tensors)
+        raise ValueError("refused")
+    assert [tensor.device for tensor in tensors] == devices
+
+
 class Lookahead(torch.optim.Optimizer):
     """It calls no __init__, counts in an attribute, and offers only the inner one's state."""
 
@@ -170,7 +215,7 @@ def test_other_kinds_of_config_work_as_a_dict_does(make_trainer, config):
         optimizer_creator=lambda m, c: torch.optim.SGD(m.parameters(), c.sgd.lr, c["sgd"].momentum),
         config=config,
     )
-    trainer.reconfigure({"sgd": {"lr": 0.2}})
+    trainer.reconfigure(OmegaConf.create({"sgd": {"lr": 0.2}}))
     group = trainer.state_dict()["optimizers"][0]["param_groups"][0]
     assert (group["lr"], group["momentum"], config.sgd.lr) == (0.2, 0.5, 0.1)
 
