@@ -119,7 +119,7 @@ def test_a_compiled_graph_is_cut_at_the_buckets(make_trainer):
     plain.train()
     assert "overlap" in trainer.train(profile=True)["profile"]["fast_paths"]
     assert min(trainer.apply_all_operators(lambda op: op.criterion.num_graphs)) > 1
-    assert_trained_like(trainer, plain.model)
+    assert_same(trainer.get_model().state_dict(), plain.model.state_dict(), atol=1e-5)
 
 
 @pytest.mark.parametrize("options", [{}, {"ignore_index": 1}, {"reduction": "sum"}])
