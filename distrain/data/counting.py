@@ -39,14 +39,15 @@ def count_collated(batch: Any, samples: Sequence[Any]) -> int:
         return sum(sample is not None for sample in samples)
     if any(shape[0] == size for shape in shapes) or (kept := _commonest_length(shapes)) > size:
         return size
-    # Time may come first, or all samples may be packed into one row.
-    if kept == 1 or all(shape[1:2] == (size,) for shape in shapes):
-        of_samples = {
-            tuple(getattr(leaf, "shape", ())) for leaf in leaves(samples) if _is_numeric(leaf)
-        }
-        is_stacked = all(shape[1:] in of_samples for shape in shapes)
-        return kept if is_stacked or any(sample is None for sample in samples) else size
-    return kept
+    if any(sample is None for sample in samples):
+        return kept
+    # Otherwise only a stack of the samples' own shapes shows it: time or edges may come first.
+    of_samples = {
+        tuple(getattr(leaf, "shape", ())) for leaf in leaves(samples) if _is_numeric(leaf)
+    }
+    are_stacks = [shape[0] == kept and shape[1:] in of_samples for shape in shapes]
+    may_be_packed = kept == 1 or all(shape[1:2] == (size,) for shape in shapes)
+    return kept if (all if may_be_packed else any)(are_stacks) else size
 
 
 def _declared_size(leaf: Any) -> int | None:

@@ -182,8 +182,10 @@ class Communicator:
     def all_gather_on_device(self, message: torch.Tensor) -> torch.Tensor:
         """A row for each rank. Rows that an aborted all-gather has not delivered are zero."""
         rows = message.new_zeros(self.size, len(message))
+        # Not the list form, which gathers into recycled memory: an old status could pass for new.
+        all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
         with blame_peers():
-            dist.all_gather(list(rows), message, group=self.group)
+            all_gather(rows.view(-1), message, group=self.group)
         return rows
 
     def barrier(self) -> None:

@@ -127,10 +127,8 @@ class OptimizerStep:
                     parameter.grad = None
 
     def only_reads(self, optimizers: Sequence[Optimizer]) -> bool:
-        """Whether ``step`` is sure not to write to the gradients."""
-        settings = self._context.settings
-        is_written = settings.clip_grad_norm or settings.precision_name == "fp16"
-        return not is_written and all(map(only_reads_gradients, optimizers))
+        """Whether the optimizers are sure neither to write to the gradients nor to keep them."""
+        return all(map(only_reads_gradients, optimizers))
 
     def count_batch(self, step: StepState) -> None:
         is_open = step.deferred or not (step.ends_accumulation or step.num_updates)

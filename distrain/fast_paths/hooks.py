@@ -51,7 +51,8 @@ def is_transformed() -> bool:
 def has_users_step_hooks(optimizer: Optimizer) -> bool:
     own, shared = vars(optimizer), vars(sys.modules[Optimizer.__module__])
     step = own.get("step")  # a scheduler wraps it, only to record that it was called
-    if step is not None and not hasattr(step, "_wrapped_by_lr_sched"):
+    wraps_torchs_own = getattr(step, "__wrapped__", None) is type(optimizer).step
+    if step is not None and not (wraps_torchs_own and hasattr(step, "_wrapped_by_lr_sched")):
         return True
     for table in (
         own["_optimizer_step_pre_hooks"],

@@ -45,7 +45,7 @@ class DataParallelStrategy(ParallelStrategy):
         self._latest_weight = (1.0, False)
         self._are_buffers_synced = self._has_gathered = self._is_balanced = False
         self._has_warned = False
-        self._has_dummies: bool | None = None  # known only in a balanced backward pass
+        self._known_sizes: set[int] = set()  # of the lists of parameters that were checked
 
     def disconnect(self) -> None:
         self.set_step(StepInfo(self._info.step))
@@ -75,7 +75,7 @@ class DataParallelStrategy(ParallelStrategy):
         own = self._status(Phase.BEFORE_BACKWARD, self._info.num_samples)._replace(num_items=count)
         statuses = self._exchange.on_host(own, may_block=False)
         total, num_real = sum(s.num_items for s in statuses), sum(s.value > 0 for s in statuses)
-        self._has_dummies, self._is_balanced = num_real < len(statuses), True
+        self._is_balanced = True
         if not self._info.num_samples:
             return loss * 0, 0
         if is_sum or not total:
@@ -105,19 +105,22 @@ class DataParallelStrategy(ParallelStrategy):
     def all_reduce_gradients(
         self, parameters: Sequence[Tensor], count: float, is_sum: bool
     ) -> None:
+        self._refuse_unknown(parameters)
         chosen = set(parameters)
         self._ready = {i for i, parameter in enumerate(self._parameters) if parameter in chosen}
         with self._weighted(count, is_sum):
             self._reduce_ready(may_alias=True)
 
     def sync_changed_gradients(self, parameters: Sequence[Tensor]) -> None:
+        self._refuse_unknown(parameters)
         if self.is_default_step or self._is_paused or not self.is_syncing:
             return
         indices = [index for p in parameters if (index := self._index_of.get(p)) is not None]
-        if not any(map(self._is_changed, indices)):
+        # One rank alone may have touched them, as when it logs their norm.
+        own = self._status(Phase.UPDATE, any(map(self._is_changed, indices)))
+        if not any(status.value for status in self._exchange.on_host(own, may_block=False)):
             return
         # Changes such as clipping leave them equal, and then need no second reduction.
-        self._exchange.on_host(self._status(Phase.UPDATE))
         gradients = [self._parameters[index].grad for index in indices]
         self._ready = {indices[i] for i in replicas.differing(self._context.comm, gradients)}
         self._reduce_ready()
@@ -220,7 +223,7 @@ class DataParallelStrategy(ParallelStrategy):
         try:
             loss.backward()
         finally:
-            self._is_own_backward, self._has_dummies = False, None
+            self._is_own_backward = False
 
     def _on_gradient(self, index: int, _: Tensor) -> None:
         if not self._is_paused:
@@ -289,6 +292,16 @@ class DataParallelStrategy(ParallelStrategy):
 
     def _status(self, phase: Phase, value: float = 0.0) -> Status:
         return Status(self._info.step, self._count, value, phase.value)
+
+    def _refuse_unknown(self, parameters: Sequence[Tensor]) -> None:
+        if self.is_syncing and len(parameters) not in self._known_sizes:
+            if any(p.requires_grad and p not in self._index_of for p in parameters):
+                raise ArgumentError(
+                    "An optimizer holds a parameter that was made after setup, so the workers "
+                    "cannot sync its gradient. Make it in a creator or in TrainingOperator.setup, "
+                    "and add it to the optimizer there."
+                )
+            self._known_sizes.add(len(parameters))
 
     def _is_changed(self, index: int) -> bool:
         if (gradient := self._parameters[index].grad) is None:

@@ -90,10 +90,8 @@ class DDPStrategy(DataParallelStrategy):
             yield
 
     def gradient_views(self, only_reads: Callable[[], bool]) -> AbstractContextManager[None]:
-        settings = self._context.settings
-        # An operator's hook may keep a gradient beyond its step.
-        is_safe = settings.training_operator_cls is None or only_reads()
-        is_allowed = (settings.ddp_args or {}).get("gradient_as_bucket_view", is_safe)
+        ddp_args = self._context.settings.ddp_args or {}
+        is_allowed = ddp_args.get("gradient_as_bucket_view", True) and only_reads()
         return self._aliasing() if self.is_default_step and is_allowed else nullcontext()
 
     def backward(self, loss: Tensor, count: float, is_sum: bool) -> None:
@@ -159,8 +157,8 @@ class DDPStrategy(DataParallelStrategy):
         plan = self._plans.get(self._num_passes)
         if plan is not None and plan.is_steady:
             self._reduction = Reduction(plan.buckets, self._weight, comm.group)
-            # A dummy batch would start its buckets at other places among those collectives.
-            is_ordered = self._has_dummies is False or not self._mixes_ranks()
+            # A rank on another branch would start its buckets at other places among those.
+            is_ordered = not self._mixes_ranks()
             self._early_gradient = early_gradient if self._may_overlap and is_ordered else None
 
     def _reduce(self, kinds: bytes, may_alias: bool) -> bytes:

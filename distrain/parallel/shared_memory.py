@@ -68,7 +68,9 @@ class SharedMemoryStrategy(DataParallelStrategy):
 
     def gradient_views(self, only_reads: Callable[[], bool]) -> AbstractContextManager[None]:
         # Safe to alias: no rank overwrites the result before the next barrier.
-        return self._aliasing() if only_reads() else nullcontext()
+        settings = self._context.settings
+        is_written = settings.clip_grad_norm or settings.precision_name == "fp16"
+        return self._aliasing() if not is_written and only_reads() else nullcontext()
 
     def _try_map(self, parameters: Sequence[Tensor]) -> mmap.mmap | None:
         """Connect the sockets and map the memory. If that is impossible, all ranks get None."""

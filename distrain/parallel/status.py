@@ -39,7 +39,7 @@ _DESCRIPTIONS = {
     Phase.BACKWARD: "runs backward in",
     Phase.AFTER_BACKWARD: "has finished backward in",
     Phase.CLOSURE: "has run its optimizer's closure in",
-    Phase.UPDATE: "has gradients that were set or changed by hand in",
+    Phase.UPDATE: "steps an optimizer in",
     Phase.BUFFERS: "has finished the batch of",
     Phase.REPLICAS: "has finished the batch before",
     Phase.END_OF_CALL: "has ended its call before",

@@ -69,9 +69,21 @@ ROW = (torch.ones(4), 1)
         ({"ids": torch.ones(1, 16)}, [torch.ones(4)] * 4, 4),
         ((torch.ones(17), torch.ones(3), torch.ones(3, 1)), [ROW] * 4, 3),
         ((torch.ones(8, 4), torch.ones(8)), [ROW] * 4, 4),
+        ((torch.ones(5, 16), torch.ones(80)), [torch.ones(5)] * 16, 16),
+        ((torch.ones(90, 4), torch.ones(2, 200)), [(torch.ones(9, 4), torch.ones(2, 20))] * 10, 10),
         (["a", "b"], ["a", None, "b"], 2),
     ],
-    ids=["filtered", "one left", "time first", "packed", "bags", "two crops", "strings"],
+    ids=[
+        "filtered",
+        "one left",
+        "time first",
+        "packed",
+        "bags",
+        "two crops",
+        "flat targets",
+        "edges",
+        "strings",
+    ],
 )
 def test_a_batch_counts_as_smaller_only_if_it_shows_so(batch, samples, count):
     assert count_collated(batch, samples) == count

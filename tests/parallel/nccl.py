@@ -38,14 +38,21 @@ def install():
             return all_gather(outputs, tensor, group, async_op)
         return _enqueue(outputs, lambda out: all_gather(out, tensor, group), async_op)
 
+    def list_all_gather(outputs, tensor, group=None, async_op=False):
+        if group is dist.group.WORLD:  # NCCL's copies out of a buffer that it has not cleared
+            for output in outputs:
+                output.fill_(1)
+        return queued_all_gather(outputs, tensor, group, async_op)
+
     Communicator.join, dist.all_reduce, dist.all_gather = (
         join_nccl,
         queued_all_reduce,
-        queued_all_gather,
+        list_all_gather,
     )
-    dist.all_gather_single = lambda output, tensor, group, async_op: queued_all_gather(
+    dist.all_gather_single = lambda output, tensor, group, async_op=False: queued_all_gather(
         list(output.view(group.size(), -1)), tensor, group, async_op
     )
+    dist.ProcessGroup._get_sequence_number_for_group = lambda _: 0  # NCCL has it, "cpu:gloo" not
     _log_calls(dist, "broadcast", "collective")
     _log_calls(dist, "all_gather_object", "host collective")
     _log_calls(HostCopy, "wait", "wait")

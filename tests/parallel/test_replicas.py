@@ -1,6 +1,7 @@
 """However an operator makes its gradients, the workers stay equal, or the call says where not."""
 
 import pickle
+import types
 
 import pytest
 import torch
@@ -67,6 +68,117 @@ def test_gradients_made_by_hand_are_synced(make_trainer, sync, way, has_own_step
     for inputs, target in data_creator(config)[0]:
         plain.optimizer.zero_grad()
         by_hand(plain.model, plain.criterion(plain.model(inputs), target), way)
+        plain.optimizer.step()
+    trainer.train()
+    assert_trained_like(trainer, plain.model)
+
+
+@either_sync
+def test_one_rank_alone_may_touch_its_gradients(make_trainer, sync):
+    class LogsTheNorm(TrainingOperator):
+        def train_batch(self, batch, batch_info):
+            self.backward(self.criterion(self.model(batch[0]), batch[1]))
+            if self.world_rank == 0:
+                nn.utils.clip_grad_norm_(self.model.parameters(), torch.inf)
+            self.step(self.optimizer)
+
+    trainer = make_trainer(training_operator_cls=LogsTheNorm, num_workers=2, **SYNCS[sync])
+    plain = PlainLoop()
+    trainer.train(), plain.train()
+    assert_trained_like(trainer, plain.model)
+
+
+def test_gradients_that_differ_only_in_their_signs_are_synced(make_trainer):
+    class Signs(TrainingOperator):
+        def train_batch(self, batch, batch_info):
+            for parameter in self.model.parameters():
+                parameter.grad = torch.ones_like(parameter)
+                parameter.grad.view(-1)[self.world_rank] = -1
+            self.step(self.optimizer)
+
+    trainer = make_trainer(training_operator_cls=Signs, num_workers=2)
+    before = trainer.get_model()[4].bias
+    trainer.train(num_steps=1)
+    assert (trainer.get_model()[4].bias - before).tolist() == pytest.approx([0, 0, -0.1])
+
+
+def test_a_parameter_that_is_made_during_training_is_named(make_trainer):
+    class Grows(TrainingOperator):
+        def train_batch(self, batch, batch_info):
+            if self.global_step == 2:
+                self.optimizer.add_param_group({"params": [nn.Parameter(torch.ones(1))]})
+            return super().train_batch(batch, batch_info)
+
+    with pytest.raises(ArgumentError, match="made after setup"):
+        make_trainer(training_operator_cls=Grows, num_workers=2).train()
+
+
+class KeepsItsGradients(torch.optim.SGD):
+    """It applies each gradient one step late."""
+
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            late, self.state[parameter]["kept"] = self.state[parameter].get("kept"), parameter.grad
+            parameter.data -= 0 if late is None else 0.1 * late
+
+
+def clamping(model, config):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+    def step(self):
+        torch.optim.SGD.step(self)
+        model[0].weight.data.clamp_(-0.1, 0.1)
+
+    optimizer.step = types.MethodType(step, optimizer)
+    return optimizer
+
+
+@pytest.mark.parametrize(
+    "make_optimizer", [clamping, lambda model, _: KeepsItsGradients(model.parameters())]
+)
+def test_an_optimizer_may_keep_a_gradient_or_have_its_step_patched(make_trainer, make_optimizer):
+    trainer = make_trainer(
+        optimizer_creator=make_optimizer,
+        scheduler_creator=lambda optimizer, _: torch.optim.lr_scheduler.StepLR(optimizer, 99),
+        scheduler_step_freq="batch",
+        num_workers=2,
+        **SYNCS["ddp"],
+    )
+    plain = PlainLoop()
+    plain.optimizer = make_optimizer(plain.model, {})
+    trainer.train(), plain.train()
+    assert_trained_like(trainer, plain.model)
+
+
+def test_ranks_on_different_branches_may_gather(make_trainer):
+    def make_model(config):
+        return nn.ModuleList(nn.Linear(8, 3) for _ in range(3))
+
+    def outputs(model, inputs, rank, step):
+        return model[0](inputs) * model[1 + (rank + step) % 2](inputs)
+
+    class Routes(TrainingOperator):
+        def train_batch(self, batch, batch_info):
+            own = outputs(self.model, batch[0], self.world_rank, self.global_step)
+            hidden = self.all_gather(own)
+            self.backward(self.criterion(hidden, self.all_gather(batch[1])))
+            self.step(self.optimizer)
+
+    config = {BATCH_SIZE: 12, "size": 48}
+    trainer = make_trainer(
+        model_creator=make_model,
+        training_operator_cls=Routes,
+        config=config,
+        num_workers=2,
+        ddp_args={"bucket_cap_mb": 1e-6},
+    )
+    plain = PlainLoop(config, make_model)
+    for step, (inputs, target) in enumerate(data_creator(config)[0]):
+        plain.optimizer.zero_grad()
+        halves = [
+            outputs(plain.model, half, rank, step) for rank, half in enumerate(inputs.chunk(2))
+        ]
+        plain.criterion(torch.cat(halves), target).backward()
         plain.optimizer.step()
     trainer.train()
     assert_trained_like(trainer, plain.model)
