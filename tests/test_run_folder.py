@@ -114,12 +114,19 @@ def test_a_disk_that_fills_with_logs_is_an_error_and_the_run_resumes(make_traine
     assert_same(learned(resumed.state_dict()), learned(unbroken.state_dict()))
 
 
-def test_a_checkpoint_has_as_many_objects_after_many_epochs_as_after_one(make_trainer, tmp_path):
-    trainer = make_trainer(config={"size": 12})
-    history = trainer.fit(30, run_dir=tmp_path)
-    own = torch.load(tmp_path / "last.pt")["fit"]
-    assert list(map(json.loads, own["history_jsonl"].splitlines())) == history
-    assert own.keys() == {"run_id", "history_jsonl", "unfinished"}
+def test_a_long_history_is_one_string_on_the_way_and_a_list_at_the_end(
+    make_trainer, tmp_path, monkeypatch
+):
+    def fail(trainer, result):
+        assert result["epoch"] < 4, "power cut"
+
+    monkeypatch.setattr("distrain.fit.history._MAX_LISTED_ROWS", 2)
+    with pytest.raises(AssertionError, match="power cut"):
+        make_trainer().fit(5, run_dir=tmp_path, callbacks=[fail])
+    lines = torch.load(tmp_path / "last.pt")["fit"]["history_jsonl"].splitlines()
+    history = make_trainer().fit(5, run_dir=tmp_path)
+    assert list(map(json.loads, lines)) == history[:4]
+    assert torch.load(tmp_path / "last.pt")["fit"]["history"] == history
 
 
 @pytest.mark.parametrize(

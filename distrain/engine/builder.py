@@ -53,6 +53,8 @@ class SessionBuilder:
         seed_globals(self._seed, context.device)
         models = kept or self._create_models(creators, strategy)
         reuse.set_requires_grad(models.requires_grad)
+        for module, mode in models.modes.items():  # a validation leaves them in eval mode
+            module.training = mode
         config_before = creators.config
         loop = TrainLoop(context, self._create_components(creators, models), strategy, self._seed)
         try:
@@ -98,12 +100,15 @@ class SessionBuilder:
             are_new=all(id(module) in new_modules for module in owners),
             requires_grad=reuse.requires_grad_of(modules.parameters()),
             ran_collectives=ran_collectives,
+            modes={module: module.training for module in modules.modules()},
         )
 
     def _create_components(self, creators: Creators, models: BuiltModels) -> Components:
         device = self._context.device
         hook_id, samples = next_hook_id(), _sample_of_weights(models)
-        optimizers = creators.optimizers(models.created)
+        with reuse.WeightReads() as reads:
+            optimizers = creators.optimizers(models.created)
+        models.is_entangled |= reads.found  # it would get other values from a trained model
         # A creator that hooks or rewrites the model must not do so again, to a trained one.
         models.is_entangled |= next_hook_id() != hook_id or _sample_of_weights(models) != samples
         schedulers = creators.schedulers(optimizers)

@@ -73,14 +73,15 @@ def options_of(optimizer: Any) -> list[dict[str, int]]:
 
 
 def constants_of(modules: dict[str, nn.Module]) -> dict[str, Tensor]:
-    """The buffers and frozen parameters, by name."""
+    """The buffers, the frozen parameters and all that the operator holds, by name."""
     return {
         f"{prefix}.{plain_name(name)}": value
         for prefix, module in modules.items()
         for name, value in module.state_dict(keep_vars=True).items()
         if prefix != "criterion"
         and isinstance(value, Tensor)
-        and not (nn.parameter.is_lazy(value) or value.requires_grad)
+        and not nn.parameter.is_lazy(value)
+        and (prefix.startswith("operator.") or not value.requires_grad)
     }
 
 

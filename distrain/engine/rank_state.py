@@ -28,6 +28,7 @@ class RankDifferences:
         self._comm, self._inventory = context.comm, inventory
         self.names: set[str] = set()
         self._candidates: dict[str, Any] = {}
+        self._compares = False
         if self._comm.size == 1:
             return
         self.names = {name for name, item in inventory.optimizers.items() if is_sharded(item)}
@@ -39,6 +40,8 @@ class RankDifferences:
                 if inventory.is_saved(name)
                 and not (is_from_torch(item) and name not in inventory.held)
             }
+            # All ranks must compare or none, though only one may hold a module, such as an EMA.
+            self._compares = any(self._comm.gather(bool(self._candidates)))
 
     @property
     def optimizers(self) -> list[str]:
@@ -60,7 +63,7 @@ class RankDifferences:
 
         def compare_if_due() -> None:
             nonlocal compared
-            if self._candidates and step().bit_length() > compared.bit_length():
+            if self._compares and step().bit_length() > compared.bit_length():
                 compared = step()
                 self._compare()
 
@@ -69,7 +72,7 @@ class RankDifferences:
                 compare_if_due()
             return bool(on_progress and on_progress(progress))
 
-        yield report if self._candidates and compared < _LAST_EARLY_STEP else on_progress
+        yield report if self._compares and compared < _LAST_EARLY_STEP else on_progress
         compare_if_due()
 
     def _compare(self) -> None:

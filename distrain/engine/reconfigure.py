@@ -60,7 +60,7 @@ class Reconfiguration:
             self._check_optimizers(state)
         self._state: State = state | {"origin": self.origin}
         if has_new_models:
-            self._take_new_constants()
+            self._take_new_constants(state["origin"], known)
         self._patch, self._unreplayed_patch = self._changed_options(), self._changed_options()
         self._replayed: dict[str, Any] = {}  # the schedulers that the operator saves by itself
         if self._is_rescheduled():
@@ -206,9 +206,17 @@ class Reconfiguration:
             )
         return {key: value for key, value in changes.items() if key not in own}
 
-    def _take_new_constants(self) -> None:
+    def _take_new_constants(self, origin: Origin, known: Config) -> None:
         """A buffer or frozen parameter that training has never changed is a setting."""
         old, new = self._old.get("constants", {}), self._new["constants"]
+        differs = any(old[name] != new[name] for name in old.keys() & new.keys())
+        comm = self._session.context.comm
+        if all(comm.gather(self._session.models.are_new)) and any(comm.gather(differs)):
+            # One that the old config does not give again was drawn, or read from a changed file.
+            again = _rebuilt(self._session, origin, known).get("constants", {})
+            drawn = {name for name in old.keys() & again.keys() if old[name] != again[name]}
+            drawn = comm.send_to_all(drawn, 0)
+            old = {name: value for name, value in old.items() if name not in drawn}
         fresh = constants_of(self._session.inventory.modules())
 
         def updated(prefix: str, saved: Any) -> Any:

@@ -11,8 +11,10 @@ from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from distrain.config import Key, overlapping
+from distrain.containers import leaves
 from distrain.distributed.communicator import Communicator
 from distrain.engine.config_tracker import ConfigTracker
 from distrain.engine.creators import Created
@@ -41,6 +43,7 @@ class BuiltModels:
     are_new: bool  # false if model_creator may return the same modules again
     requires_grad: dict[Tensor, bool]  # as model_creator left it
     ran_collectives: bool
+    modes: dict[nn.Module, bool]  # whether each module was in training mode, before setup
     # The session fills in the rest as it goes on building.
     is_entangled: bool = False  # with something that is built anew, so they cannot be taken over
     requires_grad_by_setup: dict[Tensor, bool] = field(default_factory=dict)
@@ -59,6 +62,16 @@ class BuiltModels:
         models = nn.ModuleList(self.created.items)
         has_same_parameters = set(models.parameters()) == self.requires_grad.keys()
         return has_same_parameters and count_hooks(self.created.items) == self.num_hooks
+
+
+class WeightReads(TorchDispatchMode):
+    """Notes whether the block computes with a parameter. Shapes and flags do not count."""
+
+    found = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.found |= any(isinstance(leaf, nn.Parameter) for leaf in leaves(list(args)))
+        return func(*args, **(kwargs or {}))
 
 
 def has_setup(operator: TrainingOperator) -> bool:

@@ -14,6 +14,7 @@ from distrain.config import same, to_storable
 from distrain.data.reader import Position
 from distrain.engine import optimizer_state
 from distrain.engine.accumulation import Accumulation, merge_ranks
+from distrain.engine.digest import tensor_digest
 from distrain.engine.reuse import set_requires_grad
 from distrain.engine.schedulers import load_scheduler, scheduler_state
 from distrain.engine.session import TrainingSession
@@ -220,7 +221,8 @@ def _load_part(
     if item is None:  # saved by another kind of operator
         return
     if isinstance(item, nn.Module | Tensor):
-        _load_held(session, item, saved)
+        if not _is_another_constant(session, state, name, item, saved):
+            _load_held(session, item, saved)
         return
     attributes = session.inventory.attributes[name]
     saved, saved_attributes = take([saved, state["attributes"].get(name)])
@@ -246,6 +248,22 @@ def _check_parameters(session: TrainingSession, state: State, name: str) -> None
     saved = optimizer_state.membership(state["parameter_names"][name])
     if built is not None and own not in (built, saved):
         raise ValueError("it was built for other parameters, or other groups of them")
+
+
+def _is_another_constant(
+    session: TrainingSession, state: State, name: str, item: nn.Module | Tensor, saved: Any
+) -> bool:
+    """A module of another shape that training never changed, such as a teacher, is a setting."""
+    if isinstance(item, Tensor):
+        return False
+    own = {plain_name(key): value for key, value in session.inventory.own_state(item).items()}
+    shapes = [{k: getattr(v, "shape", None) for k, v in each.items()} for each in (own, saved)]
+    built = (state["origin"].get("built") or {}).get("constants", {})
+    return shapes[0] != shapes[1] and all(
+        built.get(f"{name}.{key}") == tensor_digest(value)
+        for key, value in saved.items()
+        if isinstance(value, Tensor)
+    )
 
 
 @torch.no_grad()

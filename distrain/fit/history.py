@@ -8,29 +8,34 @@ from typing import Any
 from distrain.containers import map_leaves
 from distrain.metrics.reduction import Result
 
+_MAX_LISTED_ROWS = 200
+
 
 class History:
-    """Owns the rows, and their JSON.
-
-    A checkpoint takes that as one string, so that saving does not slow down as the rows add up.
-    """
+    """Owns the rows, and their JSON."""
 
     def __init__(self, rows: Sequence[Result] = ()) -> None:
         self.rows: list[Result] = []
-        self.text = ""
+        self._text = ""
         for row in rows:
             self.append(row)
 
     @classmethod
     def of(cls, state: Mapping[str, Any]) -> "History":
         own = state.get("fit", {})
-        if "history_jsonl" not in own:  # written in format 1
+        if "history_jsonl" not in own:
             return cls(own.get("history", []))
         return cls([json.loads(line) for line in own["history_jsonl"].splitlines()])
 
+    def for_checkpoint(self, is_final: bool) -> dict[str, Any]:
+        """On the way, a long history goes as one string, so that saving does not slow down."""
+        if is_final or len(self.rows) <= _MAX_LISTED_ROWS:
+            return {"history": as_plain_data(self.rows)}
+        return {"history_jsonl": self._text}
+
     def append(self, row: Result) -> None:
         self.rows.append(row)
-        self.text += json.dumps(as_plain_data(row)) + "\n"
+        self._text += json.dumps(as_plain_data(row)) + "\n"
 
 
 def as_plain_data(value: Any) -> Any:

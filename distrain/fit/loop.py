@@ -230,11 +230,9 @@ class Fit:
     def _save(self, best_names: list[str] | None = None) -> None:
         if (folder := self._folder) is None:
             return
-        own = {
-            "run_id": self._controller.run_id,
-            "history_jsonl": self._history.text,
-            "unfinished": list(self._calls),
-        }
+        is_final = self._is_stopping or self._options.limit.is_reached(self._position())
+        own: Result = {"run_id": self._controller.run_id, "unfinished": list(self._calls)}
+        own |= self._history.for_checkpoint(is_final)
         with self._controller.checkpointer.for_writing():
             state: dict[str, Any] = self._trainer.state_dict() | {"fit": own}
         self._saved_step = state["position"]["global_step"]
