@@ -68,7 +68,7 @@ class DistributedLoader:
     def read(self, seed: int, position: Position) -> Iterator[LocalBatch]:
         """This rank's batches from ``position`` to the end of the epoch. Collective."""
         stream = self.reader.read(seed, position)
-        if len(set(self._context.comm.exchange(stream.fingerprint.to_bytes(4)))) > 1:
+        if len(set(self._context.comm.all_gather_bytes(stream.fingerprint.to_bytes(4)))) > 1:
             raise ArgumentError(
                 f"The {self._name} loader gives other data, or another order, on each worker, so "
                 "splitting it would repeat some samples and drop others. If it splits itself by "
@@ -81,7 +81,7 @@ class DistributedLoader:
         """Read from the start, and raise on all ranks if none has a batch. Collective."""
         batches = self.read(seed, Position())
         first = list(islice(batches, 1))
-        if not any(self._context.comm.gather(bool(first))):
+        if not any(self._context.comm.all_gather_object(bool(first))):
             raise self.empty_error()
         return chain(first, batches)
 
@@ -139,7 +139,7 @@ class DistributedLoader:
     def _warn_if_data_sets_differ(self) -> None:
         comm = self._context.comm
         own = fingerprint_of_contents(self.loader.dataset) if is_indexed(self.loader) else 0
-        if len(set(comm.gather(own))) > 1 and comm.rank == 0:
+        if len(set(comm.all_gather_object(own))) > 1 and comm.rank == 0:
             warnings.warn(
                 f"The {self._name} data set seems to hold other samples, or another order, on "
                 "each worker, so splitting it may repeat some and drop others. Sort what comes "

@@ -21,7 +21,8 @@ class PresplitReader(BatchReader):
         self._own, self._comm, self._for_training = own, comm, for_training
         self._must_compare, self.takes_whole_batches = True, own.takes_whole_batches
         sizes, lengths = zip(
-            *comm.gather((own.global_batch_size, own.num_batches_left(Position()))), strict=True
+            *comm.all_gather_object((own.global_batch_size, own.num_batches_left(Position()))),
+            strict=True,
         )
         self.global_batch_size = None if None in sizes else sum(sizes)
         self._length: int | None = None if None in lengths else max(lengths)
@@ -38,7 +39,7 @@ class PresplitReader(BatchReader):
         )
         if not self._for_training:
             return EpochStream(local_batches, 0)
-        plans = self._comm.gather(self._own.batch_sizes(start))
+        plans = self._comm.all_gather_object(self._own.batch_sizes(start))
         return EpochStream(self._synchronized(local_batches, plans, seed, position.epoch), 0)
 
     def close(self) -> None:
@@ -71,11 +72,11 @@ class PresplitReader(BatchReader):
                 for full, size, rest in plans
             ]
         status = _STATUS.pack(*((own.num_consumed, not own.is_last) if own else (0, False)))
-        return list(map(_STATUS.unpack, self._comm.exchange(status)))
+        return list(map(_STATUS.unpack, self._comm.all_gather_bytes(status)))
 
     def _compare(self, local_batch: LocalBatch | None) -> None:
         self._must_compare = False
-        seen = self._comm.gather(local_batch and fingerprint(local_batch.data))
+        seen = self._comm.all_gather_object(local_batch and fingerprint(local_batch.data))
         if len(set(seen)) == 1 and seen[0] and self._comm.rank == 0:
             warnings.warn(
                 "The training loaders count as already split, but all workers have got the same "

@@ -48,13 +48,13 @@ class RayDataReader(BatchReader):
 
     def read(self, seed: int, position: Position) -> EpochStream:
         # Collective. A streaming_split starts its next epoch only when every shard is drained.
-        if not all(self._comm.gather(self._is_drained)):
+        if not all(self._comm.all_gather_object(self._is_drained)):
             self._shard = self._split()
         self._is_drained = False
         batches = self._draining()
         first = list(islice(batches, 1))
-        if not all(self._comm.gather(bool(first))):
-            self._example = next(chain.from_iterable(self._comm.gather(first)), None)
+        if not all(self._comm.all_gather_object(bool(first))):
+            self._example = next(chain.from_iterable(self._comm.all_gather_object(first)), None)
         self._example = first[0] if first else self._example
         local_batches = (
             LocalBatch(batch, batch.num_rows, batch.num_rows, is_last)
@@ -79,13 +79,16 @@ class RayDataReader(BatchReader):
         import ray  # installed, since the user has made a Dataset
 
         is_joined = ray.is_initialized()
-        if len(set(comm.gather(is_joined and ray.get_runtime_context().gcs_address))) > 1:
+        if (
+            len(set(comm.all_gather_object(is_joined and ray.get_runtime_context().gcs_address)))
+            > 1
+        ):
             raise ArgumentError("To split a Ray Dataset, all workers must join one Ray cluster.")
         packed = None
         if comm.rank == 0:  # equal=True would drop rows
             self._shards = self._stream.source.streaming_split(comm.size, equal=False)
             packed = ray.cloudpickle.dumps(self._shards)
-        return ray.cloudpickle.loads(comm.send_to_all(packed, 0))[comm.rank]
+        return ray.cloudpickle.loads(comm.broadcast_object(packed, 0))[comm.rank]
 
 
 def _as_tensor(column: np.ndarray) -> Any:

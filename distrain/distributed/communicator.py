@@ -99,7 +99,7 @@ class Communicator:
             if backend != "gloo":
                 self.group = dist.new_group(backend=backend, timeout=timeout)
         self._finish_joining(listeners_before)
-        self._take_place(self.rank, self.gather(socket.gethostname()))
+        self._take_place(self.rank, self.all_gather_object(socket.gethostname()))
 
     def set_collective_timeout(self, has_timeout: bool) -> None:
         """Outside training and validation a rank may take long, as when it downloads its data."""
@@ -112,8 +112,8 @@ class Communicator:
         self._server = None  # which ends the wait of those that are joining
         self._break_groups()
 
-    def check_not_aborted(self) -> None:
-        """Call this before each batch."""
+    def begin_batch(self) -> None:
+        """Count it as progress, and raise if the call has been aborted."""
         self.num_batches += 1
         if self._is_aborted:
             raise PeerError("The call has been given up.")
@@ -128,7 +128,7 @@ class Communicator:
             dist.destroy_process_group(group)
 
     def _finish_joining(self, listeners_before: set[tuple[str, int]]) -> None:
-        self._gloo_listeners = set().union(*self.gather(_listeners() - listeners_before))
+        self._gloo_listeners = set().union(*self.all_gather_object(_listeners() - listeners_before))
         if self.group is not self._cpu_group:
             # NCCL connects in its first collective, and that wait cannot be aborted. So it comes
             # here, where the gather has just shown that all ranks are present.
@@ -146,7 +146,7 @@ class Communicator:
         self.rank, self.size = rank, len(hosts)
         self.local_rank, self.share_a_host = hosts[:rank].count(hosts[rank]), len(set(hosts)) == 1
 
-    def gather(self, value: T) -> list[T]:
+    def all_gather_object(self, value: T) -> list[T]:
         """Every worker's value, in rank order."""
         values = [value] * self.size
         if self.size > 1:
@@ -154,15 +154,15 @@ class Communicator:
                 dist.all_gather_object(values, value, group=self._cpu_group)
         return values
 
-    def send_to_all(self, value: Any, source: int) -> Any:
+    def broadcast_object(self, value: Any, source: int) -> Any:
         values = [value]
         if self.size > 1:
             with blame_peers():
                 dist.broadcast_object_list(values, source, group=self._cpu_group)
         return value if self.rank == source else values[0]
 
-    def exchange(self, message: bytes) -> list[bytes]:
-        """A quicker ``gather``, for messages that have the same length on every worker."""
+    def all_gather_bytes(self, message: bytes) -> list[bytes]:
+        """A quicker ``all_gather_object``, for messages that have the same length on every worker."""
         if self.size == 1:
             return [message]
         mine = torch.frombuffer(bytearray(message), dtype=torch.uint8)
@@ -189,7 +189,7 @@ class Communicator:
         return rows
 
     def barrier(self) -> None:
-        self.exchange(b".")
+        self.all_gather_bytes(b".")
 
     def broadcast(self, tensor: torch.Tensor, source: int) -> None:
         if self.size == 1:

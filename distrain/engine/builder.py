@@ -177,7 +177,7 @@ class SessionBuilder:
     def _agree_on_order(self, inventory: Inventory) -> None:
         """An optimizer that is built from a set lists its parameters differently on each rank."""
         own = inventory.layouts()
-        for name, layout in self._context.comm.send_to_all(own, 0).items():
+        for name, layout in self._context.comm.broadcast_object(own, 0).items():
             mine = own.get(name, [])
             if layout != mine and list(map(sorted, layout)) == list(map(sorted, mine)):
                 arrange(inventory.optimizers[name], layout, inventory.parameters())

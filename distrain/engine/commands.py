@@ -18,12 +18,14 @@ def command(
     collective: bool = True,
     carries_state: bool = False,
     replaces_state: bool = False,
-    timed: bool = False,
+    has_timeout: bool = False,
 ) -> Callable[[F], F]:
     """Give a method its ``CommandTraits``. A method without this decorator is collective."""
 
     def declare(method: F) -> F:
-        vars(method)["traits"] = CommandTraits(collective, carries_state, replaces_state, timed)
+        vars(method)["traits"] = CommandTraits(
+            collective, carries_state, replaces_state, has_timeout
+        )
         return method
 
     return declare

@@ -74,7 +74,7 @@ class KeyEffects:
 
     def refuse_unread(self, session: TrainingSession, changed: set[Key]) -> None:
         """Raise if nothing has read a key, and nothing holds the config to read it later."""
-        keys_read = set().union(*session.context.comm.gather(session.keys_read))
+        keys_read = set().union(*session.context.comm.all_gather_object(session.keys_read))
         unread = changed - overlapping(changed, keys_read)
         if unread and not any(tracker.is_held for tracker in session.trackers.values()):
             raise ArgumentError(
@@ -97,14 +97,14 @@ def _without_effect(session: TrainingSession, old_values: dict[Key, Any]) -> set
     """Those keys whose old value gives what the new one gives. Collective."""
     comm = session.context.comm
     own = {key: roles for key in old_values if (roles := _wholesale_readers(session, key))}
-    by_rank = comm.gather(own)
+    by_rank = comm.all_gather_object(own)
     suspects = {key: roles for key, roles in by_rank[0].items() if all(key in o for o in by_rank)}
     for probe, roles in _PROBES:
         keys = sorted((key for key in suspects if suspects[key] & roles), key=repr)
         new = _digest(probe, session, session.config) if keys else None
         for key in keys:
             old = _digest(probe, session, with_values(session.config, {key: old_values[key]}))
-            if not all(comm.gather(old is not None and old == new)):
+            if not all(comm.all_gather_object(old is not None and old == new)):
                 del suspects[key]
     return set(suspects)
 

@@ -56,7 +56,7 @@ def fetch(context: WorkerContext, call: CallState) -> Iterator[tuple[LocalBatch,
     """Yield each of the call's batches, together with its data on the device."""
     batches = islice(call.batches, call.limit)
     while True:
-        context.comm.check_not_aborted()
+        context.comm.begin_batch()
         with context.timers.record("data"):
             if (batch := next(batches, None)) is None:
                 return

@@ -80,7 +80,7 @@ def create_loaders(context: WorkerContext, config: Config, seed: int) -> Loaders
         comm.barrier()
     preload_optimizers()
     # Ranks may read different keys, but all must rerun the creator at the same time.
-    found = comm.gather(loaders.info)
+    found = comm.all_gather_object(loaders.info)
     sizes = [
         _global_size(context, config, [own.global_batch_sizes[index] for own in found])
         for index in range(2)

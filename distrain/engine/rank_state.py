@@ -41,7 +41,7 @@ class RankDifferences:
                 and not (is_from_torch(item) and name not in inventory.held)
             }
             # All ranks must compare or none, though only one may hold a module, such as an EMA.
-            self._compares = any(self._comm.gather(bool(self._candidates)))
+            self._compares = any(self._comm.all_gather_object(bool(self._candidates)))
 
     @property
     def optimizers(self) -> list[str]:
@@ -78,7 +78,7 @@ class RankDifferences:
     def _compare(self) -> None:
         names = self._inventory.names()
         own = {name: self._checksum(name, names) for name in self._candidates.keys() - self.names}
-        by_rank = self._comm.gather(own)
+        by_rank = self._comm.all_gather_object(own)
         everyones = set(own).intersection(*by_rank)
         self.names |= {name for name in everyones if len({o[name] for o in by_rank}) > 1}
 

@@ -211,11 +211,13 @@ class Reconfiguration:
         old, new = self._old.get("constants", {}), self._new["constants"]
         differs = any(old[name] != new[name] for name in old.keys() & new.keys())
         comm = self._session.context.comm
-        if all(comm.gather(self._session.models.are_new)) and any(comm.gather(differs)):
+        if all(comm.all_gather_object(self._session.models.are_new)) and any(
+            comm.all_gather_object(differs)
+        ):
             # One that the old config does not give again was drawn, or read from a changed file.
             again = _rebuilt(self._session, origin, known).get("constants", {})
             drawn = {name for name in old.keys() & again.keys() if old[name] != again[name]}
-            drawn = comm.send_to_all(drawn, 0)
+            drawn = comm.broadcast_object(drawn, 0)
             old = {name: value for name, value in old.items() if name not in drawn}
         fresh = constants_of(self._session.inventory.modules())
 

@@ -126,7 +126,7 @@ class Worker:
         tensors = [t for t in (*models.parameters(), *models.buffers()) if not is_lazy(t)]
         self._initial_weights = [(weakref.ref(t), t.detach().to("cpu", copy=True)) for t in tensors]
 
-    @command(timed=True)
+    @command(has_timeout=True)
     def train(self, num_steps: int | None, profile: bool, info: dict[str, Any]) -> Result:
         self.context.timers.reset(profile)
         session = self.session
@@ -139,7 +139,7 @@ class Worker:
         self._state_before_call = None
         return self._profiled(result, profile)
 
-    @command(timed=True)
+    @command(has_timeout=True)
     def validate(self, num_steps: int | None, profile: bool, info: dict[str, Any]) -> Result:
         self.context.timers.reset(profile)
         return self._profiled(self.session.validate(num_steps, info), profile)
@@ -148,11 +148,11 @@ class Worker:
     def update_scheduler(self, metric: Any) -> None:
         self.session.loop.schedulers.step_manually(metric)
 
-    @command(timed=True)
+    @command(has_timeout=True)
     def apply(self, fn: Callable[[], Any]) -> Any:
         return fn()
 
-    @command(timed=True)
+    @command(has_timeout=True)
     def apply_to_operator(self, fn: Callable[[Any], Any]) -> Any:
         result = fn(self.session.operator)
         self.session.loop.compare_replicas()
@@ -231,7 +231,7 @@ class Worker:
         The trial's own moments are freed first, so it cannot go on if this fails.
         """
         mutated = keys_that_differ(state["origin"], config, config_digests(config))
-        mutated = set().union(*self.context.comm.gather(mutated))
+        mutated = set().union(*self.context.comm.all_gather_object(mutated))
         self.session.drop_optimizer_state()
         if stale is None and not mutated:
             self.load(state)
@@ -362,7 +362,7 @@ class Worker:
     def _loaders(self, config: Config, seed: int, changed: set[Key]) -> Loaders:
         """The live ones, if all ranks have some that are still valid. Collective."""
         is_valid = self._session is not None and self._session.loaders.are_valid_for(changed, seed)
-        if all(self.context.comm.gather(is_valid)):
+        if all(self.context.comm.all_gather_object(is_valid)):
             return self.session.loaders
         return create_loaders(self.context, config, seed)
 
@@ -408,13 +408,13 @@ class Worker:
         old, comm, digests = self.session, self.context.comm, config_digests(config)
         origin, seed = (given["origin"], given["seed"]) if given else (self._origin, old.loop.seed)
         rewritten = {key for key, value in old.config_digests.items() if digests.get(key) != value}
-        differing = set().union(*comm.gather(stale | rewritten))
+        differing = set().union(*comm.all_gather_object(stale | rewritten))
         loaders = self._loaders(config, seed, differing)
         differing |= changed_keys(old.loaders.written, loaders.written)
         changed = keys_that_differ(origin, config, digests) | (set() if given else stale)
         changed |= changed_keys(origin["written"], to_storable(loaders.written))
         fits = old.models.fit(differing | changed, seed, comm)
-        kept = old.models if all(comm.gather(fits)) else None
+        kept = old.models if all(comm.all_gather_object(fits)) else None
         state = given or self._state_to_carry(kept)
         before, after = merge(old.config, old.loaders.written), merge(config, loaders.written)
         with self._replacing(config, seed, loaders, kept) as session:

@@ -32,7 +32,7 @@ def compute(metrics: Mapping[str, Any], comm: Communicator, has_samples: bool) -
     """Compute each metric over the samples of all ranks. Collective."""
     results: dict[str, Any] = {}
     for name, metric in metrics.items():
-        if not any(comm.gather(has_samples and metric.update_count > 0)):
+        if not any(comm.all_gather_object(has_samples and metric.update_count > 0)):
             raise ArgumentError(
                 f"The metric `{name}` has seen no data. Call self.metrics[{name!r}].update(output, "
                 "target) in your own validate_batch."
@@ -54,7 +54,7 @@ def _compute_synced(name: str, metric: Any, comm: Communicator, has_samples: boo
 
     # torchmetrics' own all-gather fails on a rank without samples, and counts its dummy batch.
     def gather(tensor: Tensor, group: Any = None) -> list[Tensor]:
-        found = comm.gather((tensor.cpu(), has_samples))
+        found = comm.all_gather_object((tensor.cpu(), has_samples))
         check(all(found))
         return [theirs.to(tensor.device) for theirs, counts in found if counts]
 
@@ -62,7 +62,7 @@ def _compute_synced(name: str, metric: Any, comm: Communicator, has_samples: boo
         module.dist_sync_fn = gather
         module.distributed_available_fn = lambda: comm.size > 1
     value = metric.compute()
-    check(not any(comm.gather(None)))
+    check(not any(comm.all_gather_object(None)))
     return value
 
 

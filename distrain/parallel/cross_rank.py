@@ -20,7 +20,7 @@ def all_gather_rows(
     ``pending_weight`` is asked in backward: in what proportion to the others' this rank's
     gradients will be weighted afterwards.
     """
-    found = comm.gather((tuple(tensor.shape), tensor.dtype, is_dummy))
+    found = comm.all_gather_object((tuple(tensor.shape), tensor.dtype, is_dummy))
     if len({(shape[1:], dtype) for shape, dtype, _ in found}) > 1:
         raise ArgumentError(
             "self.all_gather needs tensors that differ only in their first dimension, but the "

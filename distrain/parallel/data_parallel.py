@@ -196,7 +196,7 @@ class DataParallelStrategy(ParallelStrategy):
         self.is_syncing = True
 
     def _all_gather_bytes(self) -> AllGather:
-        return self._context.comm.exchange
+        return self._context.comm.all_gather_bytes
 
     def _broadcast(self, tensor: Tensor, source: int) -> None:
         self._context.comm.broadcast(tensor, source)

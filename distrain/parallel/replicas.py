@@ -21,7 +21,7 @@ def digest(tensors: Sequence[Tensor]) -> int:
 
 def differing(comm: Communicator, tensors: Sequence[Tensor | None]) -> list[int]:
     """The places at which some rank has other bits, or None where another has a tensor."""
-    by_rank = comm.gather(_checksums(tensors, _sum_by_column))
+    by_rank = comm.all_gather_object(_checksums(tensors, _sum_by_column))
     return [place for place, sums in enumerate(zip(*by_rank, strict=True)) if len(set(sums)) > 1]
 
 
@@ -38,7 +38,7 @@ def find_drift(comm: Communicator, weights: Mapping[str, Tensor], step: int) -> 
         own, first = own.nan_to_num(), first.nan_to_num()
         allowed = max(_TOLERANCE, 2 * torch.finfo(own.dtype).eps) * first.abs().max().item()
         for rank, (gap, limit) in enumerate(
-            comm.gather(((own - first).abs().max().item(), allowed))
+            comm.all_gather_object(((own - first).abs().max().item(), allowed))
         ):
             if gap > limit:
                 return (

@@ -82,7 +82,7 @@ class SharedMemoryStrategy(DataParallelStrategy):
             return None
         size = _lay_out(parameters)[1] * (comm.size + 1)
         descriptor = _try_allocate(size) if comm.rank == 0 else None
-        if not comm.gather(descriptor is not None)[0]:
+        if not comm.all_gather_object(descriptor is not None)[0]:
             sockets.close()
             return None
         descriptor, self._sockets = sockets.broadcast_descriptor(descriptor), sockets

@@ -39,7 +39,7 @@ class PeerSockets:
             listener.bind(f"\0distrain-{secrets.token_hex(16)}")  # abstract: leaves no file
             listener.listen(comm.size)
             listener.settimeout(timeout_s)
-            addresses = comm.gather(listener.getsockname())
+            addresses = comm.all_gather_object(listener.getsockname())
             try:
                 for rank in range(comm.rank):
                     sockets[rank] = _new_socket()
@@ -48,7 +48,7 @@ class PeerSockets:
                 is_connected = True
             except OSError:  # containers on one host do not share these addresses
                 is_connected = False
-            if not all(comm.gather(is_connected)):
+            if not all(comm.all_gather_object(is_connected)):
                 for link in sockets.values():
                     link.close()
                 return None

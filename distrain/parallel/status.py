@@ -85,7 +85,7 @@ class StatusExchange:
         message = self._encode(own, len(metrics), metrics[:_METRICS_BYTES], _METRICS_BYTES)
         statuses, by_rank = self.decode(own, (all_gather or self._all_gather)(message))
         if by_rank is None:
-            by_rank = self._context.comm.gather(metrics)
+            by_rank = self._context.comm.all_gather_object(metrics)
         self._context.step_log.receive(by_rank, any(status.wants_stop for status in statuses))
         return statuses
 

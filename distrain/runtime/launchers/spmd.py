@@ -47,7 +47,7 @@ class SpmdGroup(WorkerGroup):
         self._comm = Communicator()
         self._comm.join_beside_default(self._backend, self._timeout)
         world: Any = dist.group.WORLD
-        name = self._comm.send_to_all(uuid.uuid4().hex, 0)
+        name = self._comm.broadcast_object(uuid.uuid4().hex, 0)
         self._mailbox = Mailbox(dist.PrefixStore(f"distrain/{name}", world.get_group_store()))
         operator_cls: Any = settings.training_operator_cls or TrainingOperator
         self.may_have_rank_state = operator_cls.state_dict is not TrainingOperator.state_dict
@@ -78,7 +78,9 @@ class SpmdGroup(WorkerGroup):
         self.recover()
         self._worker.on_progress = on_progress
         name = command.__name__
-        return self._together(name, lambda: self._comm.gather(command(self._worker, *args)))
+        return self._together(
+            name, lambda: self._comm.all_gather_object(command(self._worker, *args))
+        )
 
     def call_leader(self, command: Callable[..., T], *args: Any) -> T:
         """Each rank has a whole copy of the state, so one may ask without the others."""
@@ -87,12 +89,12 @@ class SpmdGroup(WorkerGroup):
 
     def any_of(self, flag: bool) -> bool:
         self.recover()
-        return any(self._together("fit", lambda: self._comm.gather(flag)))
+        return any(self._together("fit", lambda: self._comm.all_gather_object(flag)))
 
     def read_once(self, read: Callable[[], T]) -> T:
         self.recover()
         return self._together(
-            "load", lambda: self._comm.send_to_all(read() if self.is_leader else None, 0)
+            "load", lambda: self._comm.broadcast_object(read() if self.is_leader else None, 0)
         )
 
     def write_once(self, write: Callable[[], Any]) -> None:
@@ -141,10 +143,12 @@ class SpmdGroup(WorkerGroup):
 
     def _catch_up(self) -> None:
         worker, comm, state = self._worker, self._comm, None
-        statuses = dict(enumerate(comm.gather(worker.recovery_status())))
+        statuses = dict(enumerate(comm.all_gather_object(worker.recovery_status())))
         action, source = plan_recovery(statuses, comm.size)
         if action is Action.CATCH_UP:
-            state = comm.send_to_all(worker.state_view() if comm.rank == source else None, source)
+            state = comm.broadcast_object(
+                worker.state_view() if comm.rank == source else None, source
+            )
         worker.reconnect(state, statuses[source].progress)
 
     def _together(self, name: str, act: Callable[[], Any]) -> Any:
@@ -152,7 +156,7 @@ class SpmdGroup(WorkerGroup):
         comm, timeout_s = self._comm, self._timeout.total_seconds()
         try:
             with reporting_stalls(comm, timeout_s, self._abort_if_one_has_failed):
-                names = comm.exchange(name.encode()[:32].ljust(32))
+                names = comm.all_gather_bytes(name.encode()[:32].ljust(32))
                 if len(set(names)) > 1:
                     calls = ", ".join(other.decode().strip() for other in names)
                     raise RunError(
