@@ -162,7 +162,7 @@ class Communicator:
         return value if self.rank == source else values[0]
 
     def all_gather_bytes(self, message: bytes) -> list[bytes]:
-        """A quicker ``all_gather_object``, for messages that have the same length on every worker."""
+        """A quicker ``all_gather_object``, for messages of the same length on every rank."""
         if self.size == 1:
             return [message]
         mine = torch.frombuffer(bytearray(message), dtype=torch.uint8)
