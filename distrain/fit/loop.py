@@ -230,12 +230,13 @@ class Fit:
     def _save(self, best_names: list[str] | None = None) -> None:
         if (folder := self._folder) is None:
             return
-        is_final = self._is_stopping or self._options.limit.is_reached(self._position())
-        own: Result = {"run_id": self._controller.run_id, "unfinished": list(self._calls)}
-        own |= self._history.for_checkpoint(is_final)
         with self._controller.checkpointer.for_writing():
-            state: dict[str, Any] = self._trainer.state_dict() | {"fit": own}
-        self._saved_step = state["position"]["global_step"]
+            state = self._trainer.state_dict()
+        # From the state, which can be had while no worker can be asked.
+        self._saved_step = step = state["position"]["global_step"]
+        is_final = self._options.limit.is_reached(Position(state["epoch"], global_step=step))
+        own: Result = {"run_id": self._controller.run_id, "unfinished": list(self._calls)}
+        state = state | {"fit": own | self._history.for_checkpoint(is_final or self._is_stopping)}
         if self._is_leader:
             folder.upload_logs()
         # last.pt comes last, so that a run that is killed in between repeats the interval.

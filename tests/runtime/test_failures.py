@@ -87,9 +87,15 @@ def test_after_an_exception_the_run_goes_on_as_if_unbroken(
 
 def test_a_worker_that_missed_an_update_takes_the_others_state(make_trainer):
     class FailsBeforeItsUpdate(TrainingOperator):
+        def setup(self, config):
+            self.optimizer.register_step_pre_hook(lambda *_: self.check())
+
+        def check(self):  # past the step's last collective, so the other rank goes on
+            assert not (self.fails and self.world_rank == 0 and self.global_step == 3)
+
         def train_batch(self, batch, batch_info):
+            self.fails = batch_info["fail"]
             self.backward(self.criterion(self.model(batch[0]), batch[1]))
-            assert not (batch_info["fail"] and self.world_rank == 0 and self.global_step == 3)
             self.step(self.optimizer)
 
     trainer, plain = (

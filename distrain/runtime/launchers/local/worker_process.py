@@ -75,7 +75,8 @@ def main(descriptors: list[int]) -> NoReturn:
     environment.enter()
     np.random.seed()  # or all workers would share the server's streams
     torch.default_generator.seed()
-    if not os.environ.get("PYTHONBREAKPOINT"):
+    # ray.init names Ray's debugger there, which reaches only its own workers.
+    if os.environ.get("PYTHONBREAKPOINT", "ray.").startswith("ray."):
         sys.breakpointhook = _refuse_breakpoint
     server = WorkerServer(WorkerAgent(NODE_ID, "127.0.0.1", slot), SERIALIZER)
     threading.Thread(target=_answer_probes, args=(server, probes), daemon=True).start()
