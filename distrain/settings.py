@@ -37,6 +37,10 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "serialize_data_creation": (True, False),
     "fast_paths": (True, False),
     "deterministic": (True, False),
+    "save_frozen": (True, False),
+    "on_nan": ("warn", "skip", "raise"),
+    "strategy": ("replicated", "fsdp"),
+    "activation_checkpointing": (True, False),
 }
 
 
@@ -75,6 +79,14 @@ class Settings:
     serialize_data_creation: bool = True
     fast_paths: bool = True
     deterministic: bool = False
+    ema_decay: float | None = None
+    save_frozen: bool = True
+    on_nan: str = "warn"
+    strategy: str = "replicated"
+    shard_size: int | None = None
+    block_classes: Sequence[type | str] | None = None
+    fsdp_args: Mapping[str, Any] | None = None
+    activation_checkpointing: bool = False
     placement: Placement = Placement()  # noqa: RUF009  (it is immutable)
 
     @classmethod
@@ -180,6 +192,8 @@ class Settings:
         for name in ("timeout_s", "clip_grad_norm"):
             if getattr(self, name) is not None:
                 _check_amount(name, getattr(self, name))
+        if (decay := self.ema_decay) is not None and not (isinstance(decay, Real) and 0 < decay < 1):
+            raise ArgumentError(f"ema_decay must be between 0 and 1, such as 0.999, not {decay!r}.")
         if self.num_gpus_per_worker not in (None, 0):
             _check_amount("num_gpus_per_worker", self.num_gpus_per_worker)
         for name in ("num_cpus_per_worker", "num_gpus_per_worker"):

@@ -86,6 +86,17 @@ class TorchTrainer:
             so that downloads do not collide.
         fast_paths: ``False`` turns off the optimisations in docs/performance.md.
         deterministic: Use only deterministic kernels, which equal bits need on a GPU.
+        ema_decay: Keep an exponential moving average of the weights, for validation, ``predict``,
+            ``get_model`` and ``export``.
+        save_frozen: ``False`` leaves frozen weights out of checkpoints, as long as they are still
+            as ``model_creator`` made them.
+        on_nan: For a loss or gradient that is not finite: ``"warn"`` once, ``"skip"`` the update,
+            or ``"raise"`` before it.
+        strategy: ``"fsdp"`` shards weights, gradients and optimizer state over the workers.
+        shard_size: How many workers share one copy under FSDP. By default all.
+        block_classes: The modules that are sharded, checkpointed and compiled one by one.
+        fsdp_args: Keywords for ``fully_shard``.
+        activation_checkpointing: Recompute the blocks in backward, to save memory.
 
     Raises:
         ArgumentError: A keyword, or what a creator returned, cannot be used.
@@ -129,6 +140,14 @@ class TorchTrainer:
         serialize_data_creation: bool = True,
         fast_paths: bool = True,
         deterministic: bool = False,
+        ema_decay: float | None = None,
+        save_frozen: bool = True,
+        on_nan: Literal["warn", "skip", "raise"] = "warn",
+        strategy: Literal["replicated", "fsdp"] = "replicated",
+        shard_size: int | None = None,
+        block_classes: Sequence[type | str] | None = None,
+        fsdp_args: Mapping[str, Any] | None = None,
+        activation_checkpointing: bool = False,
         **unknown: Any,
     ) -> None:
         use_tqdm = is_interactive() if use_tqdm is None else use_tqdm

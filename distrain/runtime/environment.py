@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 _MAX_FILE_BYTES = 2**20
 _MAX_TOTAL_BYTES = 2**22
+_STDLIB = sysconfig.get_path("stdlib") + os.sep
 
 
 class _Source(NamedTuple):
@@ -73,7 +74,7 @@ def is_local(path: str) -> bool:
     """Whether a file is the user's own, and neither Python's nor an installed package's."""
     folders = set(path.split(os.sep))
     is_installed = folders & {"site-packages", "dist-packages"}
-    return not is_installed and not path.startswith(sysconfig.get_path("stdlib") + os.sep)
+    return not is_installed and not path.startswith(_STDLIB)
 
 
 def _local_sources() -> dict[str, _Source]:
