@@ -21,8 +21,12 @@ class Columns(dict[str, Any]):
     def num_rows(self) -> int:
         return len(next(iter(self.values())))
 
+    @property
+    def target_name(self) -> str:
+        return next((name for name in _TARGET_COLUMNS if name in self), list(self)[-1])
+
     def as_inputs_and_target(self) -> list[Any]:
-        target = next((name for name in _TARGET_COLUMNS if name in self), list(self)[-1])
+        target = self.target_name
         return [*(value for name, value in self.items() if name != target), self[target]]
 
 

@@ -1,6 +1,6 @@
 """What a worker, its creators and its training loop offer to the code that runs inside them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -46,6 +46,8 @@ class StepContext(Protocol):
     context: WorkerContext
     components: Components
     needs_closure: bool
+    updates_per_epoch: int | None
+    training_inputs: Any
 
     @property
     def global_step(self) -> int: ...
@@ -74,5 +76,6 @@ class StepContext(Protocol):
     ) -> None: ...
     def all_gather(self, tensor: Tensor) -> Tensor: ...
     def record_metrics(self, metrics: dict[str, Any], num_samples: int) -> None: ...
+    def note_rows(self, metrics: Mapping[str, Any]) -> None: ...
     def show_loss(self, loss: Any) -> None: ...
     def end_epoch_if_done(self, step_schedulers: bool) -> None: ...

@@ -14,11 +14,14 @@ from distrain.metrics import losses, torchmetrics
 from distrain.metrics.meters import AverageMeterCollection, Deferred, Ratio, to_plain
 
 
-class _GlobalStep:
-    """A non-data descriptor, so that a subclass may assign ``global_step``."""
+class _FromStep:
+    """A non-data descriptor, so that a subclass may assign an attribute of the same name."""
 
-    def __get__(self, operator: Any, owner: type) -> int:
-        return 0 if operator is None else operator._distrain_step.global_step
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, operator: Any, owner: type) -> Any:
+        return 0 if operator is None else getattr(operator._distrain_step, self._name)
 
 
 class TrainingOperator:
@@ -32,6 +35,7 @@ class TrainingOperator:
         train_loader, validation_loader: Loaders that yield this rank's batches.
         device, world_rank, world_size, local_rank: Where this worker runs.
         global_step: The number of batches trained so far.
+        updates_per_epoch: Given the workers and accumulation. None if the loader has no length.
         timers: ``with self.timers.record(name):`` adds a block to the profile.
         use_fp16, use_gpu, use_tqdm: The trainer's settings.
 
@@ -47,7 +51,8 @@ class TrainingOperator:
                 return {"train_loss": loss}
     """
 
-    global_step = _GlobalStep()
+    global_step = _FromStep()
+    updates_per_epoch = _FromStep()
 
     def __init__(self, config: dict[str, Any], step: StepContext, loaders: tuple[Any, Any]) -> None:
         self._distrain_step = step
@@ -128,6 +133,7 @@ class TrainingOperator:
             for index, batch in enumerate(val_iterator):
                 batch_info = {**info, "batch_idx": index, "global_step": step.global_step}
                 metrics = _checked(self.validate_batch(batch, batch_info), "validate_batch")
+                step.note_rows(metrics)
                 meters.update(metrics, n=metrics.get(NUM_SAMPLES, step.num_samples))
         return meters.summary()
 
@@ -146,6 +152,16 @@ class TrainingOperator:
         if (accuracy := losses.accuracy(output, self.criterion)) is not None:
             metrics["val_accuracy"] = accuracy
         return _reported(step, metrics)
+
+    def predict_batch(self, batch: Any, batch_info: dict[str, Any]) -> Any:
+        """Return one batch's outputs: tensors with the samples first, in any nesting.
+
+        Args:
+            batch: As for ``train_batch``, or only the inputs.
+            batch_info: Has ``batch_idx`` and ``global_step``.
+        """
+        with self.autocast():
+            return losses.predict(self.model, batch, self._distrain_step.training_inputs)
 
     def state_dict(self) -> Any:
         """Return whatever this operator needs in order to resume. Checkpoints include it."""

@@ -192,7 +192,9 @@ class Settings:
         for name in ("timeout_s", "clip_grad_norm"):
             if getattr(self, name) is not None:
                 _check_amount(name, getattr(self, name))
-        if (decay := self.ema_decay) is not None and not (isinstance(decay, Real) and 0 < decay < 1):
+        if (decay := self.ema_decay) is not None and not (
+            isinstance(decay, Real) and 0 < decay < 1
+        ):
             raise ArgumentError(f"ema_decay must be between 0 and 1, such as 0.999, not {decay!r}.")
         if self.num_gpus_per_worker not in (None, 0):
             _check_amount("num_gpus_per_worker", self.num_gpus_per_worker)

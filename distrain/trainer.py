@@ -48,11 +48,13 @@ class TorchTrainer:
     Args:
         model_creator: ``(config)`` to a module, or to a list of them.
         data_creator: ``(config)`` to a training loader, or to ``(training, validation)``.
+            ``validation`` may be a dict of loaders by name.
         optimizer_creator: ``(model, config)`` to one or more optimizers, or an optimizer class,
             which gets the config's keys that it names.
         loss_creator: ``(config)`` to a loss function, or a loss class. A model that returns its
             own ``loss`` needs none.
-        scheduler_creator: ``(optimizer, config)`` to one or more schedulers, or a class.
+        scheduler_creator: ``(optimizer, config)`` to one or more schedulers, or a class. It
+            may also take ``updates_per_epoch``.
         metrics_creator: ``(config)`` to a dict of torchmetrics metrics, for validation.
         config: Passed to every creator. ``config[BATCH_SIZE]`` is the global batch size.
         training_operator_cls: A subclass of ``TrainingOperator``, for a step of your own.
@@ -256,6 +258,9 @@ class TorchTrainer:
         profile: bool = False,
         reduce_results: Literal[True] = True,
         info: Mapping[str, Any] | None = None,
+        *,
+        data: Any = None,
+        ema: bool | None = None,
     ) -> Result: ...
 
     @overload
@@ -266,6 +271,8 @@ class TorchTrainer:
         *,
         reduce_results: Literal[False],
         info: Mapping[str, Any] | None = None,
+        data: Any = None,
+        ema: bool | None = None,
     ) -> list[Result]: ...
 
     def validate(
@@ -274,6 +281,9 @@ class TorchTrainer:
         profile: bool = False,
         reduce_results: bool = True,
         info: Mapping[str, Any] | None = None,
+        *,
+        data: Any = None,
+        ema: bool | None = None,
     ) -> Result | list[Result]:
         """Score the validation data from its start. Training's position is not disturbed.
 
@@ -282,9 +292,29 @@ class TorchTrainer:
             profile: Add timings to the result, under ``profile``.
             reduce_results: ``False`` returns a list with each rank's own result.
             info: Passed to the operator's ``validate`` and ``validate_batch``.
+            data: Score this instead: a loader, or a function of the config that returns one.
+            ema: ``False`` scores the latest weights, even with ``ema_decay``.
         """
-        results = self._controller.validate(*_loop_arguments(num_steps, profile, info))
-        return results.reduced() if reduce_results else results.by_rank()
+        arguments = _loop_arguments(num_steps, profile, info)
+        results = self._controller.validate(*arguments, data, ema, reduce_results)
+        return results[0] if reduce_results else results
+
+    def predict(self, data: Any, *, out: PathLike | None = None, ema: bool | None = None) -> Any:
+        """The model's outputs on the CPU, for each sample once and in the data's order.
+
+        Example::
+
+            classes = trainer.predict(DataLoader(test_set, batch_size=256)).argmax(1)
+
+        Args:
+            data: A loader, or a function of the config that returns one.
+            out: A folder or an fsspec URL. The outputs go there as they come, in files for
+                ``torch.load`` whose names sort in the data's order, and ``out`` is returned.
+            ema: ``False`` uses the latest weights, even with ``ema_decay``.
+        """
+        if out is not None:
+            _check_folder("out", out)
+        return self._controller.predict(data, out, ema)
 
     def fit(
         self,
@@ -295,6 +325,7 @@ class TorchTrainer:
         run_dir: PathLike | None = None,
         checkpoint_every: int | None = None,
         keep_best: int = 1,
+        log_every: int = 50,
         callbacks: Sequence[Callback | Callable[["TorchTrainer", Result], Any]] = (),
         loggers: Sequence[Logger] = (),
         metric: str | None = None,
@@ -315,6 +346,7 @@ class TorchTrainer:
                 is resumed.
             checkpoint_every: Also save every so many steps.
             keep_best: How many of the best checkpoints to keep.
+            log_every: Log the loss, learning rate, gradient norm and speed every so many steps.
             callbacks: ``Callback`` objects, or functions ``(trainer, result)`` that are called
                 after each validation. True ends the fit.
             loggers: From ``distrain.loggers``.
@@ -328,6 +360,7 @@ class TorchTrainer:
             run_dir=run_dir,
             checkpoint_every=checkpoint_every,
             keep_best=keep_best,
+            log_every=log_every,
             callbacks=callbacks,
             loggers=loggers,
             metric=metric,
@@ -349,27 +382,28 @@ class TorchTrainer:
         _check_function(fn, ["operator"])
         return self._controller.apply_to_operators(fn)
 
-    def get_model(self, to_cpu: bool = True) -> nn.Module | Any:
+    def get_model(self, to_cpu: bool = True, *, ema: bool | None = None) -> nn.Module | Any:
         """A copy of the model with its current weights, or a list if there are several.
 
         Args:
             to_cpu: ``False`` leaves the copy on the worker's device.
+            ema: ``False`` gives the latest weights, even with ``ema_decay``.
         """
-        models = self._controller.copy_models(to_cpu)
+        models = self._controller.copy_models(to_cpu, ema)
         return models[0] if len(models) == 1 else models
 
-    def export(self, folder: PathT) -> PathT:
+    def export(self, folder: PathT, *, ema: bool | None = None) -> PathT:
         """Write the model for use outside distrain, and return ``folder``.
 
         A model with ``save_pretrained`` writes itself. Any other becomes ``model.safetensors``.
 
         Args:
             folder: A local path or an fsspec URL.
+            ema: ``False`` writes the latest weights, even with ``ema_decay``.
         """
-        if not isinstance(folder, str | os.PathLike):
-            raise ArgumentError(f"folder must be a path or a URL, not {type(folder).__name__}.")
+        _check_folder("folder", folder)
         controller = self._controller
-        controller.group.write_once(lambda: export(controller.copy_models(to_cpu=True), folder))
+        controller.group.write_once(lambda: export(controller.copy_models(True, ema), folder))
         return folder
 
     def state_dict(self) -> dict[str, Any]:
@@ -459,6 +493,11 @@ def _loop_arguments(
     if not isinstance(info, Mapping | None):
         raise ArgumentError(f"info must be a dict, not {type(info).__name__}.")
     return num_steps and int(num_steps), profile, dict(info or {})
+
+
+def _check_folder(name: str, folder: Any) -> None:
+    if not isinstance(folder, str | os.PathLike):
+        raise ArgumentError(f"{name} must be a path or a URL, not {type(folder).__name__}.")
 
 
 def _check_function(function: Any, arguments: list[str]) -> None:

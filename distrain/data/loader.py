@@ -6,7 +6,14 @@ from contextlib import contextmanager
 from itertools import chain, islice
 from typing import Any
 
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+)
 
 from distrain.context import WorkerContext
 from distrain.data.batches import fingerprint_of_contents
@@ -15,8 +22,9 @@ from distrain.data.indexed import IndexedReader, index_source
 from distrain.data.order import layers_of
 from distrain.data.presplit import PresplitReader
 from distrain.data.ray_data import RayDataReader, Stream
-from distrain.data.reader import BatchReader, LocalBatch, Position, Split, divide
-from distrain.data.streams import RoundRobinReader, StreamReader
+from distrain.data.reader import BatchReader, LocalBatch, Position, Split, clone_loader, divide
+from distrain.data.stateful import ALL_RANKS, StatefulStream, has_state
+from distrain.data.streams import OwnStream, RoundRobinReader, StreamReader
 from distrain.distributed.communicator import Communicator
 from distrain.errors import ArgumentError
 
@@ -31,10 +39,13 @@ class DistributedLoader:
         global_batch_size: int | None,
         is_unevenly_sized: bool,
         for_training: bool,
+        stateful: StatefulStream | None = None,
+        is_given: bool = False,  # to validate or predict, and not by data_creator
     ) -> None:
         self.loader = loader
         self._context, self._for_training = context, for_training
-        self._name = "training" if for_training else "validation"
+        self._name = "training" if for_training else "data" if is_given else "validation"
+        self._origin = "`data` is" if is_given else "data_creator returned"
         comm = context.comm
         own_size = batch_size_of(self.loader)
         is_own = context.settings.max_workers > 1 and is_presplit(context, self.loader)
@@ -59,7 +70,8 @@ class DistributedLoader:
                 )
         else:
             self._split = Split(0, [own_size or 1], for_training)
-        self.reader = self._new_reader()
+        reader = f"{comm.rank}/{comm.size}" if is_own else ALL_RANKS
+        self.reader = self._new_reader(OwnStream(stateful, reader) if stateful else None)
         if is_own:
             self.reader = PresplitReader(self.reader, comm, for_training)
         if for_training and self.reader.num_batches_left(Position()) == 0:
@@ -134,7 +146,7 @@ class DistributedLoader:
                 " With drop_last=True it needs at least one global batch of "
                 f"{self.reader.global_batch_size} samples."
             )
-        return ArgumentError(f"data_creator returned a {self._name} loader that is empty.{hint}")
+        return ArgumentError(f"{self._origin} a {self._name} loader that is empty.{hint}")
 
     def _warn_if_data_sets_differ(self) -> None:
         comm = self._context.comm
@@ -148,7 +160,7 @@ class DistributedLoader:
                 stacklevel=1,
             )
 
-    def _new_reader(self) -> BatchReader:
+    def _new_reader(self, stateful: OwnStream | None = None) -> BatchReader:
         if isinstance(self.loader, Stream):
             is_shared = self._context.settings.add_dist_sampler
             return RayDataReader(self.loader, self._context.comm if is_shared else Communicator())
@@ -158,9 +170,9 @@ class DistributedLoader:
             )
         if batch_size_of(self.loader):
             return StreamReader(
-                self.loader, self._split, self._context.comm.rank, self._is_presplit
+                self.loader, self._split, self._context.comm.rank, self._is_presplit, stateful
             )
-        return RoundRobinReader(self.loader, self._split)
+        return RoundRobinReader(self.loader, self._split, self._is_presplit, stateful)
 
 
 def _is_stock(loader: Any) -> bool:
@@ -178,6 +190,27 @@ def batch_size_of(loader: Any) -> int | None:
         source = index_source(loader)
         return source.batch_size if type(source) is BatchSampler else None
     return loader.batch_size if _is_stock(loader) else None
+
+
+def stateful_stream(loader: Any) -> StatefulStream | None:
+    """Indices need no state, and that of a data set in loader processes is out of reach."""
+    if is_indexed(loader) or (_is_stock(loader) and loader.num_workers):
+        return None
+    source = loader.dataset if _is_stock(loader) else loader
+    return StatefulStream(source) if has_state(source) else None
+
+
+def in_plain_order(loader: Any) -> Any:
+    """A copy of a loader that neither shuffles nor drops a last batch."""
+    if batch_size_of(loader) is None:
+        return loader
+    if not is_indexed(loader):
+        return clone_loader(loader, drop_last=False)
+    source = index_source(loader)
+    is_shuffled = type(source.sampler) is RandomSampler
+    sampler = SequentialSampler(loader.dataset) if is_shuffled else source.sampler
+    batches = BatchSampler(sampler, source.batch_size, drop_last=False)
+    return clone_loader(loader, sampler=sampler, batch_sampler=batches, drop_last=False)
 
 
 def is_presplit(context: WorkerContext, loader: Any) -> bool:

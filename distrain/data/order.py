@@ -42,14 +42,16 @@ def start_epoch(loader: Any, seed: int, epoch: int) -> None:
             layer.generator.manual_seed(derive(seed, "generator", epoch, depth))
 
 
-def seeded(items: Iterable[Any], seed: int, epoch: int, chunk_size: int) -> Iterator[Any]:
+def seeded(
+    items: Iterable[Any], seed: int, epoch: int, chunk_size: int, first_chunk: int = 0
+) -> Iterator[Any]:
     """Iterate with the global generators in the same state on every rank.
 
     Training draws from them between two items, and differently on each rank.
     """
     seed_globals(derive(seed, "order", epoch))
     iterator = (item for item in items)  # islice would call an __iter__ that starts over
-    for number in count():
+    for number in count(first_chunk):
         seed_globals(derive(seed, "order", epoch, number))
         chunk = list(islice(iterator, chunk_size))
         yield from chunk

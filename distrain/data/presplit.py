@@ -33,22 +33,22 @@ class PresplitReader(BatchReader):
     def read(self, seed: int, position: Position) -> EpochStream:
         # The position counts the samples of all ranks, so each rank seeks by its batch index.
         size = self._own.global_batch_size
-        start = Position(position.epoch, sample=position.batch * (size or 0))
-        local_batches = islice(
-            self._own.read(seed, start).batches, 0 if size else position.batch, None
-        )
+        seeks = bool(size) or self._own.seeks_by_batch
+        batch = position.batch if seeks else 0
+        start = Position(position.epoch, batch, batch * (size or 0), stream=position.stream)
+        local_batches = islice(self._own.read(seed, start).batches, position.batch - batch, None)
         if not self._for_training:
             return EpochStream(local_batches, 0)
         plans = self._comm.all_gather_object(self._own.batch_sizes(start))
-        return EpochStream(self._synchronized(local_batches, plans, seed, position.epoch), 0)
+        return EpochStream(self._synchronized(local_batches, plans, seed, position), 0)
 
     def close(self) -> None:
         self._own.close()
 
     def _synchronized(
-        self, local_batches: Iterator[LocalBatch], plans: list[Any], seed: int, epoch: int
+        self, local_batches: Iterator[LocalBatch], plans: list[Any], seed: int, start: Position
     ) -> Iterator[LocalBatch]:
-        dummy_batch = None
+        dummy_batch, stream = None, start.stream
         for index in count():
             local_batch = next(local_batches, None)
             sizes, more = zip(*self._statuses(local_batch, plans, index), strict=True)
@@ -58,9 +58,13 @@ class PresplitReader(BatchReader):
                 self._compare(local_batch)
             num_samples = local_batch.num_samples if local_batch else 0
             if local_batch is None:
-                local_batch = dummy_batch = dummy_batch or self._first(seed, epoch)
+                local_batch = dummy_batch = dummy_batch or self._first(seed, start.epoch)
+            else:
+                stream = local_batch.stream
             first_rank = next(rank for rank, size in enumerate(sizes) if size)
-            yield LocalBatch(local_batch.data, num_samples, sum(sizes), not any(more), first_rank)
+            yield LocalBatch(
+                local_batch.data, num_samples, sum(sizes), not any(more), first_rank, stream
+            )
 
     def _statuses(
         self, own: LocalBatch | None, plans: list[Any], index: int

@@ -3,7 +3,7 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
 from torch.utils.data import DataLoader
@@ -19,6 +19,7 @@ class LocalBatch(NamedTuple):
     num_consumed: int  # how far the global batch moves the position
     is_last: bool
     first_rank: int = 0  # the lowest rank whose batch is not a dummy
+    stream: dict[str, Any] | None = None  # the position's, after this batch
 
 
 @dataclass(frozen=True)
@@ -27,10 +28,14 @@ class Position:
     batch: int = 0  # global batches into the epoch
     sample: int = 0  # samples into the epoch, valid for any batch size or world size
     global_step: int = 0
+    # For a stream with a state of its own, the bookmarks of data/stateful.py.
+    stream: dict[str, Any] | None = field(default=None, compare=False, repr=False)
 
     def after(self, local_batch: LocalBatch) -> "Position":
         sample = self.sample + local_batch.num_consumed
-        return Position(self.epoch, self.batch + 1, sample, self.global_step + 1)
+        return Position(
+            self.epoch, self.batch + 1, sample, self.global_step + 1, local_batch.stream
+        )
 
     def next_epoch(self) -> "Position":
         return replace(self, epoch=self.epoch + 1, batch=0, sample=0)
@@ -72,6 +77,7 @@ class BatchReader(ABC):
 
     global_batch_size: int | None = None
     takes_whole_batches = False
+    seeks_by_batch = False  # if it has no batch size, and reads one rank's part of the data
 
     @abstractmethod
     def read(self, seed: int, position: Position) -> EpochStream:

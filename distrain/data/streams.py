@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice, repeat
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from torch.utils.data import DataLoader, get_worker_info
 
@@ -23,8 +23,14 @@ from distrain.data.reader import (
     length_of,
     marking_last,
 )
+from distrain.data.stateful import Open, Resumed, StatefulStream
 
 T = TypeVar("T")
+
+
+class OwnStream(NamedTuple):
+    stream: StatefulStream
+    reader: str  # the key of this rank's bookmark
 
 
 class _CollateLocal:
@@ -33,15 +39,17 @@ class _CollateLocal:
     def __init__(self, loader: DataLoader[Any], split: Split, rank: int) -> None:
         self._collate = CountingCollate(loader, is_split=len(split.sizes) > 1)
         self._split, self._rank, self._num_calls = split, rank, 0
+        self.checks_first = False
 
-    def __call__(self, samples: list[Any]) -> tuple[Any, int, int, int]:
+    def __call__(self, samples: list[Any]) -> tuple[Any, int, int, int, int]:
+        first = fingerprint(samples[0]) if self.checks_first else 0
         own, is_own = self._split.take(samples)
         seen = fingerprint(samples[-1]) if len(self._split.sizes) > 1 else 0
         self._num_calls += get_worker_info() is not None  # a process is seeded only at its start
         batch, size = self._collate(own, self._rank, self._num_calls)
         if size == 0 and len(self._split.sizes) > 1:
             batch = self._collate.whole(samples)
-        return batch, (len(own) if size is None else size) * is_own, len(samples), seen
+        return batch, (len(own) if size is None else size) * is_own, len(samples), seen, first
 
 
 class _SizeOnlySampler:
@@ -59,11 +67,20 @@ class _SizeOnlySampler:
 class StreamReader(BatchReader):
     """Owns a clone of a DataLoader over an IterableDataset, which forms global batches."""
 
-    def __init__(self, loader: DataLoader[Any], split: Split, rank: int, is_presplit: bool) -> None:
+    def __init__(
+        self,
+        loader: DataLoader[Any],
+        split: Split,
+        rank: int,
+        is_presplit: bool,
+        stateful: OwnStream | None,
+    ) -> None:
         self._loader, self._size, self._is_presplit = loader, split.size, is_presplit
+        self._stateful = stateful
         self.global_batch_size = split.size
         self._sampler = _SizeOnlySampler(split.size)
         collate = _CollateLocal(loader, split, rank)
+        collate.checks_first = stateful is not None
         self._clone = clone_loader(loader, batch_sampler=self._sampler, collate_fn=collate)
 
     def num_batches_left(self, position: Position) -> int | None:
@@ -71,19 +88,29 @@ class StreamReader(BatchReader):
         return count_batches(total, self._size, self._loader.drop_last, position.sample)
 
     def read(self, seed: int, position: Position) -> EpochStream:
-        # After a change of batch size, one short batch aligns the others with the position.
-        is_one_stream = self._loader.num_workers <= 1
-        self._sampler.first_size = position.sample % self._size if is_one_stream else 0
-        order.start_epoch(self._loader, seed, position.epoch)
-        if not self._is_presplit:  # or else its generators may be meant to differ by rank
-            seed_generators(generators_in(self._loader.dataset), seed, "stream", position.epoch)
-        items = order.seeded(self._clone, seed, position.epoch, chunk_size=1)
-        first, items = _peek(skipping(items, position.sample, lambda item: item[2]))
+        def open_at(num_read: int) -> Iterator[Any]:
+            # After a change of batch size, one short batch aligns the others with the position.
+            is_aligned = self._loader.num_workers <= 1 and not num_read
+            self._sampler.first_size = position.sample % self._size if is_aligned else 0
+            if not num_read:
+                start_epoch()
+            return order.seeded(self._clone, seed, position.epoch, 1, num_read)
+
+        def start_epoch() -> None:
+            order.start_epoch(self._loader, seed, position.epoch)
+            if not self._is_presplit:  # or else its generators may be meant to differ by rank
+                seed_generators(generators_in(self._loader.dataset), seed, "stream", position.epoch)
+
+        if self._stateful is not None:
+            start_epoch()  # before its state is loaded
+        items, is_there = _read(self._stateful, open_at, lambda item: item[4], position)
+        to_skip = 0 if is_there else position.sample
+        first, items = _peek(skipping(items, to_skip, lambda item: item[0][2]))
         local_batches = (
-            LocalBatch(batch, num_own, num_all, is_last)
-            for (batch, num_own, num_all, _), is_last in marking_last(items)
+            LocalBatch(batch, num_own, num_all, is_last, stream=stream)
+            for ((batch, num_own, num_all, *_), stream), is_last in marking_last(items)
         )
-        return EpochStream(local_batches, first[0][3] if first else 0)
+        return EpochStream(local_batches, first[0][0][3] if first else 0)
 
     def close(self) -> None:
         self._clone = clone_loader(self._clone)
@@ -92,7 +119,10 @@ class StreamReader(BatchReader):
 class RoundRobinReader(BatchReader):
     """Reads any other iterable of batches. They stay whole, and go to the ranks round-robin."""
 
-    def __init__(self, loader: Iterable[Any], split: Split) -> None:
+    def __init__(
+        self, loader: Iterable[Any], split: Split, is_presplit: bool, stateful: OwnStream | None
+    ) -> None:
+        self._stateful, self.seeks_by_batch = stateful, is_presplit
         self._loader, self._rank, self._num_workers = loader, split.rank, len(split.sizes)
         self._drop_last = getattr(loader, "drop_last", False) is True
 
@@ -101,28 +131,40 @@ class RoundRobinReader(BatchReader):
         return count_batches(total, 1, False, position.batch)
 
     def read(self, seed: int, position: Position) -> EpochStream:
-        order.start_epoch(self._loader, seed, position.epoch)
-        batches = (
-            iter(self._loader)  # which draws no random numbers
-            if type(self._loader) in (list, tuple)
-            else order.seeded(self._loader, seed, position.epoch, chunk_size=1)
-        )
-        batches = skipping(batches, position.sample, count_samples)
-        if not isinstance(self._loader, list | tuple | DataLoader):  # since batches are read ahead
-            batches = map(clone_batch, batches)
-        first, batches = _peek(batches)
-        return EpochStream(
-            self._round_robin(batches), fingerprint(first) if self._num_workers > 1 else 0
-        )
+        def open_at(num_read: int) -> Iterator[Any]:
+            if type(self._loader) in (list, tuple):
+                return iter(self._loader)  # which draws no random numbers
+            batches = order.seeded(self._loader, seed, position.epoch, 1, num_read)
+            # Copies, since batches are read ahead.
+            return batches if isinstance(self._loader, DataLoader) else map(clone_batch, batches)
 
-    def _round_robin(self, batches: Iterator[Any]) -> Iterator[LocalBatch]:
-        for group, is_last in marking_last(groups_of(batches, self._num_workers, self._drop_last)):
+        order.start_epoch(self._loader, seed, position.epoch)
+        items, is_there = _read(self._stateful, open_at, fingerprint, position)
+        if not is_there and self.seeks_by_batch:
+            items = islice(items, position.batch, None)
+        elif not is_there:
+            items = skipping(items, position.sample, lambda item: count_samples(item[0]))
+        first, items = _peek(items)
+        seen = fingerprint([batch for batch, _ in first]) if self._num_workers > 1 else 0
+        return EpochStream(self._round_robin(items), seen)
+
+    def _round_robin(self, items: Iterator[Any]) -> Iterator[LocalBatch]:
+        for pairs, is_last in marking_last(groups_of(items, self._num_workers, self._drop_last)):
+            group, stream = [batch for batch, _ in pairs], pairs[-1][1]
             sizes = [count_samples(batch) for batch in group]  # what saved positions count
             if self._rank < len(group):
                 own = group[self._rank]
-                yield LocalBatch(own, count_ready_made(own), sum(sizes), is_last)
+                yield LocalBatch(own, count_ready_made(own), sum(sizes), is_last, stream=stream)
             else:
-                yield LocalBatch(group[0], 0, sum(sizes), is_last)
+                yield LocalBatch(group[0], 0, sum(sizes), is_last, stream=stream)
+
+
+def _read(
+    stateful: OwnStream | None, open_at: Open, checksum: Callable[[Any], int], position: Position
+) -> Resumed:
+    if stateful is None:
+        return Resumed(zip(open_at(0), repeat(None)), False)
+    return stateful.stream.read(open_at, checksum, position, stateful.reader)
 
 
 def groups_of(items: Iterator[T], size: int, drop_last: bool = False) -> Iterator[list[T]]:

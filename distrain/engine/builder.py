@@ -8,10 +8,12 @@ from torch import nn
 from distrain.config import MISSING, Config, Key, changed_keys, merge, value_at, with_values
 from distrain.context import Components, WorkerContext
 from distrain.data.loader import DistributedLoader
+from distrain.data.reader import Position
 from distrain.distributed.rng import derive, seed_globals
 from distrain.engine import reuse
 from distrain.engine.config_tracker import ConfigTracker, NeedsPlainConfig, needs_plain, untracked
 from distrain.engine.creators import Creators
+from distrain.engine.digest import tensor_digest
 from distrain.engine.inventory import Inventory
 from distrain.engine.loaders import Loaders
 from distrain.engine.loop import TrainLoop
@@ -44,6 +46,8 @@ class SessionBuilder:
     ) -> None:
         self._context, self._config, self._seed = context, merge(config, loaders.written), seed
         self._loaders, self._readers, self._is_recovery = loaders, readers, is_recovery
+        batches = readers[0].reader.num_batches_left(Position())
+        self._updates_per_epoch = batches and -(-batches // context.settings.accumulate_batches)
 
     def build(self, kept: BuiltModels | None, tracks_setup: bool = True) -> Built:
         context, strategy = self._context, create_strategy(self._context)
@@ -56,7 +60,8 @@ class SessionBuilder:
         for module, mode in models.modes.items():  # a validation leaves them in eval mode
             module.training = mode
         config_before = creators.config
-        loop = TrainLoop(context, self._create_components(creators, models), strategy, self._seed)
+        components = self._create_components(creators, models)
+        loop = TrainLoop(context, components, strategy, self._seed, self._updates_per_epoch)
         try:
             if kept is not None and kept.operator is not None:
                 operator = self._take_over_operator(creators, kept, loop)
@@ -101,6 +106,7 @@ class SessionBuilder:
             requires_grad=reuse.requires_grad_of(modules.parameters()),
             ran_collectives=ran_collectives,
             modes={module: module.training for module in modules.modules()},
+            digests={} if self._context.settings.save_frozen else _digests(modules),
         )
 
     def _create_components(self, creators: Creators, models: BuiltModels) -> Components:
@@ -111,7 +117,7 @@ class SessionBuilder:
         models.is_entangled |= reads.found  # it would get other values from a trained model
         # A creator that hooks or rewrites the model must not do so again, to a trained one.
         models.is_entangled |= next_hook_id() != hook_id or _sample_of_weights(models) != samples
-        schedulers = creators.schedulers(optimizers)
+        schedulers = creators.schedulers(optimizers, self._updates_per_epoch)
         criterion = creators.criterion()
         if isinstance(criterion, nn.Module):
             criterion.to(device)
@@ -140,6 +146,8 @@ class SessionBuilder:
             if tracks_setup and needs_plain(error):
                 raise NeedsPlainConfig from error
             raise
+        if "updates_per_epoch" in used:  # for a scheduler of its own
+            creators.trackers["scheduler"].reads.update(self._loaders.tracker.reads)
         modules = nn.ModuleList(models.created.items).modules()
         models.always_in_eval = [module for module in modules if not module.training]
         models.num_hooks = reuse.count_hooks(models.created.items)
@@ -195,6 +203,11 @@ def refresh_configs(kept: BuiltModels, old: Config, new: Config) -> None:
 
 def _changes(old: Config, new: Config) -> dict[Key, Any]:
     return {key: value_at(new, key, MISSING) for key in changed_keys(old, new)}
+
+
+def _digests(models: nn.Module) -> dict[torch.Tensor, int]:
+    plain = (p for p in models.parameters() if type(p) is nn.Parameter and not p.is_meta)
+    return {p: tensor_digest(p) for p in plain if p.layout == torch.strided}
 
 
 def _sample_of_weights(models: BuiltModels) -> str:

@@ -3,7 +3,7 @@
 import difflib
 import functools
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from distrain.config import Config, Key, overlapping
@@ -18,6 +18,7 @@ _USUAL_NAMES = dict.fromkeys(("learning_rate", "learningrate", "base_lr", "init_
     "wd": "weight_decay",
     "epsilon": "eps",
 }
+_STEPS = "steps_per_epoch"
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
@@ -29,8 +30,13 @@ def is_class(creator: Any) -> bool:
     return not {"config", "cfg"} & inspect.signature(creator).parameters.keys()
 
 
-def keywords_for(role: str, settings: Settings, config: Config) -> dict[str, Any]:
-    """The config's values for the constructor of the class given for ``role``."""
+def keywords_for(
+    role: str, settings: Settings, config: Config, steps_per_epoch: Callable[[bool], int | None]
+) -> dict[str, Any]:
+    """The config's values for the constructor of the class given for ``role``.
+
+    ``steps_per_epoch`` gives a scheduler's default for that keyword, and is told if it needs one.
+    """
     creator = _creator(role, settings)
     parameters = _parameters(role, settings)
     section = _section(role, config)
@@ -48,6 +54,9 @@ def keywords_for(role: str, settings: Settings, config: Config) -> dict[str, Any
         if name in config:
             _check_unambiguous(name, role, settings, config)
             keywords[name] = config[name]
+        elif (role, name) == ("scheduler", _STEPS) and name not in getattr(creator, "keywords", ()):
+            if (steps := steps_per_epoch(parameter.default is parameter.empty)) is not None:
+                keywords[name] = steps
         elif parameter.default is parameter.empty:
             raise ArgumentError(
                 f"{role}_creator is the class {_name(creator)}, which needs `{name}`. "
@@ -61,7 +70,7 @@ def near_misses(settings: Settings, config: Config, keys_read: set[Key]) -> list
     messages = []
     unread = [name for name in config if not overlapping([(name,)], keys_read)]
     for role in ROLES:
-        given = {*config, *_section(role, config)}
+        given = {_STEPS, *config, *_section(role, config)}
         missing = [name for name in _parameters(role, settings) if name not in given]
         for name in map(str, unread):
             usual = _USUAL_NAMES.get(name.lower(), name.lower())

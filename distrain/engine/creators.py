@@ -15,6 +15,8 @@ from distrain.engine.config_tracker import ConfigTracker, needs_plain, untracked
 from distrain.errors import ArgumentError
 from distrain.settings import Settings
 
+_UPDATES = "updates_per_epoch"
+
 
 @dataclass(frozen=True)
 class Created:
@@ -31,6 +33,7 @@ class Creators:
         self._settings = settings
         self.config = config
         self.trackers: dict[str, ConfigTracker] = defaultdict(ConfigTracker)
+        self._updates_per_epoch: int | None = None
 
     def data(self) -> Any:
         return self._call("data")
@@ -58,7 +61,8 @@ class Creators:
                 )
         return created
 
-    def schedulers(self, optimizers: Created) -> list[Any]:
+    def schedulers(self, optimizers: Created, updates_per_epoch: int | None) -> list[Any]:
+        self._updates_per_epoch = updates_per_epoch
         if self._settings.scheduler_creator is None:
             return []
         if class_creators.is_class(self._settings.scheduler_creator):
@@ -103,10 +107,12 @@ class Creators:
         name = f"{role}_creator"
         creator = getattr(self._settings, name)
         if role in class_creators.ROLES and class_creators.is_class(creator):
-            args, keywords = (
-                [*leading.values()],
-                class_creators.keywords_for(role, self._settings, view),
+            args = [*leading.values()]
+            keywords = class_creators.keywords_for(
+                role, self._settings, view, self._steps_per_epoch
             )
+        elif role == "scheduler" and _UPDATES in (signature := _signature(creator)).parameters:
+            args, keywords = self._with_updates(signature, [*leading.values(), view])
         else:
             args, keywords = [*leading.values(), view], {}
             check_signature(name, creator, [*leading, "config"])
@@ -117,6 +123,42 @@ class Creators:
             raise
         self.config = untracked(view)
         return returned
+
+    def _with_updates(
+        self, signature: inspect.Signature, args: list[Any]
+    ) -> tuple[list[Any], dict[str, Any]]:
+        """``updates_per_epoch`` may stand anywhere, and then the config may be left out."""
+        wanted = signature.parameters[_UPDATES]
+        others = [p for p in signature.parameters.values() if p is not wanted]
+        try:
+            bound = signature.replace(parameters=others).bind(*args[: max(len(others), 1)])
+        except TypeError:
+            raise ArgumentError(
+                f"scheduler_creator is called as scheduler_creator(optimizer, config, {_UPDATES}), "
+                f"but it takes {signature}."
+            ) from None
+        call = signature.bind_partial()
+        call.arguments |= bound.arguments
+        if (updates := self._steps_per_epoch(wanted.default is wanted.empty)) is not None:
+            call.arguments[_UPDATES] = updates
+        return list(call.args), call.kwargs
+
+    def _steps_per_epoch(self, is_required: bool) -> int | None:
+        if self._updates_per_epoch is None and is_required:
+            raise ArgumentError(
+                "The scheduler needs the updates in an epoch, but the training loader has no "
+                "length. Size the schedule in steps, from the config."
+            )
+        # So a change of the data is a change of the schedule.
+        self.trackers["scheduler"].reads.update(self.trackers["data"].reads)
+        return self._updates_per_epoch
+
+
+def _signature(function: Callable[..., Any]) -> inspect.Signature:
+    try:
+        return inspect.signature(function)
+    except ValueError:  # some built-in functions have none
+        return inspect.Signature()
 
 
 def check_signature(name: str, function: Callable[..., Any], arguments: list[str]) -> None:

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from types import CodeType
 from typing import Any
 
@@ -30,6 +30,12 @@ def tensor_digest(tensor: Tensor) -> int:
 def digest(value: Any) -> int:
     """Of a setting. It looks inside objects, partials and closures, but not at bulk data."""
     return zlib.crc32("\0".join(_describe(value, _MAX_DEPTH, set())).encode(errors="replace"))
+
+
+def integers_in(value: Any, without: Iterable[Any]) -> set[int]:
+    """Those above 1 that ``digest`` would see, except in the objects of ``without``."""
+    found = _describe(value, _MAX_DEPTH, set(map(id, without)))
+    return {int(text) for text in found if text.isdecimal()} - {0, 1}
 
 
 def config_digests(config: Config, path: Key = ()) -> dict[Key, int]:

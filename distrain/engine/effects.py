@@ -118,7 +118,11 @@ def _models_and_optimizers(session: TrainingSession, config: Config) -> Any:
     creators = Creators(session.context.settings, merge(config, session.loaders.written))
     models = creators.models()
     optimizers = creators.optimizers(models)
-    return models.items, optimizers.items, creators.schedulers(optimizers)
+    return (
+        models.items,
+        optimizers.items,
+        creators.schedulers(optimizers, session.loop.updates_per_epoch),
+    )
 
 
 def _data(session: TrainingSession, config: Config) -> Any:

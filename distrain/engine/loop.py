@@ -1,7 +1,7 @@
 """One rank's training loop. ``TrainLoop.train`` shows a step from its batch to its commit."""
 
 import time
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
@@ -16,6 +16,7 @@ from distrain.data.loader import DistributedLoader
 from distrain.data.reader import LocalBatch, Position
 from distrain.distributed.rng import derive, seed_globals
 from distrain.engine.closures import UpdateBackup, needs_closure, with_global_loss
+from distrain.engine.ema import WeightAverage
 from distrain.engine.extras import Extras
 from distrain.engine.iterators import BatchIterator, fetch
 from distrain.engine.optimizer import OptimizerStep, Outcome, parameters_of
@@ -24,6 +25,7 @@ from distrain.engine.step import CallState, RollbackPoint, StepState, Unconfirme
 from distrain.engine.step_hooks import StepHooks
 from distrain.errors import ArgumentError, RunError
 from distrain.fast_paths.channels_last import ChannelsLast
+from distrain.metrics import losses
 from distrain.metrics.meters import is_dummy_batch, listener, resolve, to_plain
 from distrain.metrics.progress import Progress, ProgressCallback
 from distrain.operator import TrainingOperator, has_custom_loop, overrides, uses_defaults
@@ -39,10 +41,19 @@ class TrainLoop:
     """Owns the position in the data and the outcome of each step. It is the ``StepContext``."""
 
     def __init__(
-        self, context: WorkerContext, components: Components, strategy: ParallelStrategy, seed: int
+        self,
+        context: WorkerContext,
+        components: Components,
+        strategy: ParallelStrategy,
+        seed: int,
+        updates_per_epoch: int | None,
     ) -> None:
         self.context, self.components, self.strategy = context, components, strategy
         self.seed, self.position = seed, Position()
+        self.updates_per_epoch = updates_per_epoch
+        self.training_inputs: Any = None  # see `losses.inputs_in`
+        decay = context.settings.ema_decay
+        self.ema = None if decay is None else WeightAverage(decay, components.models)
         self._step = StepState()
         self._hooks = [  # before the fused optimizer's hooks
             StepHooks(optimizer, self._before_update, self._after_update)
@@ -56,7 +67,8 @@ class TrainLoop:
         self.defers_metrics = False  # true only while the default loop is their sole reader
         self.failed_mid_update = False  # whether the last call failed after an optimizer stepped
         self.drift: str | None = None  # how the ranks' weights differed when last compared
-        self.num_skipped_steps = 0
+        self.num_updates = self.num_skipped_steps = 0
+        self.monitor = self.optimizer_step.monitor
         self.last_lr = self._current_lr()
         self._is_at_epoch_end = False
         self._open_batches: Iterator[LocalBatch] | None = None  # so that a stream is read once
@@ -64,7 +76,8 @@ class TrainLoop:
         self._rollback_point: RollbackPoint | None = None
         self._unconfirmed: UnconfirmedUpdate | None = None
         self._backup: UpdateBackup | None = None
-        self._is_validating = False
+        self._evaluation: CallState | None = None
+        self._is_vetoed = False  # the operator's own optimizer.step() that is under way
         self._shown_loss: float | None = None
         self._next_loss_reading = 0.0
 
@@ -132,34 +145,48 @@ class TrainLoop:
         """Run ``operator.validate``, and return its result with the call's counts."""
         start = Position()
         call = CallState(start, limit, loader.length(start, limit), loader.read_nonempty(self.seed))
+        with (
+            self.evaluating(operator, call, "validate", loader) as iterator,
+            self.context.timers.record("validation"),
+            loader.observed(call.count_own_batch),
+        ):
+            return operator.validate(iterator, info), call
+
+    @contextmanager
+    def evaluating(
+        self,
+        operator: TrainingOperator,
+        call: CallState,
+        method: str,
+        loader: DistributedLoader | None = None,
+    ) -> Iterator[BatchIterator]:
+        """The call's batches, for validation or prediction. With a ``loader`` they can replay."""
 
         def batches(is_replay: bool) -> Generator[Any]:
-            if is_replay:
-                call.batches = loader.reader.read(self.seed, start).batches
-            for index, (batch, data) in enumerate(fetch(self.context, call)):
+            if is_replay and loader is not None:
+                call.batches = loader.reader.read(self.seed, call.start).batches
+            for index, (batch, data) in enumerate(fetch(self.context, call), call.start.batch):
                 # A loop that gets no batch at all tends to divide by zero, so it gets one dummy.
                 if not (batch.num_samples or index == 0 or self.strategy.is_forward_collective):
                     continue
-                self._seed("validate", self.global_step, index)
+                self._seed(method, self.global_step, index)
                 self._step = StepState(batch.num_samples, device_and_host=(data, batch.data))
                 is_dummy_batch.set(batch.num_samples == 0)
                 call.num_batches += 1
                 call.num_samples += batch.num_samples
                 yield data
 
-        self._is_validating = True
+        self._evaluation = call
         try:
             with (
                 self._running(operator, "validate", "validate_batch"),
                 BatchIterator(batches, call.length) as iterator,
-                self.context.timers.record("validation"),
-                loader.observed(call.count_own_batch),
                 self.strategy.no_sync(),
             ):
-                return operator.validate(iterator, info), call
+                yield iterator
         finally:
             self._step, call.batches = StepState(self.num_samples), iter(())
-            self._is_validating = False
+            self._evaluation = None
             is_dummy_batch.set(False)
 
     def _begin(self, call: CallState, batch: LocalBatch, data: Any) -> StepState:
@@ -173,6 +200,8 @@ class TrainLoop:
             self.position, step.buffers_before, self.optimizer_step.accumulation.copy()
         )
         self._step, self.last_lr = step, self._current_lr()
+        if self.training_inputs is None:
+            self.training_inputs = losses.inputs_in(batch.data, self.components.criterion)
         if self.strategy.is_syncing:
             self.context.step_log.record(self.global_step, batch.num_samples, {})
             earlier = self.position.sample - self.optimizer_step.accumulation.start.sample
@@ -228,6 +257,8 @@ class TrainLoop:
             self._unconfirmed = None
             raise
         self._unconfirmed = None
+        if update is not None:
+            self._count_update(update.optimizers)
         if update is not None and update.steps_schedulers:
             self.schedulers.step()
             if self.has_batch and not self._step.num_updates:
@@ -255,6 +286,7 @@ class TrainLoop:
 
     def _advance(self, batch: LocalBatch) -> None:
         self.position, self._is_at_epoch_end = self.position.after(batch), batch.is_last
+        self.monitor.end_step(self.global_step, batch.num_consumed, self.last_lr)
         self.num_skipped_steps += bool(self._step.skipped)
         self.optimizer_step.count_batch(self._step)
         self._end_step()
@@ -399,6 +431,8 @@ class TrainLoop:
             step.counted_loss = (loss.detach(), count)
         default = step.num_samples if step.batch is not None or step.is_from_own_loader else 1
         count = default if count is None or not default else count  # a dummy batch weighs nothing
+        if count and not self._evaluation:
+            loss = self.monitor.check_loss(loss, self._steps_in_update().stop)
         step.weight = self.optimizer_step.backward(self.strategy, step, loss, count, is_sum)
         step.awaits_step = step.accumulates
 
@@ -415,14 +449,21 @@ class TrainLoop:
         """Update with these optimizers together, unless gradients overflowed or must accumulate."""
         step = self._step
         step.awaits_step = False
-        outcome = self.optimizer_step.step(self.strategy, step, optimizers, self._after_update)
+        if self.ema is not None:
+            self.ema.prepare(parameters_of(optimizers))
+        outcome = self.optimizer_step.step(
+            self.strategy, step, optimizers, self._steps_in_update(), self._after_update
+        )
         if outcome is Outcome.QUEUED:
             assert self._rollback_point is not None
-            self._unconfirmed = UnconfirmedUpdate(self._rollback_point)
-        elif outcome is not Outcome.UPDATED:
-            (step.skipped if outcome is Outcome.SKIPPED else step.deferred).update(optimizers)
-            return False
-        return True
+            self._unconfirmed = UnconfirmedUpdate(self._rollback_point, optimizers)
+        elif outcome is Outcome.UPDATED:
+            self._count_update(optimizers)
+        elif outcome is Outcome.SKIPPED:
+            self._skip(optimizers)
+        else:
+            step.deferred.update(optimizers)
+        return outcome in (Outcome.UPDATED, Outcome.QUEUED)
 
     def step_with_closure(
         self, optimizers: Sequence[Optimizer], closure: Callable[[], Any]
@@ -432,7 +473,7 @@ class TrainLoop:
     def all_gather(self, tensor: Tensor) -> Tensor:
         if not isinstance(tensor, Tensor) or not tensor.ndim:
             raise ArgumentError(f"self.all_gather needs a tensor with rows, not {tensor!r}.")
-        if self._is_validating and self.context.comm.size > 1:
+        if self._evaluation and self.context.comm.size > 1:
             raise ArgumentError(
                 "self.all_gather is for training: in validation a worker that runs out of samples "
                 "ends early. For a score over all samples, use metrics_creator."
@@ -443,6 +484,13 @@ class TrainLoop:
         """Send the batch's metrics with the next collective, so that they outlive this rank."""
         if self.strategy.is_syncing and self.has_batch and self.num_samples:
             self.context.step_log.record(self.global_step, num_samples, metrics)
+
+    def note_rows(self, metrics: Mapping[str, Any]) -> None:
+        """Note which of a validation batch's results have a row for each sample."""
+        for name, value in metrics.items() if self._evaluation else ():
+            has_rows = type(value) is list or getattr(value, "ndim", 0) > 0
+            if self._evaluation and has_rows and len(value) == self.num_samples > 1:
+                self._evaluation.with_rows.add(name)
 
     def show_loss(self, loss: Any) -> None:
         self._step.shown_loss = loss
@@ -461,6 +509,7 @@ class TrainLoop:
 
     def seek(self, seed: int, position: Position) -> None:
         self.seed, self.position, self.drift = seed, position, None
+        self.monitor.forget_non_finite()
         self._is_at_epoch_end, self._open_batches = False, None
 
     def compare_replicas(self) -> None:
@@ -483,6 +532,10 @@ class TrainLoop:
 
     def disconnect(self) -> None:
         self.strategy.disconnect()
+        self.close_batches()
+
+    def close_batches(self) -> None:
+        """The next call reads anew from the position."""
         self._open_batches = None
 
     def close(self) -> None:
@@ -518,10 +571,21 @@ class TrainLoop:
         closure = keywords.get("closure", args[1] if len(args) > 1 else None)
         if callable(closure) and self.needs_closure and self.has_batch:
             self._backup = UpdateBackup(optimizer)
-        if not self.strategy.is_syncing or self._is_validating:
+        if self._evaluation:
             return None
+        parameters = parameters_of([optimizer])
+        if self.ema is not None:
+            self.ema.prepare(parameters)
         if not callable(closure):
-            self.strategy.sync_changed_gradients(parameters_of([optimizer]))
+            self.strategy.sync_changed_gradients(parameters)
+            self._is_vetoed = not self.monitor.allows_update(
+                self.strategy, parameters, self._steps_in_update()
+            )
+            if self._is_vetoed:  # a hook cannot cancel the step, but it leaves it nothing to do
+                self.zero_grad([optimizer])
+            return None
+        self.optimizer_step.check_closure()
+        if not self.strategy.is_syncing:
             return None
         closure = with_global_loss(closure, optimizer, self.strategy)
         if "closure" in keywords:
@@ -529,6 +593,29 @@ class TrainLoop:
         return (args[0], closure, *args[2:]), keywords
 
     def _after_update(self, optimizer: Optimizer, *_: Any) -> None:
+        is_vetoed, self._is_vetoed, self._backup = self._is_vetoed, False, None
+        if is_vetoed:
+            self._skip([optimizer])
+            return
         self._step.updated.add(optimizer)
         self._step.num_updates += 1
-        self._backup = None
+        if not self.optimizer_step.is_stepping and not self._evaluation:
+            self._count_update([optimizer])
+
+    def _count_update(self, optimizers: Sequence[Optimizer]) -> None:
+        self.num_updates += 1
+        if self.ema is not None:
+            self.ema.update(parameters_of(optimizers))
+
+    def _skip(self, optimizers: Sequence[Optimizer]) -> None:
+        self._step.skipped.update(optimizers)
+        # A bad batch has spoilt BatchNorm's statistics too.
+        is_bad = self.context.settings.on_nan == "skip" and self._rollback_point is not None
+        if is_bad and not all(flat.isfinite().all() for flat in self._buffers.pack()):
+            assert self._rollback_point is not None
+            self._buffers.unpack(self._rollback_point.buffers)
+
+    def _steps_in_update(self) -> range:
+        """The values of ``global_step`` before each batch whose gradients are in it."""
+        stop = self.global_step + self.has_batch
+        return range(stop - 1 - self.optimizer_step.accumulation.num_batches, stop)

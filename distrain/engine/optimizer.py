@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from distrain.context import WorkerContext
 from distrain.data.reader import Position
 from distrain.engine.accumulation import Accumulation
+from distrain.engine.monitor import StepMonitor
 from distrain.engine.precision import Precision
 from distrain.engine.step import StepState
 from distrain.errors import ArgumentError
@@ -23,15 +24,16 @@ from distrain.parallel.strategy import UpcomingReduction
 class Outcome(Enum):
     UPDATED = auto()
     QUEUED = auto()  # the device will update, unless the reduction has failed
-    SKIPPED = auto()  # the gradients overflowed
+    SKIPPED = auto()  # the gradients overflowed, or on_nan has said so
     DEFERRED = auto()  # the gradients were added to the accumulation
 
 
 class OptimizerStep:
-    """Owns the loss scale and the accumulated gradients. It only reads a ``StepState``."""
+    """Owns the loss scale, the accumulation and the monitor. It only reads a ``StepState``."""
 
     def __init__(self, context: WorkerContext, optimizers: Sequence[Optimizer]) -> None:
         self._context, self._optimizers = context, optimizers
+        self.monitor = StepMonitor(context)
         self.precision = Precision(context.settings.precision_name, context.device)
         self.accumulation = Accumulation()
         self.fused = FusedOptimizers(optimizers if context.settings.fast_paths else [])
@@ -72,11 +74,13 @@ class OptimizerStep:
         strategy: ParallelStrategy,
         step: StepState,
         optimizers: Sequence[Optimizer],
+        steps: range,
         on_update: Callable[[Optimizer], None],
     ) -> Outcome:
         """Unscale, clip, update and clear the gradients, or add them to the accumulation.
 
-        ``on_update`` stands in for the post-step hook where ``optimizer.step()`` is bypassed.
+        ``steps`` are those that the gradients come from. ``on_update`` stands in for the post-step
+        hook where ``optimizer.step()`` is bypassed.
         """
         parameters = parameters_of(optimizers)
         if step.accumulates:
@@ -94,7 +98,9 @@ class OptimizerStep:
             if self.precision.are_gradients_scaled:  # a failure must not pass for an overflow
                 strategy.wait_for_reduction()
             outcome = Outcome.SKIPPED
-            if self.precision.unscale(parameters):
+            if not self.precision.unscale(parameters):
+                self.monitor.on_overflow(strategy)
+            elif self.monitor.allows_update(strategy, parameters, steps):
                 if (max_norm := self._context.settings.clip_grad_norm) is not None:
                     strategy.clip_grad_norm(parameters, max_norm)
                 outcome = self._update(strategy, optimizers, on_update)
@@ -161,6 +167,13 @@ class OptimizerStep:
                 f"{' and '.join(name for name, is_on in bypassed.items() if is_on)}. "
                 "Use self.backward(loss) and self.step(optimizer).",
                 stacklevel=1,
+            )
+
+    def check_closure(self) -> None:
+        if (policy := self._context.settings.on_nan) != "warn":
+            raise ArgumentError(
+                f'on_nan="{policy}" cannot look at gradients that a closure computes inside '
+                "optimizer.step()."
             )
 
     def close(self) -> None:

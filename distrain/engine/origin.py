@@ -48,7 +48,9 @@ def built_by_creators(session: TrainingSession, config: Config) -> dict[str, Any
     optimizers = creators.optimizers(models)
     modules = {f"models.{i}": model for i, model in enumerate(models.items)}
     return {
-        "schedulers": _schedulers_digest(creators.schedulers(optimizers)),
+        "schedulers": _schedulers_digest(
+            creators.schedulers(optimizers, session.loop.updates_per_epoch)
+        ),
         "options": {f"optimizers.{i}": options_of(o) for i, o in enumerate(optimizers.items)},
         "constants": _digests(constants_of(modules)),
     }

@@ -43,6 +43,7 @@ class OwnState:
     operator: Any
     parts: dict[str, Any] = field(default_factory=dict)  # its optimizers, and what is held
     parameters: list[dict[str, Any]] = field(default_factory=list)  # of each model
+    ema: Any = None
 
     @classmethod
     def of(cls, session: TrainingSession, keeps_weights: bool = False) -> "OwnState":
@@ -50,10 +51,13 @@ class OwnState:
         inventory = session.inventory
         parts = parts_of(session, [*inventory.optimizers, *inventory.held])
         operator = snapshot(session.operator.state_dict())
+        ema = session.loop.ema and session.loop.ema.state_dict()
         if not keeps_weights:
-            return cls(operator, host_view(parts))
+            return cls(operator, host_view(parts), ema=host_view(ema))
         # Buffers come from the leader, since the failure may have come before their broadcast.
-        return cls(operator, device_view(parts), list(map(_parameters, session.components.models)))
+        return cls(
+            operator, device_view(parts), list(map(_parameters, session.components.models)), ema
+        )
 
 
 def restore_with(own: OwnState | None, session: TrainingSession, state: State) -> None:
@@ -66,6 +70,8 @@ def restore_with(own: OwnState | None, session: TrainingSession, state: State) -
         name: [own.parts[name]] * session.context.comm.size if name in own.parts else entries
         for name, entries in state["by_rank"].items()
     }
+    if own.parts:
+        state["ema"] = own.ema
     state["models"] = list(map(copy.copy, state["models"]))
     for weights, parameters in zip(state["models"], own.parameters, strict=False):
         weights.update(parameters)

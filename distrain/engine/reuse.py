@@ -25,7 +25,7 @@ from distrain.operator import TrainingOperator, overrides
 _REPLACED = frozenset(
     (
         *("optimizer", "optimizers", "scheduler", "schedulers", "criterion", "metrics"),
-        *("train_loader", "validation_loader", "__dict__"),
+        *("train_loader", "validation_loader", "updates_per_epoch", "__dict__"),
     )
 )
 
@@ -44,6 +44,7 @@ class BuiltModels:
     requires_grad: dict[Tensor, bool]  # as model_creator left it
     ran_collectives: bool
     modes: dict[nn.Module, bool]  # whether each module was in training mode, before setup
+    digests: dict[Tensor, int]  # of the weights as they were made, if frozen ones are not saved
     # The session fills in the rest as it goes on building.
     is_entangled: bool = False  # with something that is built anew, so they cannot be taken over
     requires_grad_by_setup: dict[Tensor, bool] = field(default_factory=dict)

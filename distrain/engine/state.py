@@ -29,6 +29,7 @@ class RankState(NamedTuple):
     accumulation: dict[str, Any] | None
     operator: Any
     parts: dict[str, Any]  # see `parts_of`
+    stream: dict[str, Any] | None  # the bookmark in its part of a stream that is already split
 
 
 def capture(session: TrainingSession, origin: dict[str, Any]) -> State:
@@ -46,6 +47,7 @@ def capture(session: TrainingSession, origin: dict[str, Any]) -> State:
         "models": [with_plain_names(loop.strategy.model_state(model)) for model in models],
         "optimizers": [None] * len(session.components.optimizers),
         "schedulers": [None] * len(session.components.schedulers),
+        "ema": loop.ema and loop.ema.state_dict(),
         "held": {},
         "attributes": {},
         "parameter_names": inventory.layouts(),
@@ -105,18 +107,24 @@ def with_parts(state: State, parts: dict[str, Any]) -> State:
 
 def rank_state_of(session: TrainingSession) -> RankState:
     parts = parts_of(session, sorted(session.rank_differences.names))
-    return RankState(accumulation_of(session), session.operator.state_dict(), parts)
+    return RankState(
+        accumulation_of(session), session.operator.state_dict(), parts, session.loop.position.stream
+    )
 
 
 def with_rank_states(state: State, by_rank: Sequence[RankState]) -> State:
     """Add what each rank holds for itself, where that differs."""
-    accumulations, operators, parts = zip(*by_rank, strict=True)
+    accumulations, operators, parts, streams = zip(*by_rank, strict=True)
     own = [None if same(operator, state["operator"]) else operator for operator in operators]
     state = state | {"operators": own if any(entry is not None for entry in own) else None}
     state["by_rank"] = {
         name: [known or theirs.get(name) for known, theirs in zip(entries, parts, strict=True)]
         for name, entries in state["by_rank"].items()
     }
+    if any(streams):
+        # After a load each rank has all bookmarks, until its first batch leaves only its own.
+        bookmarks = {key: mark for stream in streams for key, mark in (stream or {}).items()}
+        state["position"] = state["position"] | {"stream": bookmarks}
     if state["accumulation"] is not None:
         state["accumulation"] = state["accumulation"] | {"workers": merge_ranks(accumulations)}
     return state
@@ -146,6 +154,9 @@ def restore(session: TrainingSession, state: State, take: Callable[[Any], Any] =
         kind = name.partition(".")[0]
         with _loading(f"`{name}`" if kind == "operator" else kind.removesuffix("s")):
             _load_part(session, state, name, saved, parameters, take)
+    if loop.ema is not None:
+        with _loading("average of the weights"):
+            loop.ema.load_state_dict(state.get("ema"), take)
     with _loading("loss or added parameter"):
         session.extras.load_state_dict(state["extras"])
     with _loading("loss scale, position or accumulation"):
@@ -288,7 +299,9 @@ def _parameters_and_rank(session: TrainingSession) -> tuple[list[torch.Tensor], 
 
 def _position_in(session: TrainingSession, state: State) -> Position:
     saved = state["position"]
-    position = Position(state["epoch"], saved["batch"], saved["sample"], saved["global_step"])
+    position = Position(
+        state["epoch"], saved["batch"], saved["sample"], saved["global_step"], saved.get("stream")
+    )
     size = session.training.reader.global_batch_size
     if size is None or size == saved["global_batch_size"]:
         return position

@@ -1,6 +1,6 @@
 """The state of one step and of one call. Only ``TrainLoop`` writes to these records."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -45,6 +45,7 @@ class CallState:
     num_samples: int = 0
     num_own_batches: int = 0  # those that the operator took from its loader, and not its iterator
     num_own_samples: int = 0
+    with_rows: set[str] = field(default_factory=set)  # results with an entry for each sample
 
     @property
     def counts(self) -> tuple[int, int]:
@@ -71,4 +72,5 @@ class UnconfirmedUpdate:
     """An update that the device skips if its reduction has failed, which the host learns later."""
 
     before: RollbackPoint
+    optimizers: Sequence[Optimizer]
     steps_schedulers: bool = False  # they wait, since they cannot be rolled back

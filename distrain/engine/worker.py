@@ -35,7 +35,9 @@ from distrain.engine.commands import command
 from distrain.engine.config_tracker import untracked
 from distrain.engine.digest import config_digests
 from distrain.engine.effects import KeyEffects
+from distrain.engine.frozen import with_frozen, without_frozen
 from distrain.engine.loaders import (
+    GivenData,
     Loaders,
     as_seen_by_data,
     create_loaders,
@@ -43,6 +45,7 @@ from distrain.engine.loaders import (
 )
 from distrain.engine.models import copy_without_hooks
 from distrain.engine.origin import Origin, keys_that_differ, origin_of
+from distrain.engine.prediction import Piece, Prediction
 from distrain.engine.preload import preload_optimizers
 from distrain.engine.reconfigure import Reconfiguration
 from distrain.engine.recovery_state import (
@@ -53,6 +56,7 @@ from distrain.engine.recovery_state import (
     restore_with,
 )
 from distrain.engine.reuse import BuiltModels
+from distrain.engine.schedule_length import warning_of_long_schedule
 from distrain.engine.session import TrainingSession
 from distrain.engine.snapshot import device_view, host_view, snapshot
 from distrain.engine.state import RankState, capture, rank_state_of, restore
@@ -68,9 +72,10 @@ from distrain.settings import Settings
 class SessionInfo(NamedTuple):
     """What the trainer needs to know about a new session."""
 
-    has_validation: bool
+    validation_sets: list[str | None]  # None stands for one without a name
     is_frequency_guessed: bool
     warnings: list[str]
+    schedule_warning: str | None
 
 
 class TrainingStatus(NamedTuple):
@@ -102,6 +107,7 @@ class Worker:
         self._own_state: OwnState | None = None  # during a recovery
         self._state_before_call: State | None = None
         self._preloaded: tuple[Config, Loaders] | None = None
+        self._prediction: Prediction | None = None
         self._initial_weights: list[tuple[weakref.ref[torch.Tensor], torch.Tensor]] = []
 
     @property
@@ -127,7 +133,9 @@ class Worker:
         self._initial_weights = [(weakref.ref(t), t.detach().to("cpu", copy=True)) for t in tensors]
 
     @command(has_timeout=True)
-    def train(self, num_steps: int | None, profile: bool, info: dict[str, Any]) -> Result:
+    def train(
+        self, num_steps: int | None, profile: bool, info: dict[str, Any], log_every: int | None
+    ) -> Result:
         self.context.timers.reset(profile)
         session = self.session
         # A step with several updates cannot be rolled back if a worker dies between them.
@@ -135,14 +143,49 @@ class Worker:
         self._state_before_call = (
             self.state_dict() if is_at_risk and self.context.comm.size > 1 else None
         )
-        result = session.train(num_steps, info, self.on_progress)
+        result = session.train(num_steps, info, log_every, self.on_progress)
         self._state_before_call = None
         return self._profiled(result, profile)
 
     @command(has_timeout=True)
-    def validate(self, num_steps: int | None, profile: bool, info: dict[str, Any]) -> Result:
+    def validate(
+        self,
+        data: GivenData | str | None,
+        num_steps: int | None,
+        profile: bool,
+        info: dict[str, Any],
+        ema: bool,
+    ) -> Result:
+        """``data`` is given, or else the name of one of data_creator's sets."""
         self.context.timers.reset(profile)
-        return self._profiled(self.session.validate(num_steps, info), profile)
+        session = self.session
+        with contextlib.ExitStack() as cleanup:
+            if isinstance(data, GivenData):
+                loader = session.distribute(data, is_ordered=False)
+                cleanup.callback(loader.reader.close)
+            else:
+                loader = session.validation[data]
+            return self._profiled(session.validate(loader, num_steps, info, ema), profile)
+
+    @command(has_timeout=True)
+    def predict(self, data: GivenData | None, start: Position, limit: int, ema: bool) -> Piece:
+        """The outputs of the next batches. Without ``data``, it goes on with the open loader."""
+        prediction, self._prediction = self._prediction, None
+        if data is not None:
+            loader = self.session.distribute(data, is_ordered=True)
+            prediction = Prediction(self.session, loader, start)
+        assert prediction is not None
+        try:
+            piece = prediction.next_piece(limit, ema)
+            self._prediction = None if piece.is_last else prediction
+        finally:
+            if self._prediction is None:
+                prediction.close()
+        return piece
+
+    @command(collective=False)
+    def schedule_warning(self, epochs: int) -> str | None:
+        return warning_of_long_schedule(self.session, epochs)
 
     @command(collective=False)
     def update_scheduler(self, metric: Any) -> None:
@@ -168,11 +211,18 @@ class Worker:
         state: State = host_view(capture(self.session, self._origin))
         return state
 
+    @command(collective=False, carries_state=True)
+    def checkpoint_view(self) -> State:
+        """As ``state_view``, but with only what ``save_frozen`` says to save."""
+        state: State = host_view(without_frozen(self.session, capture(self.session, self._origin)))
+        return state | {"non_finite": sorted(self.session.non_finite_weights())}
+
     @command(collective=False)
     def state_outline(self) -> State:
         """The state without its weights and moments, which thus stay on the device."""
         state = capture(self.session, self._origin)
         state |= {"models": [], "optimizers": [], "attributes": {}, "held": {}, "extras": {}}
+        state |= {"ema": None, "non_finite": sorted(self.session.non_finite_weights())}
         state["by_rank"] = {name: [None] * len(found) for name, found in state["by_rank"].items()}
         outline: State = host_view(state)
         return outline
@@ -196,23 +246,26 @@ class Worker:
         return self.context.log_buffer.collect(keep_going and self.context.comm.rank == 0)
 
     @command(collective=False)
-    def copy_models(self, to_cpu: bool) -> list[nn.Module]:
-        copies = copy_without_hooks(
-            self.session.components.models, self.session.models.first_operator_hook_id
-        )
+    def copy_models(self, to_cpu: bool, ema: bool) -> list[nn.Module]:
+        session = self.session
+        with session.averaged(ema):
+            first_dropped = session.models.first_operator_hook_id
+            copies = copy_without_hooks(session.components.models, first_dropped)
         return [model.cpu() for model in copies] if to_cpu else copies
 
     @command(collective=False)
-    def model_recipe(self) -> tuple[Config, list[Any]]:
-        weights = list(map(self.session.loop.strategy.model_state, self.session.components.models))
-        return merge(self.session.config, self.session.loaders.written), snapshot(weights)
+    def model_recipe(self, ema: bool) -> tuple[Config, list[Any]]:
+        session = self.session
+        with session.averaged(ema):
+            weights = snapshot([*map(session.loop.strategy.model_state, session.components.models)])
+        return merge(session.config, session.loaders.written), weights
 
     @command(carries_state=True, replaces_state=True)
     def load(self, state: State) -> None:
         """Load on all ranks or on none. Hyperparameters come from the state; the config is kept."""
         if is_from_raysgd(state):
             state = completed(state, self.state_view())
-        state, config = rewind_if_incomplete(migrated(state)), self.session.config
+        state, config = self._completed(state), self.session.config
         if self.session.loaders.are_valid_for(set(), state["seed"]):
             self._load_in_place(state)
         else:  # data_creator draws random numbers, so it must rerun with the saved seed
@@ -232,11 +285,12 @@ class Worker:
         """
         mutated = keys_that_differ(state["origin"], config, config_digests(config))
         mutated = set().union(*self.context.comm.all_gather_object(mutated))
+        state = self._completed(state)
         self.session.drop_optimizer_state()
         if stale is None and not mutated:
             self.load(state)
         else:
-            self._change_config(config, stale or set(), rewind_if_incomplete(migrated(state)))
+            self._change_config(config, stale or set(), state)
         return mutated, self._info()
 
     @command(collective=False)
@@ -313,6 +367,7 @@ class Worker:
 
     def close(self) -> None:
         self.context.comm.leave()
+        self._prediction = None
         if self._session is not None:
             self._session.close()
         self._session = None
@@ -320,6 +375,7 @@ class Worker:
     def disconnect(self) -> None:
         """Leave the process group, which unblocks the other ranks."""
         self.context.comm.leave()
+        self._prediction = None
         if self._session is not None:
             self._session.loop.disconnect()
 
@@ -343,12 +399,16 @@ class Worker:
             restore(self.session, rewind_if_incomplete(state))
         self.session.loop.reconnect(self.session.extras)
 
+    def _completed(self, state: State) -> State:
+        return with_frozen(self.session, rewind_if_incomplete(migrated(state)))
+
     def _info(self) -> SessionInfo:
         session = self.session
         return SessionInfo(
-            session.validation is not None,
+            list(session.validation),
             session.loop.schedulers.is_frequency_guessed,
             near_misses(self.context.settings, session.config, session.keys_read),
+            warning_of_long_schedule(session),
         )
 
     def _rank_progress(self) -> RankProgress:
@@ -461,5 +521,6 @@ class Worker:
                 raise
         if old is not None:
             old.close()
+        self._prediction = None
         loaders.tracker.refresh(as_seen_by_data(self.context, config))
         self._session = session

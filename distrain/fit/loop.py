@@ -1,6 +1,7 @@
 """The loop behind ``TorchTrainer.fit``: train, validate, report, checkpoint, resume."""
 
 import contextlib
+import math
 import signal
 import time
 import uuid
@@ -30,6 +31,9 @@ from distrain.runtime.retries import DEFAULT_RETRIES
 if TYPE_CHECKING:
     from distrain.trainer import TorchTrainer
 
+_NON_FINITE_FILE = "non-finite.pt"
+_MAX_CALL_S = 30.0  # logs and warnings reach the driver at the end of each call of `train`
+
 
 class Fit:
     """One call of ``fit``. It owns the history, and the calls since the last validation."""
@@ -49,6 +53,8 @@ class Fit:
         self._best = BestCheckpoints(options, [], {})
         self._is_stopping = False  # because a callback has said so
         self._saved_step: int | None = None
+        self._keeps_logs = self._folder is not None or bool(options.loggers)
+        self._has_finite_checkpoint = self._has_diverged = False
 
     def run(self) -> list[Result]:
         with self._interrupts, self._bar, contextlib.closing(self._logs):
@@ -80,7 +86,7 @@ class Fit:
             self._run_intervals()
             if self._folder is not None:
                 controller.group.write_once(checkpointer.finish_writing)
-                if self._saved_step is not None:
+                if self._saved_step is not None and not self._has_diverged:
                     self._console.print(self._folder.describe(self._saved_step, self._best))
         except (ResourceError, WorkerFailure):  # it cannot go on, but the state is whole
             with contextlib.suppress(StateLost):
@@ -99,6 +105,8 @@ class Fit:
         controller, options = self._controller, self._options
         stops = [c.on_fit_start(self._trainer, self._history.rows) for c in options.callbacks]
         self._is_stopping = any(stops)
+        if options.epochs and not options.max_steps:
+            controller.warn_of_long_schedule(options.epochs)
         cutters = ("checkpoint_every", "validate_every")
         cutter = next((name for name in cutters if getattr(options, name)), None)
         if cutter and not controller.status().is_divisible:
@@ -145,12 +153,15 @@ class Fit:
                     self._call_back(self._timed(join_calls(own), own), True, is_validated=False)
                     if self._controller.group.any_of(self._is_stopping):
                         return True
-                self._save()
+                if now.batch == 0 or now.global_step % (options.checkpoint_every or math.inf) == 0:
+                    self._save()
             return False
 
         validate = self._validate if self._controller.has_validation else None
         result = train_and_validate(lambda: self._train(end), is_trained, validate, calls)
         if result is None:
+            if len(calls) > num_saved and self._saved_step != self._position().global_step:
+                self._save()
             return None
         self._calls = []
         return self._timed(result, calls)
@@ -167,12 +178,19 @@ class Fit:
 
         def on_progress(progress: Progress) -> bool:
             self._console.show_progress(status, progress)
-            return self._interrupts.received is not None
+            is_long = progress.is_divisible and time.perf_counter() - start > _MAX_CALL_S
+            return is_long or self._interrupts.received is not None
 
+        log_every = self._options.log_every if self._keeps_logs else None
         with self._logging():
             start = time.perf_counter()
-            result = controller.train(stop and stop - step, on_progress=on_progress).reduced()
-            return as_plain_data(result) | {"seconds": time.perf_counter() - start}
+            results = controller.train(
+                stop and stop - step, on_progress=on_progress, log_every=log_every
+            )
+            seconds = time.perf_counter() - start
+            if log_every:
+                self._logs.log_entries(results.step_logs(log_every))
+            return as_plain_data(results.reduced()) | {"seconds": seconds}
 
     def _validate(self) -> Result:
         try:
@@ -220,11 +238,10 @@ class Fit:
     @contextlib.contextmanager
     def _logging(self) -> Iterator[None]:
         """Write down what rank 0 logs in the block."""
-        is_kept = self._folder is not None or bool(self._options.loggers)
-        if is_kept:
+        if self._keeps_logs:
             self._controller.collect_logs(keep_going=True)
         yield
-        if is_kept:
+        if self._keeps_logs:
             self._logs.log_entries(self._controller.collect_logs(keep_going=False))
 
     def _save(self, best_names: list[str] | None = None) -> None:
@@ -242,9 +259,23 @@ class Fit:
         # last.pt comes last, so that a run that is killed in between repeats the interval.
         paths = [folder.location_of(name) for name in (*(best_names or ()), "last.pt")]
         outranked = self._best.take_outranked()
+        if state.get("non_finite") and self._has_finite_checkpoint:
+            paths, outranked = [folder.location_of(_NON_FINITE_FILE)], []
+            self._warn_of_divergence(state["non_finite"][0], step, paths[0])
+        else:
+            self._has_finite_checkpoint, self._has_diverged = not state.get("non_finite"), False
         self._controller.checkpointer.write_in_background(
             state, paths, then=lambda: folder.delete(outranked)
         )
+
+    def _warn_of_divergence(self, name: str, step: int, path: str) -> None:
+        if not self._has_diverged:
+            self._has_diverged = True
+            warnings.warn(
+                f"At step {step}, `{name}` is not finite. last.pt and best.pt keep their finite "
+                f"weights, and later states go to {path}.",
+                stacklevel=1,
+            )
 
     def _resume(self) -> None:
         controller, folder = self._controller, self._folder
@@ -280,6 +311,7 @@ class Fit:
                 f"This trainer is at step {step}, behind {source}. Load that to resume it, "
                 "or choose another run_dir to go on from here."
             )
+        self._has_finite_checkpoint = not state.get("non_finite")
         self._history = History.of(state)
         self._calls = state.get("fit", {}).get("unfinished", []) if step == saved_step else []
         self._console.print(f"Resuming {source} at step {step}.")

@@ -36,6 +36,7 @@ class FitOptions:
     run_dir: PathLike | None
     checkpoint_every: int | None
     keep_best: int
+    log_every: int
     callbacks: Sequence[Any]
     loggers: Sequence[Logger]
     metric: str | None
@@ -48,6 +49,7 @@ class FitOptions:
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name), 1)
         check_count("keep_best", self.keep_best, 1)
+        check_count("log_every", self.log_every, 1)
         if self.run_dir is None and (self.checkpoint_every or self.keep_best > 1):
             name = "checkpoint_every" if self.checkpoint_every else "keep_best"
             raise ArgumentError(f"{name} needs a run_dir to write to.")

@@ -1,5 +1,6 @@
 """The default forward pass, and what its loss is a mean over."""
 
+import dataclasses
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from distrain.errors import ArgumentError
 from distrain.metrics.meters import Deferred, to_plain
 
 _MAX_LISTED = 256
+_NOT_BY_SAMPLE = {"loss", "loss_count", "past_key_values"}
 NO_LOSS = (
     "loss_creator is required, unless each batch is a mapping and the model returns its own "
     "`loss`, or a training_operator_cls computes the loss."
@@ -58,6 +60,26 @@ def forward(
     is_sum = getattr(criterion, "reduction", None) == "sum"
     count = num_samples if is_sum else _denominator(criterion, on_host[-1], num_samples)
     return LossOutput(loss, count, is_sum, output, target)
+
+
+def inputs_in(batch: Any, criterion: Any) -> int | list[str]:
+    """How many leading items of a training batch are inputs, or which of its columns."""
+    if isinstance(batch, Columns) and criterion is not None:
+        return [name for name in batch if name != batch.target_name]
+    return max(len(batch) - 1, 1) if isinstance(batch, list | tuple) else 1
+
+
+def predict(model: nn.Module, batch: Any, inputs: int | list[str]) -> Any:
+    """The model's output, without what is not for each sample, such as its own loss."""
+    if isinstance(batch, Columns) and isinstance(inputs, list):
+        return model(*(batch[name] for name in inputs))
+    if isinstance(batch, list | tuple):
+        return model(*batch[: inputs if isinstance(inputs, int) else len(inputs)])
+    output = model(**batch) if isinstance(batch, Mapping) else model(batch)
+    if not isinstance(output, Mapping) or not output.keys() & _NOT_BY_SAMPLE:
+        return output
+    kept = {name: value for name, value in output.items() if name not in _NOT_BY_SAMPLE}
+    return type(output)(**kept) if dataclasses.is_dataclass(output) else kept
 
 
 def accuracy(result: LossOutput, criterion: Any) -> Deferred | None:

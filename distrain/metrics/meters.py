@@ -71,12 +71,23 @@ class Series:
     @staticmethod
     def join(parts: Sequence["Series"]) -> tuple[float, float]:
         """The sample-weighted mean over the global batches, and the last one's value."""
+        _, values, samples = Series._global_batches(parts)
+        with np.errstate(invalid="ignore"):
+            return float(np.average(values, weights=samples)), float(values[-1])
+
+    @staticmethod
+    def by_batch(parts: Sequence["Series"]) -> dict[int, float]:
+        """The value for each global batch. The first is number 1."""
+        numbers, values, _ = Series._global_batches(parts)
+        return dict(zip(numbers.astype(int).tolist(), values.tolist(), strict=True))
+
+    @staticmethod
+    def _global_batches(parts: Sequence["Series"]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         rows = np.concatenate([np.array(part._rows) for part in parts]).reshape(-1, 4)
-        _, batch = np.unique(rows[:, 0], return_inverse=True)
+        numbers, batch = np.unique(rows[:, 0], return_inverse=True)
         totals, counts, samples = (np.bincount(batch, rows[:, column]) for column in (1, 2, 3))
         with np.errstate(invalid="ignore"):
-            values = totals if parts[0]._is_sum else totals / counts
-            return float(np.average(values, weights=samples)), float(values[-1])
+            return numbers, totals if parts[0]._is_sum else totals / counts, samples
 
 
 class Summary(float):

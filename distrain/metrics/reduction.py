@@ -8,6 +8,8 @@ from distrain.metrics.meters import Series, Summary, to_plain
 
 Result = dict[str, Any]
 
+_COUNTS = (NUM_SAMPLES, BATCH_COUNT)
+
 
 def reduce_ranks(results: Sequence[Result]) -> Result:
     """What one process would have reported, from the ranks' results in rank order."""
@@ -24,7 +26,7 @@ def join_calls(results: Sequence[Result]) -> Result:
         return results[0]
     joined = {name: value for result in results for name, value in result.items()}
     for name in joined:
-        if name in (NUM_SAMPLES, BATCH_COUNT, "skipped_steps"):
+        if name in (NUM_SAMPLES, BATCH_COUNT, "num_updates", "skipped_steps"):
             joined[name] = sum(result.get(name, 0) for result in results)
         elif isinstance(joined[name], float) and name != "lr" and not name.startswith("last_"):
             joined[name] = _join(name, results)
@@ -33,8 +35,10 @@ def join_calls(results: Sequence[Result]) -> Result:
 
 def join_validation(training: Result, validation: Result) -> Result:
     """One flat result. A name that both use gets the prefix ``val_`` for validation."""
-    renamed = {f"val_{name}" if name in training else name: v for name, v in validation.items()}
-    return training | renamed
+    return training | {
+        f"val_{name}" if name in training or str(name).partition("/")[0] in _COUNTS else name: value
+        for name, value in validation.items()
+    }
 
 
 def _join(name: str, results: Sequence[Result]) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 from distrain import checkpoint
 from distrain.checkpoint import PathLike
 from distrain.checkpoint.format import State
+from distrain.data.stateful import ALL_RANKS
 from distrain.engine.state import with_rank_states
 from distrain.engine.worker import Worker
 from distrain.errors import ResourceError, RunError
@@ -37,9 +38,10 @@ class Checkpointer:
         """The leader's state, with what each rank holds for itself. It may share their memory."""
         group = self._group()
         is_needed = group.is_leader or not self._is_for_writing
-        state = group.call_leader(Worker.state_view if is_needed else Worker.state_outline)
+        state = group.call_leader(Worker.checkpoint_view if is_needed else Worker.state_outline)
         has_rank_state = state["accumulation"] is not None or state["operator"] is not None
         has_rank_state |= group.may_have_rank_state or bool(state["by_rank"])
+        has_rank_state |= any(key != ALL_RANKS for key in state["position"]["stream"] or ())
         if group.num_workers == 1 or not has_rank_state or group.awaits_workers:
             return state
         try:

@@ -1,12 +1,11 @@
 """Drive a group of workers through one run."""
 
 import contextlib
-import itertools
 import os
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from torch import nn
@@ -15,6 +14,7 @@ from distrain.checkpoint import PathLike
 from distrain.checkpoint.format import State, check_format, run_id_of
 from distrain.config import Config, Key, changed_keys, copy_config
 from distrain.distributed.rng import draw_seed
+from distrain.engine.loaders import GivenData
 from distrain.engine.models import rebuild_models
 from distrain.engine.snapshot import snapshot
 from distrain.engine.worker import TrainingStatus, Worker
@@ -22,29 +22,26 @@ from distrain.errors import ArgumentError, CheckpointError, RunError
 from distrain.metrics.log_buffer import Entry
 from distrain.metrics.meters import to_plain
 from distrain.metrics.progress import ProgressCallback
-from distrain.metrics.reduction import Result, join_calls, reduce_ranks
+from distrain.metrics.reduction import Result
+from distrain.runtime import prediction
 from distrain.runtime.checkpointer import Checkpointer
 from distrain.runtime.failures import RayNeeded, StateLost
 from distrain.runtime.group import WorkerGroup
 from distrain.runtime.launchers.choice import create_group, with_launched_size
+from distrain.runtime.results import RankResults, join_sets
 from distrain.runtime.retries import DEFAULT_RETRIES, Retries
 from distrain.settings import Settings
 
 T = TypeVar("T")
 
-
-@dataclass(frozen=True)
-class RankResults:
-    """Each rank's result, for each group of workers that took part in a call."""
-
-    segments: list[list[Result]]
-
-    def reduced(self) -> Result:
-        return join_calls([reduce_ranks(results) for results in self.segments])
-
-    def by_rank(self) -> list[Result]:
-        columns = itertools.zip_longest(*self.segments)
-        return [join_calls([reduce_ranks([r]) for r in results if r]) for results in columns]
+_AFTER_NON_FINITE = {
+    "warn": 'Training goes on. To leave such updates out, pass on_nan="skip"; to stop, "raise".',
+    "skip": "The update was skipped. Further ones are only counted, in `skipped_steps`.",
+}
+_CUT = (
+    "The validation result `{}` holds rows from only one worker's batch, and not from all samples. "
+    "For each sample's output, use trainer.predict; for a score over all, metrics_creator."
+)
 
 
 class Controller:
@@ -58,7 +55,8 @@ class Controller:
         self._config = self.settings.checked_config(config)
         self._seed = self._new_seed()
         self.run_id: str | None = None
-        self.has_validation = False
+        self._validation_sets: list[str | None] = []
+        self._warned_of: set[str] = set()
         self._last_saved: str | None = None
         self._group: WorkerGroup | None = None
         owner = weakref.proxy(self)  # no cycle, so that dropping a trainer ends its workers
@@ -84,6 +82,10 @@ class Controller:
         return self.settings.max_workers if self._group is None else self._group.num_workers
 
     @property
+    def has_validation(self) -> bool:
+        return bool(self._validation_sets)
+
+    @property
     def shows_progress(self) -> bool:
         return bool(self.settings.use_tqdm) and self.group.is_leader
 
@@ -94,14 +96,54 @@ class Controller:
         info: dict[str, Any] | None = None,
         max_retries: int = DEFAULT_RETRIES,
         on_progress: ProgressCallback | None = None,
+        log_every: int | None = None,
     ) -> RankResults:
         with self._explaining_lost_state():
             retries = Retries(self.group, max_retries)
-            return RankResults(retries.train(num_steps, profile, info or {}, on_progress))
+            segments = retries.train(num_steps, profile, info or {}, log_every, on_progress)
+        results = RankResults(segments)
+        if found := results.non_finite():
+            self._warn_once("on_nan", f"{found} {_AFTER_NON_FINITE[self.settings.on_nan]}")
+        return results
 
-    def validate(self, num_steps: int | None, profile: bool, info: dict[str, Any]) -> RankResults:
+    def validate(
+        self,
+        num_steps: int | None,
+        profile: bool,
+        info: dict[str, Any],
+        data: Any,
+        ema: bool | None,
+        is_reduced: bool,
+    ) -> list[Result]:
+        """One result, or else each rank's."""
+        if data is None and not self.has_validation:
+            raise ArgumentError(
+                "There is no validation loader. Have data_creator return (training, validation)."
+            )
+        given, ema = data is not None and self._given(data), self._uses_ema(ema)
+        by_set = []
+        names = [None] if given else self._validation_sets
+        for name in names:
+            own = info if name is None else {"validation_set": name} | info
+            with self._explaining_lost_state():
+                found = self._call(Worker.validate, given or name, num_steps, profile, own, ema)
+            results = RankResults([found])
+            for key in sorted(results.cut(is_reduced), key=str):
+                self._warn_once(key, _CUT.format(key))
+            by_set.append([results.reduced()] if is_reduced else results.by_rank())
+        by_rank = zip(*by_set, strict=True)
+        return [join_sets(dict(zip(names, own, strict=True))) for own in by_rank]
+
+    def predict(self, data: Any, out: PathLike | None, ema: bool | None) -> Any:
+        given, ema = self._given(data), self._uses_ema(ema)
         with self._explaining_lost_state():
-            return RankResults([self._call(Worker.validate, num_steps, profile, info)])
+            if out is None:
+                return prediction.predict(self.group, given, ema)
+            prediction.predict_to(out, self.group, given, ema)
+        return out
+
+    def warn_of_long_schedule(self, epochs: int) -> None:
+        self._warn_once("schedule", self.group.call_leader(Worker.schedule_warning, epochs))
 
     def status(self) -> TrainingStatus:
         return self.group.call_leader(Worker.status)
@@ -127,11 +169,12 @@ class Controller:
         """What rank 0's operator has logged since the last call with ``keep_going``."""
         return self._call(Worker.collect_logs, keep_going)[0]
 
-    def copy_models(self, to_cpu: bool) -> list[nn.Module]:
+    def copy_models(self, to_cpu: bool, ema: bool | None = None) -> list[nn.Module]:
+        ema = self._uses_ema(ema)
         try:
-            return self.group.call_leader(Worker.copy_models, to_cpu)
+            return self.group.call_leader(Worker.copy_models, to_cpu, ema)
         except ArgumentError:  # torch refuses to pickle some modules, such as parametrized ones
-            return rebuild_models(self.settings, *self.group.call_leader(Worker.model_recipe))
+            return rebuild_models(self.settings, *self.group.call_leader(Worker.model_recipe, ema))
 
     def state_dict(self) -> State:
         state: State = snapshot(self.checkpointer.gather())
@@ -154,7 +197,7 @@ class Controller:
             config = self.settings.checked_config(config)
             stale = changed_keys(self._config, config)
         mutated, info = self._load(Worker.load_under_config, state, source, config, stale)
-        self.has_validation = info.has_validation
+        self._validation_sets = info.validation_sets
         self._adopt(config, state["seed"])
         return mutated
 
@@ -162,7 +205,7 @@ class Controller:
         """Go on under another config. Return the keys that have changed."""
         config = self.settings.checked_config(config)
         changed = changed_keys(self._config, config)
-        self.has_validation = self._call(Worker.reconfigure, config, changed)[0].has_validation
+        self._validation_sets = self._call(Worker.reconfigure, config, changed)[0].validation_sets
         self._adopt(config, self._seed)
         return changed
 
@@ -188,7 +231,7 @@ class Controller:
         """Begin a new run with another config, on the same workers."""
         config, seed = self.settings.checked_config(config), self._new_seed()
         info = self._call(Worker.start, config, seed, changed_keys(self._config, config))[0]
-        self.has_validation = info.has_validation
+        self._validation_sets, self._warned_of = info.validation_sets, set()
         self._adopt(config, seed)
         self.remember_initial_weights()
 
@@ -208,7 +251,8 @@ class Controller:
         try:
             seed = group.read_once(lambda: self._seed)
             info = group.call_all(Worker.start, self._config, seed, set())[0]
-            self.has_validation = info.has_validation
+            self._validation_sets = info.validation_sets
+            self._warn_once("schedule", info.schedule_warning)
             self._adopt(self._config, seed)
             for message in info.warnings:
                 warnings.warn(message, stacklevel=4)
@@ -221,6 +265,23 @@ class Controller:
         except BaseException:
             self.shutdown(force=True)
             raise
+
+    def _given(self, data: Any) -> GivenData:
+        given = GivenData(data, is_copied=not self.group.runs_the_script)
+        given.check()
+        return given
+
+    def _uses_ema(self, ema: bool | None) -> bool:
+        if ema not in (None, True, False):
+            raise ArgumentError(f"ema must be True, False or None, not {ema!r}.")
+        if ema and self.settings.ema_decay is None:
+            raise ArgumentError("ema=True needs a trainer that was built with ema_decay.")
+        return self.settings.ema_decay is not None and ema is not False
+
+    def _warn_once(self, topic: str, message: str | None) -> None:
+        if message is not None and topic not in self._warned_of:
+            self._warned_of.add(topic)
+            warnings.warn(message, stacklevel=4)
 
     def _adopt(self, config: Config, seed: int) -> None:
         self._config, self._seed = config, seed
@@ -240,6 +301,9 @@ class Controller:
         except CheckpointError as error:
             raise CheckpointError(f"Cannot load {source}. {error}") from error.__cause__
         self.run_id = run_id_of(state)
+        if any(state.get("ema") or ()) and self.settings.ema_decay is None:
+            message = f"The averaged weights in {source} are not used. To use them, pass ema_decay."
+            self._warn_once("ema", message)
         return result
 
     @contextlib.contextmanager

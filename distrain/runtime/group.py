@@ -45,6 +45,8 @@ class WorkerGroup(ABC):
         False  # whether other workers' operators may have one if the leader's has none
     )
 
+    runs_the_script = False  # whether each worker does, as under torchrun
+
     @property
     def num_workers(self) -> int:
         return 1

@@ -3,11 +3,13 @@
 import contextlib
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from distrain.data.reader import Position
 from distrain.engine.worker import Worker
 from distrain.metrics import step_log
+from distrain.metrics.notes import NOTES
 from distrain.metrics.progress import Progress, ProgressCallback
 from distrain.metrics.reduction import Result
 from distrain.runtime.failures import StateLost, WorkerFailure
@@ -22,12 +24,15 @@ class Retries:
     def __init__(self, group: WorkerGroup, num_left: int = DEFAULT_RETRIES) -> None:
         self._group, self._num_left = group, num_left
 
-    def repeat(self, command: Callable[..., T], *args: Any) -> list[T]:
-        """Run a command that can simply be run again."""
+    def repeat(
+        self, command: Callable[..., T], *args: Any, after_failure: tuple[Any, ...] = ()
+    ) -> list[T]:
+        """Run a command that can simply be run again, then with other arguments if given."""
         while True:
             try:
                 return self._group.call_all(command, *args)
             except WorkerFailure as error:
+                args = after_failure or args
                 with contextlib.suppress(StateLost):  # which a command may not need
                     self._recover(error)
 
@@ -44,6 +49,7 @@ class Retries:
         num_steps: int | None,
         profile: bool,
         info: dict[str, Any],
+        log_every: int | None,
         on_progress: ProgressCallback | None,
     ) -> list[list[Result]]:
         """One call of ``train``. Returns the ranks' results for each group that took part."""
@@ -65,9 +71,9 @@ class Retries:
             may_grow, num_workers = group.num_workers < group.max_workers, group.num_workers
             try:
                 if num_done < 0:  # batches of an earlier call, whose gradients died with a worker
-                    group.call_all(Worker.train, -num_done, False, info)
+                    group.call_all(Worker.train, -num_done, False, info, None)
                     num_done = 0
-                arguments = (num_steps and num_steps - num_done, profile, info)
+                arguments = (num_steps and num_steps - num_done, profile, info, log_every)
                 watching = watch if on_progress or may_grow else None
                 segments.append(group.call_all(Worker.train, *arguments, on_progress=watching))
                 if is_stopped or not may_grow:
@@ -98,6 +104,11 @@ class Retries:
 
 def _salvaged(recovery: RecoveryReport, steps: range, num_workers: int) -> list[list[Result]]:
     """The results of the steps that a failed call had finished, from the survivors' logs."""
+    if not steps:
+        return []
+    common = recovery.common_result
+    found = [status.common_result[NOTES].non_finite for status in recovery.statuses]
+    notes = replace(common[NOTES], steps=steps, non_finite=min(filter(None, found), default=None))
     records = step_log.merge_records([status.records for status in recovery.statuses])
     results = step_log.results_of(records, steps, num_workers)
-    return [[recovery.common_result | result for result in results]] if steps else []
+    return [[common | result | {NOTES: notes} for result in results]]

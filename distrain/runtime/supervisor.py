@@ -84,7 +84,7 @@ class Supervisor(WorkerGroup):
 
     def call_leader(self, command: Callable[..., T], *args: Any) -> T:
         assert not traits_of(command).is_collective
-        if self._recovery_state is not None and command is Worker.state_view:
+        if self._recovery_state is not None and command is Worker.checkpoint_view:
             return cast(T, self._recovery_state.state)  # so saving needs no new worker
         if self._recovery_state is not None or self._is_state_lost or not self._launcher.is_live:
             self.recover()

@@ -38,6 +38,8 @@ _trainer_numbers = itertools.count()  # the same on all ranks, which run the sam
 class SpmdGroup(WorkerGroup):
     """Owns this process's worker. Failures reach the other ranks through the launcher's store."""
 
+    runs_the_script = True
+
     def __init__(self, settings: Settings) -> None:
         self.waits = Waits()
         self._timeout = timedelta(seconds=settings.stall_timeout_s)

@@ -1,0 +1,79 @@
+"""``save_frozen=False``: a checksum in place of each weight that model_creator can make again."""
+
+import contextlib
+import copy
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from distrain.checkpoint.format import State
+from distrain.config import Config, from_storable, merge
+from distrain.distributed.rng import seed_globals
+from distrain.engine.creators import Creators
+from distrain.engine.digest import tensor_digest
+from distrain.engine.session import TrainingSession
+from distrain.engine.weights import plain_name
+from distrain.errors import CheckpointError
+
+
+def without_frozen(session: TrainingSession, state: State) -> State:
+    """Each is read in full, since a change through ``.data`` leaves no other trace."""
+    made = session.models.digests
+    if not made:
+        return state
+    frozen = [
+        {
+            name: made[p]
+            for name, p in _parameters(model).items()
+            if not p.requires_grad and p in made and tensor_digest(p) == made[p]
+        }
+        for model in session.components.models
+    ]
+    models = list(map(copy.copy, state["models"]))
+    for weights, left_out in zip(models, frozen, strict=True):
+        for name in left_out:
+            del weights[name]
+    return state | {"models": models, "frozen": frozen}
+
+
+def with_frozen(session: TrainingSession, state: State) -> State:
+    """The whole state again. What the live models do not have, their creator makes on the host."""
+    missing = list(map(dict, state.get("frozen") or ()))
+    if not any(missing):
+        return state
+    models = list(map(copy.copy, state["models"]))
+    for candidates in _sources(session, state):
+        for model, weights, wanted in zip(candidates, models, missing, strict=False):
+            for name, parameter in _parameters(model).items():
+                if name in wanted and tensor_digest(parameter) == wanted[name]:
+                    weights[name] = parameter
+                    del wanted[name]
+        if not any(missing):
+            return state | {"models": models, "frozen": None}
+    first, *others = (name for wanted in missing for name in wanted)
+    raise CheckpointError(
+        f"It was saved with save_frozen=False, and model_creator now gives another `{first}`"
+        f"{f' and {len(others)} more frozen weights' if others else ''}. Have it load the "
+        "pretrained weights that the run began with."
+    )
+
+
+def _sources(session: TrainingSession, state: State) -> Iterator[Sequence[nn.Module]]:
+    """The live weights may have been trained since, or drawn from another seed or config."""
+    yield session.components.models
+    if not session.models.are_new:  # the creator would initialise the live ones again
+        return
+    configs: list[Config] = [merge(session.config, session.loaders.written)]
+    with contextlib.suppress(LookupError):
+        origin = state["origin"]
+        saved = from_storable(merge(origin["config"], origin["written"]), configs[0])
+        configs.insert(0, saved)
+    for config in configs:
+        seed_globals(state["seed"], session.context.device)
+        yield Creators(session.context.settings, config).models().items
+
+
+def _parameters(model: nn.Module) -> dict[str, Tensor]:
+    entries: dict[str, Any] = model.state_dict(keep_vars=True)
+    return {plain_name(name): p for name, p in entries.items() if isinstance(p, nn.Parameter)}

@@ -1,0 +1,140 @@
+"""Watch the steps: for ``on_nan``, and for the logs that ``fit`` keeps every few steps."""
+
+import cmath
+import math
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from distrain.context import WorkerContext
+from distrain.distributed.communicator import HostCopy
+from distrain.errors import RunError
+from distrain.metrics.log_buffer import Entry
+from distrain.metrics.notes import NonFinite, Notes, describe_non_finite
+from distrain.parallel import ParallelStrategy
+
+_READ_EVERY = 128  # values on a device are read this many behind, so that the host never waits
+_LOSS, _GRADIENT, _LOGGED = range(3)
+
+
+class StepMonitor:
+    """Owns one call's step logs, and the first value that was not finite."""
+
+    def __init__(self, context: WorkerContext) -> None:
+        self._context, self._policy = context, context.settings.on_nan
+        self._first: NonFinite | None = None
+        self._own_loss: NonFinite | None = None  # among the batches of the update to come
+        self.begin_call(0, None)
+
+    def begin_call(self, step: int, log_every: int | None) -> None:
+        self._first_step, self._log_every = step, log_every
+        self._is_late = self._context.device.type != "cpu" or self._context.comm.is_asynchronous
+        self._entries: list[Entry] = []
+        self._unread: list[tuple[int, int, Tensor]] = []  # kind, step and value
+        self._copies: list[tuple[list[tuple[int, int]], HostCopy]] = []
+        self._since, self._num_samples = time.perf_counter(), 0
+
+    def check_loss(self, loss: Tensor, step: int) -> Tensor:
+        """Return the loss. Unless it only warns, a bad loss makes all ranks' gradients bad."""
+        if self._policy == "warn":
+            if self._first is None:
+                self._note(_LOSS, step, loss)
+        elif not cmath.isfinite(loss.item()):
+            self._own_loss = self._own_loss or NonFinite(step, False, self._context.comm.rank)
+            return loss * math.nan
+        return loss
+
+    def allows_update(
+        self, strategy: ParallelStrategy, parameters: Sequence[Tensor], steps: range
+    ) -> bool:
+        """Look at the reduced, unscaled gradients of these steps, before they are clipped."""
+        step, every, norm = steps.stop, self._log_every, None
+        if every and step // every > steps.start // every:
+            self._note(_LOGGED, step, norm := _gradient_norm(parameters))
+        if self._policy == "warn":
+            if self._first is None:
+                self._note(_GRADIENT, step, self._probe(parameters) if norm is None else norm)
+            return True
+        strategy.wait_for_reduction()
+        if cmath.isfinite(self._probe(parameters) if norm is None else norm):
+            return True
+        self._act(strategy, NonFinite(step, True, self._context.comm.rank))
+        return False
+
+    def on_overflow(self, strategy: ParallelStrategy) -> None:
+        """fp16 skips this update anyway. It is no mere overflow if a loss was the cause."""
+        if self._policy != "warn":
+            self._act(strategy, None)
+
+    def end_step(self, step: int, num_samples: int, lr: float | None) -> None:
+        self._num_samples += num_samples
+        if self._log_every and step % self._log_every == 0:
+            now = time.perf_counter()
+            values = {"lr": lr, "samples_per_second": self._num_samples / (now - self._since)}
+            self._entries += [
+                Entry(f"step/{k}", step, v) for k, v in values.items() if v is not None
+            ]
+            self._since, self._num_samples = now, 0
+
+    def notes(self, step: int) -> Notes:
+        self._read(leave=0)
+        return Notes(range(self._first_step, step), list(self._entries), self._first)
+
+    def forget_non_finite(self) -> None:
+        """For a load, after which there may be a new first one."""
+        self._first = self._own_loss = None
+
+    def _act(self, strategy: ParallelStrategy, gradient: NonFinite | None) -> None:
+        """All ranks get here together, since they have the same gradients."""
+        own, self._own_loss = self._own_loss, None
+        losses = self._context.comm.all_gather_object(own) if strategy.is_syncing else [own]
+        if found := [each for each in (*losses, gradient) if each is not None]:
+            if self._policy == "raise":
+                raise RunError(f"{describe_non_finite(found)} The update was not made.")
+            self._first = self._first or own or min(found)
+
+    def _probe(self, parameters: Sequence[Tensor]) -> Any:
+        """A number that is finite if the gradients are. On the CPU, sums are the quickest."""
+        if self._is_late:
+            return _gradient_norm(parameters)
+        return sum(gradient.sum().item() for gradient in _gradients(parameters))
+
+    def _note(self, kind: int, step: int, value: Any) -> None:
+        if not isinstance(value, Tensor):
+            self._take(kind, step, value)
+        elif not self._is_late:
+            self._take(kind, step, value.item())
+        else:
+            own = value.detach().to(self._context.device, torch.float32, copy=True)
+            self._unread.append((kind, step, own.reshape(())))
+            if len(self._unread) >= _READ_EVERY:
+                self._read(leave=1)
+
+    def _read(self, leave: int) -> None:
+        if self._unread:
+            copy = HostCopy(torch.stack([value for *_, value in self._unread]))
+            self._copies.append(([(kind, step) for kind, step, _ in self._unread], copy))
+            self._unread = []
+        while len(self._copies) > leave:
+            labels, copy = self._copies.pop(0)
+            for label, value in zip(labels, copy.wait().tolist(), strict=True):
+                self._take(*label, value)
+
+    def _take(self, kind: int, step: int, value: float) -> None:
+        if kind == _LOGGED:
+            self._entries.append(Entry("step/grad_norm", step, value))
+        elif self._first is None and not cmath.isfinite(value):
+            self._first = NonFinite(step, kind == _GRADIENT, self._context.comm.rank)
+
+
+def _gradients(parameters: Sequence[Tensor]) -> list[Tensor]:
+    found = [gradient for p in parameters if (gradient := p.grad) is not None]
+    dense = [g.coalesce().values() if g.is_sparse else g for g in found]
+    return [g.float() if g.dtype is torch.float16 else g for g in dense]  # whose range is small
+
+
+def _gradient_norm(parameters: Sequence[Tensor]) -> Tensor:
+    return torch.nn.utils.get_total_norm(_gradients(parameters))
