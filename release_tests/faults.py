@@ -94,12 +94,14 @@ def inject(trainer: TorchTrainer, kind: str, dice: random.Random) -> list[Any]:
                 operator.armed = (operator.global_step + ahead, moment)
 
         trainer.apply_all_operators(arm)
+        epoch = trainer.state_dict()["epoch"]
         try:
             trainer.train()
         except WorkerError as error:
             if error.rank != rank or not isinstance(error.__cause__, Injected):
                 raise
-            trainer.train()
+            if trainer.state_dict()["epoch"] == epoch:  # unless it came after the last update
+                trainer.train()
             return [None]
         raise SystemExit("An exception went unnoticed.")
     victim = psutil.Process(trainer.apply_all_workers(os.getpid)[rank])

@@ -30,7 +30,7 @@ class RunLogs:
     """Owns the open log files, and a thread for each of the user's loggers."""
 
     def __init__(self, loggers: Sequence[Logger]) -> None:
-        self._loggers = [_BackgroundLogger(logger) for logger in loggers]
+        self._loggers = [BackgroundLogger(logger) for logger in loggers]
         self._folder: Path | None = None
         self._board: TensorBoardLogger | None = None
         self._run_id: str | None = None
@@ -115,7 +115,7 @@ class RunLogs:
             ) from None
 
 
-class _BackgroundLogger:
+class BackgroundLogger:
     """Keeps a slow or failing logger from holding up training. Calls keep their order."""
 
     def __init__(self, logger: Logger) -> None:
