@@ -1,11 +1,15 @@
 """The steps that the schedulers have taken, in a form that stays small, and their replay."""
 
 import bisect
+import dis
 import inspect
+import itertools
 import math
 import warnings
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
+from numbers import Real
+from types import CodeType, FunctionType
 from typing import Any
 
 from torch.optim import lr_scheduler
@@ -32,6 +36,24 @@ _CLOSED_FORMS = (
     lr_scheduler.PolynomialLR,
     lr_scheduler.StepLR,
 )
+# Each of their steps multiplies the rate by a factor that follows from the position alone.
+_FACTORS = (
+    lr_scheduler.ConstantLR,
+    lr_scheduler.ExponentialLR,
+    lr_scheduler.LinearLR,
+    lr_scheduler.MultiplicativeLR,
+    lr_scheduler.MultiStepLR,
+    lr_scheduler.PolynomialLR,
+    lr_scheduler.StepLR,
+)
+_WRITES = ("STORE_ATTR", "STORE_SUBSCR", "STORE_GLOBAL", "DELETE_")
+# By these names a method changes a container, reads an earlier step's outcome, or draws.
+_STATEFUL_NAMES = {
+    *("append", "clear", "extend", "insert", "next", "pop", "popleft", "remove", "setattr"),
+    *("sort", "reverse", "heappop", "heappush", "__setattr__", "__setitem__"),
+    *("setdefault", "update", "lr", "_last_lr", "get_last_lr", "_step_count", "__dict__", "vars"),
+    *("random", "rand", "randn", "uniform"),
+}
 
 
 def takes_position(scheduler: Any) -> bool:
@@ -61,8 +83,12 @@ def replay(history: SchedulerHistory, schedulers: Sequence[Any]) -> None:
     optimizers = {id(getattr(scheduler, "optimizer", None)) for scheduler in schedulers}
     is_long = sum(entry[1] for entry in history) > _MAX_EXACT_REPEATS
     may_jump = is_long and len(optimizers) == len(schedulers)  # chained ones act on each other
+    counts = {count_calls(history, index) for index in range(len(schedulers))}
+    is_one_chain = len(optimizers) == len(counts) == 1 and all(map(_is_plain, calls))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch warns that the optimizer has not stepped
+        if is_long and is_one_chain and not may_jump and _jump_chain(schedulers, *counts):
+            return
         slow = set()
         for index, scheduler in enumerate(schedulers):
             own = [call for call in calls if call[0] == index]
@@ -101,7 +127,7 @@ def _jump(scheduler: Any, index: int, calls: list[Any], history: SchedulerHistor
     if all(map(_is_plain, calls)):
         count = count_calls(history, index)
         if count < 3 or not _has_closed_form(scheduler):
-            return False
+            return _jump_chain([scheduler], count)
         _seek(scheduler, count - 2)
         scheduler.step()  # plain steps set what only they set, such as a restart that is due
         scheduler.step()
@@ -120,14 +146,106 @@ def _jump(scheduler: Any, index: int, calls: list[Any], history: SchedulerHistor
     return True
 
 
+def _jump_chain(schedulers: Sequence[Any], count: int) -> bool:
+    """Skip schedulers on one optimizer whose steps multiply its rates, and so have no order."""
+    links = [
+        link
+        for each in schedulers
+        for link in (_inner(each) if type(each) is lr_scheduler.ChainedScheduler else [each])
+    ]
+    if count < 3 or not all(_multiplies(link, count) for link in links):
+        return False
+    groups = links[0].optimizer.param_groups
+    if not all(type(group["lr"]) is float and group["lr"] for group in groups):
+        return False
+    rates = [group["lr"] for group in groups]
+    for link in links:
+        factors = _factors(link, count - 2)
+        rates = [rate * factor for rate, factor in zip(rates, factors, strict=True)]
+    for group, rate in zip(groups, rates, strict=True):
+        group["lr"] = rate
+    for scheduler in [*schedulers, *schedulers]:
+        scheduler.step()
+    return True
+
+
+def _multiplies(scheduler: Any, count: int) -> bool:
+    if type(scheduler) is lr_scheduler.CosineAnnealingLR:  # it adds eta_min, and past T_max a step
+        return not scheduler.eta_min and scheduler.last_epoch + count <= scheduler.T_max
+    return type(scheduler) in _FACTORS
+
+
+def _factors(scheduler: Any, count: int) -> list[float]:
+    """Move it on by so many steps. Returns what those multiply each group's rate by."""
+    start = scheduler.last_epoch
+    if type(scheduler) is lr_scheduler.MultiplicativeLR:
+        scheduler.last_epoch += count
+        steps = range(start + 1, start + count + 1)
+        return [math.prod(map(function, steps)) for function in scheduler.lr_lambdas]
+    scheduler.step(start)
+    before = scheduler.get_last_lr()
+    scheduler.step(start + count)
+    return [now / then for now, then in zip(scheduler.get_last_lr(), before, strict=True)]
+
+
 def is_plateau(scheduler: Any) -> bool:
     return any("Plateau" in kind.__name__ for kind in type(scheduler).__mro__)
 
 
 def _has_closed_form(scheduler: Any) -> bool:
     if type(scheduler) is lr_scheduler.SequentialLR:
-        return all(type(phase) in _CLOSED_FORMS for phase in _phases(scheduler)[0])
-    return type(scheduler) in _CLOSED_FORMS
+        return all(map(_follows_position, _inner(scheduler)))
+    return _follows_position(scheduler)
+
+
+def _follows_position(scheduler: Any) -> bool:
+    """One of torch's closed forms, or a subclass whose code can only read ``last_epoch``.
+
+    That is the usual shape of a hand-written warm-up and decay. In doubt, it is not.
+    """
+    if type(scheduler) in _CLOSED_FORMS:
+        return True
+    lineage = type(scheduler).__mro__
+    own = [kind for kind in lineage[:-1] if kind.__module__ != lr_scheduler.__name__]
+    bases = set(lineage[:-1]) - set(own)
+    plain_bases = {lr_scheduler.LRScheduler, lr_scheduler._LRScheduler, lr_scheduler.LambdaLR}
+    if not own or not bases or not bases <= plain_bases:
+        return False
+    members = {name: member for kind in own for name, member in vars(kind).items()}
+    if members.keys() & {"step", "_update_lr", "_get_closed_form_lr", "__setattr__", "__getattr__"}:
+        return False
+    held = [value for name, value in vars(scheduler).items() if name != "optimizer"]
+    functions = [
+        getattr(member, "fget", None) or getattr(member, "__func__", member)
+        for kind in own
+        for name, member in vars(kind).items()
+        if name not in ("__init__", "state_dict", "load_state_dict")
+    ]
+    codes = [inspect.unwrap(f).__code__ for f in functions if inspect.isfunction(f)]
+    return _is_data(held) and all(map(_is_pure, codes))
+
+
+def _is_data(value: Any) -> bool:
+    """Any other object may change when it is called, as another scheduler or a generator does."""
+    if type(value) in (list, tuple):
+        return all(map(_is_data, value))
+    return isinstance(value, Real | str | FunctionType | None)  # a function is as in LambdaLR
+
+
+def _is_pure(code: CodeType) -> bool:
+    """Whether it writes nothing but its own variables, and hands itself to no other code."""
+    steps = list(dis.get_instructions(code))
+    names = {step.argval for step in steps if isinstance(step.argval, str)}
+    writes = any(step.opname.startswith(_WRITES) for step in steps)
+    lends_itself = any(
+        step.opname.startswith(("LOAD_FAST", "LOAD_DEREF"))
+        and step.argval == "self"
+        and not after.opname.startswith(("LOAD_ATTR", "LOAD_METHOD"))
+        and after.opname != "BUILD_TUPLE"  # a closure, whose own code is read below
+        for step, after in itertools.pairwise(steps)
+    )
+    inner = [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+    return not (writes or lends_itself or names & _STATEFUL_NAMES) and all(map(_is_pure, inner))
 
 
 def _seek(scheduler: Any, count: int) -> None:
@@ -135,14 +253,16 @@ def _seek(scheduler: Any, count: int) -> None:
     if type(scheduler) is not lr_scheduler.SequentialLR:
         scheduler.step(position)
         return
-    phases, milestones = _phases(scheduler)
+    phases, milestones = _inner(scheduler), scheduler._milestones  # private, as in _inner
     index = bisect.bisect_right(milestones, position)
     phases[index].step(position - [0, *milestones][index])
     scheduler.last_epoch = position
 
 
-def _phases(sequence: lr_scheduler.SequentialLR) -> tuple[Sequence[Any], Sequence[int]]:
-    return sequence._schedulers, sequence._milestones  # private, with no public equivalent
+def _inner(scheduler: Any) -> Sequence[Any]:
+    """The phases of a ``SequentialLR``, or the links of a ``ChainedScheduler``."""
+    inner: Sequence[Any] = scheduler._schedulers  # private, with no public equivalent
+    return inner
 
 
 def _rounds(entry: list[Any]) -> Iterator[Round]:
