@@ -48,6 +48,7 @@ def _parser() -> argparse.ArgumentParser:
     pairs: dict[str, Any] = {"type": _pair, "action": "append", "default": []}
     tune.add_argument("--space", metavar="KEY=SAMPLER", help="as in lr='uniform(0,1)'", **pairs)
     tune.add_argument("--scheduler", help="none, pbt, pb2, asha, hyperband or median")
+    tune.add_argument("--searcher", help="random or optuna")
     tune.add_argument("--samples", type=int, metavar="N", help="draws for each point of the grid")
     tune.add_argument("--max-concurrent", type=int, metavar="N", help="trials at a time")
     for each in (train, tune, evaluate):
@@ -56,7 +57,9 @@ def _parser() -> argparse.ArgumentParser:
         each.add_argument("--out", metavar="DIR", help="default: runs/ and the file's name")
         each.add_argument("--seed", type=int, metavar="N")
         each.add_argument("--address", help="of a Ray cluster; default: this machine alone")
-        each.add_argument("--resume", action="store_true", help="go on with the run in DIR")
+        each.add_argument(
+            "--resume", action="store_true", help="go on with the run in DIR, or extend it"
+        )
         each.add_argument("--overwrite", action="store_true", help="replace the run in DIR")
     for each in (report, evaluate):
         each.add_argument("folder", metavar="DIR")
@@ -68,34 +71,45 @@ def _parser() -> argparse.ArgumentParser:
 
 def _train(args: argparse.Namespace) -> int:
     from distrain.tuning.schedule import Schedule
-    from distrain.tuning.sweeps.commands import Job
+    from distrain.tuning.sweeps import commands
 
-    spec = _spec(args.file, args, reads_space=False)
+    specs = _specs(args.file, args, reads_space=False)
     schedule = Schedule.load(args.schedule) if args.schedule else None
     if schedule is not None:
-        config = schedule.first_config(spec.config)
-        spec = replace(spec, seed=schedule.seed, config=config, epochs=schedule.num_epochs)
-    Job(spec, "train", args.out, args.resume, args.overwrite).train(schedule, args.address)
-    return 0
+        specs = [
+            replace(
+                spec,
+                seed=schedule.seed,
+                config=schedule.first_config(spec.config),
+                epochs=spec.epochs and schedule.num_epochs,
+                steps=spec.steps and schedule.num_steps,
+                validate_every=spec.length.validate_every,
+            )
+            for spec in specs
+        ]
+    plan, statuses = commands.Plan(specs, "train", args.out, args.resume, args.overwrite), [0]
+    commands.train(plan, schedule, args.address, lambda error: statuses.append(_complain(error)))
+    return max(statuses)
 
 
 def _tune(args: argparse.Namespace) -> int:
-    from distrain.tuning.sweeps.commands import Job
+    from distrain.tuning.sweeps import commands
 
-    jobs: dict[Path, Job] = {}
+    plans: dict[Path, commands.Plan] = {}
     for file in args.files:
-        spec = _spec(file, args)
-        out = Path(args.out, spec.name) if args.out and len(args.files) > 1 else args.out
-        job = Job(spec, "tune", out, args.resume, args.overwrite)
-        if jobs.setdefault(job.folder.path, job) is not job:
-            raise ArgumentError(f"Two files would both write to {job.folder.path}. Rename one.")
-    status = 0
-    for job in jobs.values():
-        try:
-            job.tune(args.max_concurrent, args.address)
-        except DistrainError as error:  # the other sweeps still run
-            status = max(status, _complain(error))
-    return status
+        specs = _specs(file, args)
+        out = Path(args.out, specs[0].name) if args.out and len(args.files) > 1 else args.out
+        plan = commands.Plan(specs, "tune", out, args.resume, args.overwrite)
+        if plans.setdefault(plan.path, plan) is not plan:
+            raise ArgumentError(f"Two files would both write to {plan.path}. Rename one.")
+    statuses = [0]
+    commands.tune(
+        list(plans.values()),
+        args.max_concurrent,
+        args.address,
+        lambda error: statuses.append(_complain(error)),
+    )
+    return max(statuses)
 
 
 def _report(args: argparse.Namespace) -> int:
@@ -114,13 +128,15 @@ def _evaluate(args: argparse.Namespace) -> int:
     return 0
 
 
-def _spec(file: str, args: argparse.Namespace, reads_space: bool = True) -> Any:
-    from distrain.tuning.sweeps import spec
+def _specs(file: str, args: argparse.Namespace, reads_space: bool = True) -> list[Any]:
+    from distrain.tuning.sweeps import for_each
 
-    flags = {name: getattr(args, name, None) for name in ("scheduler", "samples", "seed")}
+    flags = {
+        name: getattr(args, name, None) for name in ("scheduler", "searcher", "samples", "seed")
+    }
     changes = {name: value for name, value in flags.items() if value is not None}
     space = dict(_parsed(getattr(args, "space", [])))
-    return spec.load(file, changes | {"space": space}, _parsed(args.set), reads_space)
+    return for_each.load(file, changes | {"space": space}, _parsed(args.set), reads_space)
 
 
 def _pair(text: str) -> tuple[str, str]:

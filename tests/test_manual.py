@@ -7,7 +7,7 @@ import pytest
 
 import distrain
 from distrain import cli
-from distrain.tuning.sweeps import spec
+from distrain.tuning.sweeps import for_each
 from tests.scripts import ROOT
 
 PAGES = sorted((ROOT / "docs").glob("*.md"))
@@ -49,9 +49,12 @@ def test_getting_started_ends_at_a_good_model(cluster, tmp_path, monkeypatch, ca
     assert float(re.search(r'"val_accuracy": ([\d.]+)', capsys.readouterr().out)[1]) > 0.9
 
 
-def test_the_example_space_reads(tmp_path):
-    (tmp_path / "sweep.yaml").write_text(blocks(ROOT / "docs/sweeps.md", "yaml")[0])
-    assert len(spec.load(tmp_path / "sweep.yaml", {}).space) == 5
+def test_the_example_sweep_files_read(tmp_path):
+    sizes = []
+    for block in blocks(ROOT / "docs/sweeps.md", "yaml"):
+        (tmp_path / "sweep.yaml").write_text(block)
+        sizes.append([len(spec.space) for spec in for_each.load(tmp_path / "sweep.yaml", {})])
+    assert sizes == [[2], [5], [1] * 6]
 
 
 def test_the_readmes_pbt_takes_fifteen_lines_at_most():

@@ -130,7 +130,7 @@ class RayPBT(PopulationBasedTraining):
     def _perturb(self, trial: Trial, donor: Trial) -> Config:
         """Explore, and enter the new config in Ray's count and its pbt_policy logs."""
         config, _ = self._get_new_config(trial, donor)
-        if self._log_config:
+        if self._log_config and trial is not donor:  # in a restart; Ray cannot log that
             states = self._trial_state[trial], self._trial_state[donor]
             self._log_config_on_step(*states, trial, donor, config)
         self._num_perturbations += 1
@@ -257,18 +257,33 @@ def error_text(trial: Trial) -> str:
     return re.sub(r"\x1b\[[\d;]*m", "", text.partition("\n")[2]).strip()
 
 
+def cause_of(trial: Trial) -> str:
+    """One line: what it has raised, without the wrapping that Ray adds."""
+    cause, details = getattr(error_of(trial), "cause", None), error_text(trial)
+    if isinstance(cause, BaseException):
+        text = f"{type(cause).__name__}: {cause}"
+    else:
+        named = re.findall(r"^(?:\w+\.)*(\w+(?:Error|Exception)\b.*)", details, re.MULTILINE)
+        text = named[-1] if named else details or "unknown"
+    return text.strip().partition("\n")[0].removeprefix("WorkerError: ")[:500]
+
+
 class _PastTrial(NamedTuple):
     trial_id: str
 
 
-def replay_results(scheduler: Any, metric: str, results: list[tuple[int, int, float]]) -> None:
-    """Tell ASHA or median stopping of earlier results: each a trial, an iteration and a score."""
-    trials: dict[int, _PastTrial] = {}
+def replay_results(scheduler: Any, results: Iterable[tuple[str, Result]]) -> None:
+    """Tell ASHA or median stopping of earlier results, each with its trial's id."""
+    trials: dict[str, _PastTrial] = {}
     idle = SimpleNamespace(get_live_trials=list)
-    for index, iteration, score in results:
-        if index not in trials:
-            trials[index] = _PastTrial(f"past-{index}")
-            scheduler.on_trial_add(idle, trials[index])
-        scheduler.on_trial_result(
-            idle, trials[index], {"training_iteration": iteration, metric: score}
-        )
+    for name, result in results:
+        if name not in trials:
+            trials[name] = _PastTrial(name)
+            scheduler.on_trial_add(idle, trials[name])
+        scheduler.on_trial_result(idle, trials[name], result)
+
+
+def analysis_of(results: Any) -> tune.ExperimentAnalysis:
+    """What ``tune.run`` returns, from that or from a Tuner's ``ResultGrid``."""
+    analysis: tune.ExperimentAnalysis = getattr(results, "_experiment_analysis", results)
+    return analysis

@@ -10,6 +10,8 @@ from ray.tune.search import sample
 
 from distrain.config import Key, same
 
+_OPEN_RANGE = 100  # a value without bounds moves as if they were this factor apart
+
 
 def leaves(space: Mapping[str, Any], path: Key = ()) -> dict[Key, Any]:
     """Flatten a nested space to its leaves by key path. A grid is one leaf."""
@@ -37,6 +39,13 @@ def bounds_of(domain: sample.Float | sample.Integer) -> tuple[float, float]:
     """The least and the greatest value."""
     is_open = isinstance(domain, sample.Integer) and _quantum(domain) == 1
     return domain.lower, domain.upper - is_open
+
+
+def contains(domain: Any, value: Any) -> bool:
+    if isinstance(domain, sample.Categorical):
+        return any(same(option, value) for option in domain.categories)
+    low, high = bounds_of(domain)
+    return isinstance(value, Real) and low <= float(value) <= high
 
 
 def resampled(domain: Any, generator: np.random.Generator) -> Any:
@@ -67,6 +76,28 @@ def perturbed(value: Any, domain: Any, factor: float, generator: np.random.Gener
     inside = min(max(moved, low), high)
     # Go only half-way to a bound: a momentum or a dropout of 1 would end all learning.
     return fitted(moved if low < moved < high else (number + inside) / 2, domain)
+
+
+def shifted(value: Any, domain: Any, share: float, generator: np.random.Generator) -> Any:
+    """Moved by a share of its range, on the range's own scale. A negative share moves it down.
+
+    A factor of 1.2 takes 38 mutations to cross three decades, and cannot leave a value near zero.
+    """
+    is_range = isinstance(domain, sample.Float | sample.Integer) and math.isfinite(domain.upper)
+    if not is_range or not isinstance(value, Real) or isinstance(value, bool):
+        return perturbed(value, domain, _OPEN_RANGE**share, generator)
+    low, high = bounds_of(domain)
+    number, sampler = float(value), domain.get_sampler()
+    if isinstance(getattr(sampler, "sampler", sampler), sample.LogUniform) and number > 0:
+        moved, halfway = (
+            number * (high / low) ** share,
+            math.sqrt(number * (high if share > 0 else low)),
+        )
+    else:
+        moved, halfway = number + share * (high - low), (number + (high if share > 0 else low)) / 2
+    if quantum := _quantum(domain):
+        return fitted(number + math.copysign(max(abs(moved - number), quantum), share), domain)
+    return fitted(moved if low < moved < high else halfway, domain)
 
 
 def fitted(number: float, domain: sample.Float | sample.Integer) -> Any:

@@ -32,6 +32,8 @@ class PB2(Population, pb2.PB2):
         max_concurrent: int | None = None,
         **options: Any,
     ) -> None:
+        if isinstance(options.get("perturbation_interval"), str):
+            raise ArgumentError("PB2 needs a number as its perturbation_interval.")
         require("sklearn", "PB2", extra="pb2")
         self._domains = {
             key: domain

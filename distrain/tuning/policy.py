@@ -6,7 +6,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 import numpy as np
 
@@ -54,27 +54,66 @@ def quantiles(scores: Mapping[K, float], fraction: float) -> tuple[list[K], list
     diverged = [member for member in scores if not math.isfinite(scores[member])]
     if not finite or not fraction:
         return [], []
-    size = min(math.ceil(len(scores) * fraction), len(scores) // 2)
+    size = _quantile_size(len(scores), fraction)
     return diverged + finite[: max(0, size - len(diverged))], finite[-size:] if size else []
 
 
-def plan_release(members: Mapping[K, MemberStatus], synch: bool, fraction: float) -> Release[K]:
+def _quantile_size(count: int, fraction: float) -> int:
+    return min(math.ceil(count * fraction), count // 2)
+
+
+def plan_release(
+    members: Mapping[K, MemberStatus],
+    synch: bool,
+    fraction: float,
+    left_early: Sequence[float] = (),
+) -> Release[K]:
     """Release the members that are ready, and let the worst of them copy the best.
 
     With ``synch`` a round's members leave together, and are compared only with each other.
+    ``left_early`` has the scores of those that ``bystanders`` has let go.
     """
     released = [key for key, member in members.items() if member.is_ready]
     rivals = list(members)
     if synch and members:
-        # After a restore some members are a round behind, and those catch up first.
-        due = {key: member.round + (not member.is_waiting) for key, member in members.items()}
-        first = min(due.values())
-        rivals = [key for key in members if due[key] == first]
+        rivals = next_barrier(members)[1]
         released = rivals if all(members[key].is_ready for key in rivals) else []
-    scores = {key: score for key in rivals if (score := members[key].score) is not None}
+    scores: dict[Any, float] = {k: score for k in rivals if (score := members[k].score) is not None}
+    scores |= {object(): score for score in left_early}
     worst, best = quantiles(scores, fraction)
-    donors = [key for key in best if members[key].can_donate]
+    donors = [key for key in best if key in members and members[key].can_donate]
     return Release(released, [key for key in released if donors and key in worst], donors)
+
+
+def next_barrier(members: Mapping[K, MemberStatus]) -> tuple[int, list[K]]:
+    """Its round and its members. After a restore some are a round behind, and catch up first."""
+    due = {key: member.round + (not member.is_waiting) for key, member in members.items()}
+    first = min(due.values(), default=0)
+    return first, [key for key in members if due[key] == first]
+
+
+def bystanders(
+    members: Mapping[K, MemberStatus], fraction: float, left_early: Sequence[float] = ()
+) -> list[K]:
+    """Those at a synchronous barrier that neither give nor take, whatever the late ones score.
+
+    They may go on at once, so that no actor idles while a round's last members train.
+    """
+    rivals = next_barrier(members)[1]
+    late = [key for key in rivals if not members[key].is_waiting]
+    if not late or any(members[key].state != "running" for key in late):
+        return []  # an actor that is free goes to a late member
+    scores = {k: s for k in rivals if members[k].is_waiting and (s := members[k].score) is not None}
+    known = [*scores.values(), *left_early]
+    size = _quantile_size(len(known) + len(late), fraction)
+    return [
+        key
+        for key, score in scores.items()
+        if members[key].is_ready
+        and math.isfinite(score)
+        and sum(score < other < math.inf for other in known) >= size
+        and sum(other < score or not math.isfinite(other) for other in known) >= size
+    ]
 
 
 def best_donor(members: Mapping[K, MemberStatus]) -> K | None:

@@ -7,7 +7,7 @@ is restored cannot leave the others stuck at the barrier.
 
 import math
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +24,8 @@ from distrain.tuning import policy, trial_checkpoints
 from distrain.tuning._tune_internals import CheckpointRegistry, RayPBT, TrialActors, error_of
 
 MAX_RESTARTS = 3
+
+OnExploit = Callable[[Trial, Trial, float | None], None]
 
 
 @dataclass
@@ -49,6 +51,7 @@ class Population(RayPBT):
     """
 
     _uses_public_pause = False  # Ray's own scheduling runs, since a private name is missing
+    _left_early: tuple[int, tuple[float, ...]] = (0, ())  # a round, and its bystanders' scores
 
     def __init__(self, seed: int | None, max_concurrent: int | None, **options: Any) -> None:
         defaults: Result = {
@@ -61,11 +64,14 @@ class Population(RayPBT):
         self._max_concurrent = max_concurrent or math.inf
         self._members: dict[Trial, _Member] = {}
         self._has_new_checkpoints = False
-        self._on_exploit: Callable[[Trial, Trial], None] | None = None
+        self._on_exploit: OnExploit | None = None
 
-    def report_to_sweep(self, on_exploit: Callable[[Trial, Trial], None]) -> None:
-        """Call ``on_exploit(recipient, donor)``, and leave deleting checkpoints to the sweep."""
+    def report_to_sweep(self, on_exploit: OnExploit) -> None:
+        """Call ``on_exploit(recipient, donor, kept)``, and leave old checkpoints to the sweep."""
         self._on_exploit = on_exploit
+
+    def recall(self, results: Iterable[tuple[int, float]], restarts: set[int]) -> None:
+        """Take in a resumed sweep's results, as iteration and value, and when it has restarted."""
 
     def on_trial_add(self, tune_controller: Any, trial: Trial) -> None:
         if trial in self._members:  # Tune adds a trial again when it retries it
@@ -133,6 +139,8 @@ class Population(RayPBT):
             member.must_reload = False
         if to_pause is not None:
             actors.pause(to_pause)
+        if to_start is not None and to_start.last_result.get("training_iteration"):
+            trial_checkpoints.store_result_logs(to_start)
         return to_start
 
     def _check_ray(self, tune_controller: Any, trial: Trial) -> None:
@@ -163,12 +171,31 @@ class Population(RayPBT):
 
     def _release(self, actors: TrialActors) -> list[Trial]:
         members, options = self._statuses(actors, self._members), self._options
-        plan = policy.plan_release(members, options.synch, options.quantile_fraction)
-        for trial in plan.recipients:
-            self._exploit_donor(trial, plan.draw_donor(self._generator))
-        for trial in plan.released:
+        round, fraction = policy.next_barrier(members)[0], options.quantile_fraction
+        gone = self._left_early[1] if options.synch and self._left_early[0] == round else ()
+        plan = policy.plan_release(members, options.synch, fraction, gone)
+        released = plan.released
+        if released and not self._restart_if_stagnant(round, {t: members[t] for t in released}):
+            for trial in plan.recipients:
+                self._exploit_donor(trial, plan.draw_donor(self._generator))
+        if released:
+            self._left_early = 0, ()
+        elif options.synch and not self._needs_all(round):
+            released = policy.bystanders(members, fraction, gone)
+            self._left_early = round, (*gone, *(members[trial].score or 0.0 for trial in released))
+        for trial in released:
             self._members[trial].is_waiting = False
-        return plan.released
+        return released
+
+    def _needs_all(self, round: int) -> bool:
+        """Whether this barrier may change its bystanders too."""
+        return any(member.has_crashed for member in self._members.values())
+
+    def _restart_if_stagnant(
+        self, round: int, members: Mapping[Trial, policy.MemberStatus]
+    ) -> bool:
+        """Whether it has restarted these members, in place of the round's exploits."""
+        return False
 
     def _restart_crashed(self, actors: TrialActors, released: list[Trial]) -> None:
         for trial, member in self._members.items():
@@ -184,15 +211,15 @@ class Population(RayPBT):
                 if not is_retried:
                     actors.requeue(trial)
 
-    def _exploit_donor(self, trial: Trial, donor: Trial) -> None:
+    def _exploit_donor(self, trial: Trial, donor: Trial, kept: float | None = None) -> None:
         config, saved = self._perturb(trial, donor), CheckpointRegistry(donor).latest
-        result = saved.metrics | {"trial_id": donor.trial_id}
-        trial_checkpoints.start_from_copy(trial, saved.checkpoint, result)
+        result = saved.metrics | {"trial_id": donor.trial_id if kept is None else None}
+        trial_checkpoints.start_from_copy(trial, saved.checkpoint, result, kept)
         trial.set_config(config)
         member, source = self._members[trial], self._members[donor]
         member.round, member.score, member.must_reload = source.round, source.score, True
         if self._on_exploit is not None:
-            self._on_exploit(trial, donor)
+            self._on_exploit(trial, donor, kept)
         self._delete_unneeded()
 
     def _delete_unneeded(self) -> None:

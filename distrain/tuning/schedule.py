@@ -1,10 +1,12 @@
 """The hyperparameter schedule behind a trial's weights, and its replay."""
 
+import contextlib
 import json
 import os
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from distrain import checkpoint
 from distrain.checkpoint import PathLike, atomic
@@ -13,11 +15,12 @@ from distrain.config import Config, changed_keys, from_storable, merge, name_key
 from distrain.constants import CHECKPOINT_FILE
 from distrain.errors import ArgumentError, CheckpointError
 from distrain.trainer import TorchTrainer, controller_of
+from distrain.tuning import restart
 
 if TYPE_CHECKING:
     from ray.tune import Checkpoint
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # which adds restarts. A schedule without one is still written as 1.
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,10 @@ class Stage:
     global_step: int  # the batches done when this config took over
     progress: float  # the same in epochs
     config: Config  # the trial's own, without the base that it is merged over
+    restart: float | None = None  # the share of its training that was kept then, if not all
+
+    def as_dict(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if value is not None}
 
 
 @dataclass(frozen=True)
@@ -100,6 +107,7 @@ class Schedule:
         Args:
             trainer: One that was built with ``first_config`` and ``seed``.
         """
+        _prepare_restarts(self, trainer)
         while num_steps := apply_schedule(self, trainer):
             trainer.train(num_steps)
 
@@ -109,7 +117,9 @@ def epochs_begun(state: State) -> int:
 
 
 def schedule_json(schedule: Schedule) -> str:
-    return json.dumps({"format_version": FORMAT_VERSION, **asdict(schedule)}, indent=2) + "\n"
+    has_restart = any(stage.restart is not None for stage in schedule.stages)
+    stored = asdict(schedule) | {"stages": [stage.as_dict() for stage in schedule.stages]}
+    return json.dumps({"format_version": 2 if has_restart else 1, **stored}, indent=2) + "\n"
 
 
 def config_at(schedule: Schedule, global_step: int, base: Config) -> Config:
@@ -120,6 +130,37 @@ def config_at(schedule: Schedule, global_step: int, base: Config) -> Config:
         raise ArgumentError(
             f"The schedule has a value that a file cannot hold: {error}. Put it in the config."
         ) from None
+
+
+@contextlib.contextmanager
+def following(schedule: Schedule | None, trainer: TorchTrainer) -> Iterator[None]:
+    """In the block, each call that trains ends with its stage, and begins with that stage's config.
+
+    ``fit`` makes as many calls as an epoch takes, so it follows the schedule inside an epoch too.
+    """
+    if schedule is None:
+        yield
+        return
+    controller = controller_of(trainer)
+    train = controller.train
+
+    def train_stage(num_steps: int | None, *args: Any, **keywords: Any) -> Any:
+        left = apply_schedule(schedule, trainer)
+        return train(min(left, num_steps or left), *args, **keywords)
+
+    _prepare_restarts(schedule, trainer)
+    vars(controller)["train"] = train_stage
+    try:
+        yield
+    finally:
+        del vars(controller)["train"]
+
+
+def _prepare_restarts(schedule: Schedule, trainer: TorchTrainer) -> None:
+    controller = controller_of(trainer)
+    has_restart = any(stage.restart is not None for stage in schedule.stages)
+    if has_restart and not controller.status().position.global_step:
+        controller.remember_initial_weights()
 
 
 def apply_schedule(schedule: Schedule, trainer: TorchTrainer) -> int:
@@ -136,5 +177,8 @@ def apply_schedule(schedule: Schedule, trainer: TorchTrainer) -> int:
                 "Build it with schedule.first_config(config)."
             )
         trainer.reconfigure(nested({key: value_at(config, key) for key in changed}))
+    for stage in schedule.stages:
+        if stage.global_step == step and stage.restart is not None:
+            restart.shrink(controller_of(trainer), stage.restart)
     edges = [stage.global_step for stage in schedule.stages] + [schedule.num_steps]
     return min(edge for edge in edges if edge > step) - step if step < schedule.num_steps else 0

@@ -1,10 +1,11 @@
 """A Tune trial that runs one trainer, with rank 0 in the trial's own process."""
 
 import os
+import re
 import uuid
 import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import ray
@@ -24,14 +25,19 @@ from distrain.runtime.launchers.ray.launcher import SERIALIZER
 from distrain.runtime.serialization import Packed, unpack
 from distrain.settings import Settings, check_count, config_as_dict
 from distrain.trainer import TorchTrainer, checked_settings, controller_of
+from distrain.tuning import restart
 from distrain.tuning.resources import request_of
 from distrain.tuning.schedule import Stage
 from distrain.tuning.to_driver import on_cpu, sendable_errors
 
 TuneStep = Callable[[TorchTrainer, dict[str, Any]], Result]
 
-WRITTEN_CONFIG = "written_config"
+WRITTEN_CONFIG, COPIED_FROM, RESTART = "written_config", "copied_from", "restart_kept"
 _MAX_EMBEDDED_BYTES = 5 * 2**20  # Tune copies a trainable's class for every trial
+_NO_SCORE = re.compile(
+    rf"(val_)?(last_.*|epoch|progress|global_step|batch_count|num_samples|num_updates|skipped_steps"
+    rf"|{COPIED_FROM}|{RESTART})(/.*)?"
+)
 
 
 @dataclass(frozen=True)
@@ -52,6 +58,7 @@ class TorchTrainable(tune.Trainable):
     _trainer: TorchTrainer
     _stages: list[Stage]
     _unconfirmed: set[Key]  # mutated keys that no creator or operator is known to read yet
+    _origin: Result  # for the next result: whose checkpoint it has loaded, and if it has restarted
     _next_config: Config | None = None  # set by reset_config, and applied on the trainer's next use
 
     # Unpickled only in setup, once the actor has the driver's import paths.
@@ -115,16 +122,18 @@ class TorchTrainable(tune.Trainable):
                 )
         self._confirm_mutations()
         controller = controller_of(self.trainer)
-        added: Result = {"progress": controller.status().progress}
+        added: Result = {"progress": controller.status().progress, **self._origin}
+        self._origin = {COPIED_FROM: None, RESTART: None}
         if written := controller.written_config():
             added[WRITTEN_CONFIG] = written
         plain: Result = to_plain(added | dict(result))
-        return plain
+        return {name: plain[name] for name in sorted(plain, key=_place_in_table)}
 
     @sendable_errors()
     def save_checkpoint(self, checkpoint_dir: str) -> None:
         path = os.path.join(checkpoint_dir, CHECKPOINT_FILE)
-        controller_of(self.trainer).save(path, {"stages": list(map(asdict, self._stages))})
+        stages = [stage.as_dict() for stage in self._stages]
+        controller_of(self.trainer).save(path, {"stages": stages, "trial": self.trial_id})
 
     @sendable_errors()
     def load_checkpoint(self, folder: Any) -> None:
@@ -134,12 +143,18 @@ class TorchTrainable(tune.Trainable):
         # Tune does not flag a PBT exploit. It shows as a checkpoint saved under another config.
         self._unconfirmed = controller.load_under_config(state, path, self._next_config)
         self._next_config = None
+        if (kept := restart.requested_in(folder)) is not None:
+            restart.shrink(controller, kept)
+        author = state.get("trial", self.trial_id)
+        self._origin = {COPIED_FROM: None if author == self.trial_id else author, RESTART: kept}
         status, own = controller.status(), self._stages[-1].config
         stages = [Stage(**stage) for stage in state.get("stages", ())] or self._stages[:1]
-        if self._unconfirmed:
+        if self._unconfirmed or kept is not None:
             step = status.position.global_step
+            if kept is None and stages[-1].global_step == step:
+                kept = stages[-1].restart
             stages = [stage for stage in stages if stage.global_step < step]
-            stages.append(Stage(step, status.progress, own))
+            stages.append(Stage(step, status.progress, own, kept))
         self._stages = stages
 
     def reset_config(self, new_config: Config) -> bool:
@@ -155,7 +170,7 @@ class TorchTrainable(tune.Trainable):
             self._trainer.shutdown()
 
     def _begin(self, config: Config) -> None:
-        self._unconfirmed = set()
+        self._unconfirmed, self._origin = set(), {COPIED_FROM: None, RESTART: None}
         self._stages = [Stage(0, 0.0, to_storable(config))]
 
     def _merged(self, config: Config) -> Config:
@@ -177,9 +192,13 @@ class TorchTrainable(tune.Trainable):
             )
         return TrialResources(group, needed.get("GPU", 0))
 
+    def _num_steps(self) -> int | None:
+        """Those of the next iteration, or None for an epoch."""
+        return self._spec.steps_per_iteration
+
     def _train_and_validate(self) -> Result:
         trainer, controller = self.trainer, controller_of(self.trainer)
-        num_steps, calls = self._spec.steps_per_iteration, list[Result]()
+        num_steps, calls = self._num_steps(), list[Result]()
         result = train_and_validate(
             train=lambda: trainer.train(num_steps and num_steps - num_steps_in(calls)),
             is_trained=lambda: num_steps_in(calls) >= num_steps if num_steps else bool(calls),
@@ -187,6 +206,7 @@ class TorchTrainable(tune.Trainable):
             calls=calls,
         )
         assert result is not None
+        result = {"global_step": controller.status().position.global_step, **result}  # as in fit
         if self._spec.after_epoch is not None:
             own = self._spec.after_epoch(self.trainer, result)
             result |= own if isinstance(own, dict) else {}
@@ -250,6 +270,13 @@ def make_trainable(
     trainable = type("TorchTrainable", (base,), attributes)
     # Tune's registry is keyed by the class's name and the keyword, so the keyword must be unique.
     return trainable if is_small else tune.with_parameters(trainable, **{uuid.uuid4().hex: packed})
+
+
+def _place_in_table(name: Any) -> int:
+    """Tune's table shows a result's first four numbers, beside a config that often has ``lr``."""
+    if name == "lr":
+        return 3
+    return 2 if _NO_SCORE.fullmatch(str(name)) else int(not str(name).startswith("val_"))
 
 
 def _without_user_code(settings: Settings) -> Settings:

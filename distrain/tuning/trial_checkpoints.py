@@ -12,16 +12,23 @@ from ray import tune
 from ray.tune.experiment import Trial
 
 from distrain.metrics.reduction import Result
+from distrain.tuning import restart
 from distrain.tuning._tune_internals import CheckpointRegistry
 from distrain.tuning.checkpoint_retention import needed_checkpoints
 
 _COUNTERS = ("training_iteration", "time_total_s", "timesteps_total", "progress")
 _METADATA_KEY = "distrain_counters"
+_RESULT_LOGS = ("result.json", "progress.csv")
 _CHUNK_BYTES = 2**24
 
 
-def start_from_copy(trial: Trial, checkpoint: tune.Checkpoint, result: Result) -> None:
-    """Copy it into the trial's own folder, so that no trial depends on another's files."""
+def start_from_copy(
+    trial: Trial, checkpoint: tune.Checkpoint, result: Result, kept: float | None = None
+) -> None:
+    """Copy it into the trial's own folder, so that no trial depends on another's files.
+
+    With ``kept``, the trial restarts and keeps only that share of what the checkpoint has learned.
+    """
     registry = CheckpointRegistry(trial)
     filesystem: Any = checkpoint.filesystem
     target = f"{registry.folder}/copied_{uuid.uuid4().hex[:8]}"
@@ -36,7 +43,23 @@ def start_from_copy(trial: Trial, checkpoint: tune.Checkpoint, result: Result) -
                 path = target + entry.path.removeprefix(checkpoint.path.rstrip("/"))
                 filesystem.create_dir(path.rpartition("/")[0])
                 _copy_object(filesystem, entry.path, path)
+    if kept is not None:
+        with filesystem.open_output_stream(f"{target}/{restart.REQUEST_FILE}") as file:
+            file.write(restart.request(kept))
     registry.add(tune.Checkpoint(target, filesystem), result)
+
+
+def store_result_logs(trial: Trial) -> None:
+    """When a trial gets its turn again, Tune replaces these files by the storage's older copies."""
+    registry = CheckpointRegistry(trial)
+    for name in _RESULT_LOGS:
+        if os.path.exists(path := f"{trial.local_path}/{name}"):
+            registry.filesystem.create_dir(registry.folder)
+            with (
+                open(path, "rb") as reader,
+                registry.filesystem.open_output_stream(f"{registry.folder}/{name}") as writer,
+            ):
+                shutil.copyfileobj(reader, writer, _CHUNK_BYTES)
 
 
 def delete_unneeded(trials: Sequence[Trial], score_of: Callable[[Result], float]) -> None:
@@ -107,7 +130,8 @@ def _copy_object(filesystem: Any, source: str, target: str) -> None:
 
 
 def _link_or_copy(source: Any, target: Any) -> None:
-    if not os.path.basename(source).startswith("."):  # Tune rewrites its metadata in place
+    name = os.path.basename(source)
+    if not name.startswith(".") and name != restart.REQUEST_FILE:  # those are rewritten in place
         with contextlib.suppress(OSError):
             os.link(source, target)
             return

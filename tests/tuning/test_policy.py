@@ -8,7 +8,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from distrain.tuning.checkpoint_retention import needed_checkpoints
-from distrain.tuning.policy import MemberStatus, best_donor, plan_release, plan_turn, quantiles
+from distrain.tuning.policy import (
+    MemberStatus,
+    best_donor,
+    bystanders,
+    plan_release,
+    plan_turn,
+    quantiles,
+)
 
 
 def waiting(score, round=1, **others):
@@ -89,3 +96,26 @@ def test_each_trials_latest_checkpoint_is_kept_with_the_first_of_the_best():
     values = {"a1": 0.2, "a2": 0.5, "b1": 0.2, "b2": math.nan, "c1": -math.inf}
     assert needed_checkpoints(["a2", "b2", None], values, "min") == {"a1", "a2", "b2"}
     assert needed_checkpoints(["b2"], values, "max") == {"a2", "b2"}
+
+
+@settings(derandomize=True, max_examples=200, deadline=None)
+@given(
+    st.lists(st.sampled_from([*map(float, range(9)), math.nan, math.inf]), min_size=2, max_size=12),
+    st.sampled_from([0.1, 0.25, 0.5]),
+)
+def test_letting_bystanders_go_early_changes_no_decision(scores, fraction):
+    whole = plan_release(dict(enumerate(map(waiting, scores))), True, fraction)
+    members, gone = dict.fromkeys(range(len(scores)), MemberStatus(0)), []
+    for index, score in enumerate(scores):
+        members[index] = waiting(score)
+        for key in bystanders(members, fraction, gone):
+            members[key] = MemberStatus(1, scores[key])
+            gone.append(scores[key])
+    plan = plan_release(members, True, fraction, gone)
+    assert (plan.recipients, plan.donors) == (whole.recipients, whole.donors)
+
+
+def test_the_middle_of_a_population_does_not_wait_for_its_last_member():
+    members = dict(zip("abcdefg", map(waiting, range(7)), strict=True))
+    assert bystanders(members | {"late": MemberStatus(0)}, 0.25) == ["c", "d", "e"]
+    assert bystanders(members | {"late": MemberStatus(0, state="paused")}, 0.25) == []

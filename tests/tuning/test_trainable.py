@@ -2,10 +2,12 @@ import hashlib
 import os
 import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
 from ray import tune
+from ray.tune.experimental.output import _infer_user_metrics
 from ray.tune.schedulers import ASHAScheduler, PopulationBasedTraining
 from torch.utils.data import DataLoader
 
@@ -183,6 +185,11 @@ def test_steps_per_iteration_runs_on_into_the_next_epoch(make_trial):
     assert [(r["epoch"], r["batch_count"]) for r in results] == [(1, 6), (2, 6), (2, 6)]
     assert results[1]["train_loss"] == pytest.approx(mean_loss(losses[6:12]))
     assert_trained_like(trial.trainer, plain.model)
+
+
+def test_tunes_table_shows_the_scores_and_not_the_rate_again(make_trial):
+    trial = SimpleNamespace(last_result=make_trial({"lr": 0.1}).train())
+    assert _infer_user_metrics([trial]) == ["val_loss", "val_accuracy", "train_loss", "progress"]
 
 
 def test_the_trainable_declares_a_bundle_for_each_worker(cluster):

@@ -4,71 +4,26 @@ Ray is imported only where it is used, since ``launcher="auto"`` takes it once i
 """
 
 import contextlib
-import json
-import os
-import secrets
 import sys
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from distrain.checkpoint import PathLike
-from distrain.config import Config, changed_keys, name_keys
-from distrain.constants import CHECKPOINT_FILE
 from distrain.errors import ArgumentError, DistrainError, RunError
 from distrain.metrics.reduction import Result
 from distrain.settings import check_count
-from distrain.trainer import checked_settings
 from distrain.tuning.schedule import Schedule
-from distrain.tuning.sweeps import outputs, page, recorder, salvage, schedulers, single, space
+from distrain.tuning.sweeps import for_each, outputs, salvage, single, table
 from distrain.tuning.sweeps import spec as specs
-from distrain.tuning.sweeps.entries import located
 from distrain.tuning.sweeps.folder import SweepFolder
-from distrain.tuning.sweeps.history import ENDED
+from distrain.tuning.sweeps.for_each import Summary
+from distrain.tuning.sweeps.job import Job, SweepResult
 from distrain.tuning.sweeps.spec import Spec
-from distrain.tuning.sweeps.table import ProgressTable
+from distrain.tuning.sweeps.table import ProgressTable, TimeLeft
 
-_FIXED_KEYS = (
-    "command",
-    "config",
-    "space",
-    "scheduler",
-    "metric",
-    "mode",
-    "samples",
-    "epochs",
-    "seed",
-)
-
-
-@dataclass(frozen=True)
-class SweepResult:
-    """The best epoch of any trial in a sweep.
-
-    Attributes:
-        folder: The sweep's folder.
-        config: That epoch's whole config, as best/config.json holds it.
-        value: Its value of the sweep's metric.
-        metrics: All its numbers.
-        trial: The trial's index, from 0.
-        epoch: The epoch's number, from 1.
-        failures: The cause of each failed trial, by index.
-    """
-
-    folder: Path
-    config: Config
-    value: float
-    metrics: Result
-    trial: int
-    epoch: int
-    failures: dict[int, str]
-
-    @property
-    def checkpoint(self) -> Path:
-        """That epoch's checkpoint, for ``TorchTrainer.load``."""
-        return self.folder / "best" / CHECKPOINT_FILE
+OnError = Callable[[DistrainError], Any]
 
 
 def sweep(
@@ -80,13 +35,15 @@ def sweep(
     max_concurrent: int | None = None,
     address: str | None = None,
     **entries: Any,
-) -> SweepResult:
+) -> SweepResult | Any:
     """Run a sweep, as ``distrain tune`` does, and return its best epoch.
+
+    With ``for_each`` it returns a dict that has each sweep's, under the name of its folder.
 
     Args:
         file: A sweep file, in YAML or JSON. It may be left out if ``entries`` say all.
         out: The sweep's folder. Left out: runs/ and the file's name.
-        resume: Go on with the run in ``out``, if there is one.
+        resume: Go on with the run in ``out``, if there is one. A larger budget extends it.
         overwrite: Replace the run in ``out``.
         max_concurrent: How many trials run at a time. Left out: as many as fit.
         address: A Ray cluster. Left out: the running Ray, ``RAY_ADDRESS``, or a private one.
@@ -96,150 +53,124 @@ def sweep(
 
         best = sweep(creators=parts, space={"lr": tune.loguniform(1e-4, 1e-1)}, samples=8)
     """
-    job = Job(specs.load(file, entries), "tune", out, resume, overwrite)
-    return job.tune(max_concurrent, address)
+    plan, errors = Plan(for_each.load(file, entries), "tune", out, resume, overwrite), list[Any]()
+    results = tune([plan], max_concurrent, address, errors.append)
+    if errors:
+        raise errors[0]
+    return {r.folder.name: r for r in results} if plan.summary else results[0]
 
 
-class Job:
-    """Owns one sweep or single run, with its folder. Creating it checks all that needs no Ray."""
+class Plan:
+    """Owns the checked jobs of one file, and their summary if it has ``for_each``."""
 
     def __init__(
-        self, spec: Spec, command: str, out: PathLike | None, resume: bool, overwrite: bool
+        self, parts: list[Spec], command: str, out: PathLike | None, resume: bool, overwrite: bool
     ) -> None:
-        self.folder = SweepFolder(Path("runs", spec.name) if out is None else out)
-        self._flags = resume, overwrite
-        self.folder.check_free(resume, overwrite)
-        self._is_resumed = resume and self.folder.holds_run
-        if command == "train":
-            spec = replace(spec, space={}, samples=1, scheduler={"name": "none"})
-        if self._is_resumed:
-            self.folder.read()
-        with spec.keywords() as (keywords, _):
-            self._settings, seed = checked_settings(keywords), keywords.get("seed")
-            if seed is None:
-                seed = (
-                    self.folder.manifest["seed"] if self._is_resumed else secrets.randbelow(2**31)
-                )
-            spec = replace(spec, seed=seed)
-            self._drawn = space.draw(spec.space, keywords["config"], spec.samples, seed)
-        self._spec, self._manifest = spec, _manifest(spec, command, self.folder.path)
-        with located(spec.file):
-            with located("space"):
-                for config in self._drawn:
-                    self._settings.checked_config(config)
-            if command == "tune":
-                from distrain.tuning.trainable import check_trial_settings
-
-                with located("scheduler"):
-                    schedulers.build(spec)
-                with located("trainer"):
-                    check_trial_settings(self._settings)
-        if self._is_resumed:
-            self._check_unchanged()
-
-    def tune(self, max_concurrent: int | None, address: str | None) -> SweepResult:
-        from distrain.runtime.launchers.ray.cluster import RayLease
-        from distrain.tuning.sweeps.search import Search
-
-        if max_concurrent is not None:
-            check_count("max_concurrent", max_concurrent, 1)
-        spec, settings = self._spec, self._settings
-        with spec.keywords() as (keywords, after_epoch), contextlib.ExitStack() as stack:
-            search = Search(spec, self.folder, self._drawn, settings)
-            if not self._is_over():
-                lease = RayLease(address, settings.num_reserved * settings.num_cpus_per_worker)
-                stack.callback(lease.release)
-                search.check_cluster()
-            with self._running() as table:
-                if not self._is_over():
-                    with table:
-                        search.run(keywords, after_epoch, max_concurrent, table)
-        return self._result()
-
-    def train(self, schedule: Schedule | None, address: str | None) -> SweepResult:
-        with self._spec.keywords() as (keywords, after_epoch), contextlib.ExitStack() as stack:
-            if address is not None:
-                from distrain.runtime.launchers.ray.cluster import RayLease
-
-                stack.callback(RayLease(address).release)
-            with self._running() as table:
-                if not self._is_over():
-                    single.train(keywords, after_epoch, self.folder, schedule, table)
-        return self._result()
-
-    @contextlib.contextmanager
-    def _running(self) -> Iterator[ProgressTable]:
-        folder, is_new = self.folder, not self._is_resumed
-        with folder.locked():
-            folder.check_free(*self._flags)  # again, under the lock
-            if is_new:
-                folder.begin(self._manifest)
-                self._is_resumed = True
-            else:
-                folder.read()
-                folder.drop_partial_line()
-            table = ProgressTable(folder)
-            try:
-                if not folder.history.trials:
-                    values = [recorder.values_of(self._spec, config) for config in self._drawn]
-                    folder.record("trials", values=values)
-                if not is_new and not self._is_over():
-                    for line in salvage.prepare_resume(folder):
-                        table.print(f"warning: {line}")
-                    folder.delete_leftovers()
-                yield table
-            except BaseException:
-                with contextlib.suppress(DistrainError):  # which would hide the first error
-                    self._finish(table, is_new)
-                raise
-            self._finish(table, is_new)
-
-    def _finish(self, table: ProgressTable, is_new: bool) -> None:
-        if any(trial.epochs or trial.cause for trial in self.folder.history.trials):
-            self.folder.drop_replaced()
-            _write_results(self.folder, table)
-        elif is_new:  # a run that fails at once must not destroy the one that it replaces
-            self.folder.undo_begin()
-
-    def _is_over(self) -> bool:
-        trials = self.folder.history.trials if self._is_resumed else []
-        return bool(trials) and all(trial.status in ENDED for trial in trials)
-
-    def _check_unchanged(self) -> None:
-        old, new = ({k: m[k] for k in _FIXED_KEYS} for m in (self.folder.manifest, self._manifest))
-        if changed := changed_keys(old, new):
+        self.path = SweepFolder(Path("runs", parts[0].name) if out is None else out).path
+        self.summary = Summary(self.path) if parts[0].label else None
+        if self.summary is not None:
+            self.summary.check_free()
+        elif Summary(self.path).exists:
             raise ArgumentError(
-                f"Cannot resume {self.folder.path}: it began with another {name_keys(changed)}. "
-                "Give the same file and flags as then; sweep.json lists the values."
+                f"{self.path} holds the sweeps of a for_each. Choose another --out."
             )
+        self.jobs: list[Job] = []
+        for spec in parts:  # with one seed, so that all try the same values
+            seed = self.jobs[0].spec.seed if self.jobs else None
+            self.jobs.append(Job(spec, command, self.path / spec.label, resume, overwrite, seed))
 
-    def _result(self) -> SweepResult:
-        folder, history = self.folder, self.folder.history
-        failures = {t.index: t.cause for t in history.trials if t.status == "failed"}
-        if any(trial.status == "unfinished" for trial in history.trials):
-            raise KeyboardInterrupt  # Tune or fit has caught the original, to shut down cleanly
-        if len(failures) == len(history.trials):
-            raise RunError(f"All trials in {folder.path} have failed. The first: {failures[0]}")
-        if (best := history.best) is None:
-            raise RunError(f"No trial in {folder.path} has a finite {self._spec.metric}.")
-        config = json.loads((folder.path / "best/config.json").read_bytes())
-        return SweepResult(
-            folder.path, config, best.value, best.metrics, best.trial, best.number, failures
-        )
+    def run(self, run_job: Callable[[Job], SweepResult], on_error: OnError) -> list[SweepResult]:
+        """A job's error goes to ``on_error``, and the others still run."""
+        results = []
+        if self.summary is not None:
+            self.summary.begin(self.jobs[0].spec.name, [job.spec.label for job in self.jobs])
+        try:
+            for number, job in enumerate(self.jobs, 1):
+                if self.summary is not None:
+                    table.print_line(f"Sweep {number} of {len(self.jobs)}: {job.spec.title}")
+                try:
+                    results.append(run_job(job))
+                except DistrainError as error:
+                    on_error(error)
+        finally:
+            if self.summary is not None:
+                self.summary.write()
+        return results
+
+
+def tune(
+    plans: Sequence[Plan], max_concurrent: int | None, address: str | None, on_error: OnError
+) -> list[SweepResult]:
+    """Run the sweeps in turn, on one Ray and with one time left."""
+    if max_concurrent is not None:
+        check_count("max_concurrent", max_concurrent, 1)
+    waiting = [job for plan in plans for job in plan.jobs if job.has_work]
+    time_left = TimeLeft()
+
+    def run_job(job: Job) -> SweepResult:
+        if job in waiting:
+            waiting.remove(job)
+        time_left.begin_sweep([other.num_epochs_left for other in waiting])
+        return job.tune(max_concurrent, time_left)
+
+    cpus = [job.settings.num_reserved * job.settings.num_cpus_per_worker for job in waiting]
+    with _ray(address, max(cpus)) if waiting else contextlib.nullcontext():
+        return [result for plan in plans for result in plan.run(run_job, on_error)]
+
+
+def train(plan: Plan, schedule: Schedule | None, address: str | None, on_error: OnError) -> None:
+    with contextlib.nullcontext() if address is None else _ray(address, 0):
+        plan.run(lambda job: job.train(schedule), on_error)
 
 
 def report(path: PathLike) -> None:
-    folder = SweepFolder(path)
-    folder.read()
-    _write_results(folder, ProgressTable(folder))
+    summary = Summary(path)
+    folders = summary.sweeps().values() if summary.exists else [summary.folder]
+    for folder in folders:
+        if folder.holds_run or not summary.exists:
+            folder.read()
+            with contextlib.ExitStack() as stack:
+                warnings = outputs.write_all(folder, _keywords_on_demand(folder, stack))
+            ProgressTable(folder, TimeLeft()).show_results(warnings)
+    if summary.exists:
+        summary.write()
 
 
 def evaluate(path: PathLike, changes: list[tuple[str, Any]]) -> Result:
     folder = SweepFolder(path)
     folder.read()
-    manifest = folder.manifest
     if (folder.history.best or folder.history.lost_best) is None:
-        raise RunError(f"No trial in {folder.path} has a finite {manifest['metric']} so far.")
+        metric = folder.manifest["metric"]
+        raise RunError(f"No trial in {folder.path} has a finite {metric} so far.")
+    spec = _spec_of(folder)
+    if (saved := salvage.best_file(folder)) is None:
+        raise salvage.no_weights(folder)
+    if folder.history.lost_best is not None:
+        print(f"warning: {table.warnings_of(folder)[-1]}", file=sys.stderr)
+    with spec.keywords() as (keywords, _):
+        return single.evaluate(keywords, saved, changes)
+
+
+@contextlib.contextmanager
+def _ray(address: str | None, min_cpus: float) -> Iterator[None]:
+    from distrain.runtime.launchers.ray.cluster import RayLease
+
+    lease = RayLease(address, min_cpus)
+    try:
+        yield
+    finally:
+        lease.release()
+
+
+def _keywords_on_demand(
+    folder: SweepFolder, stack: contextlib.ExitStack
+) -> Callable[[], dict[str, Any]]:
+    return lambda: stack.enter_context(_spec_of(folder).keywords())[0]
+
+
+def _spec_of(folder: SweepFolder) -> Spec:
+    """The creators and the trainer's keywords of the sweep in a folder."""
+    manifest = folder.manifest
     if manifest["creators"] is None:
         raise ArgumentError(
             f"The creators of {folder.path} were given from Python. Build a trainer from them, "
@@ -250,45 +181,4 @@ def evaluate(path: PathLike, changes: list[tuple[str, Any]]) -> Result:
     if directory is None:
         raise ArgumentError(f"{places[0]}, where the sweep's creators were, does not exist.")
     spec = specs.load(None, {"creators": manifest["creators"], "trainer": manifest["trainer"]})
-    if (saved := salvage.best_file(folder)) is None:
-        raise salvage.no_weights(folder)
-    for line in page.warnings_of(folder.history) if folder.history.lost_best else ():
-        print(f"warning: {line}", file=sys.stderr)
-    with replace(spec, directory=directory.resolve()).keywords() as (keywords, _):
-        return single.evaluate(keywords, saved, changes)
-
-
-def _write_results(folder: SweepFolder, table: ProgressTable) -> None:
-    outputs.write_all(folder)
-    if folder.manifest["command"] == "tune":
-        table.show_ranking()
-    for trial in folder.history.trials:
-        if trial.status == "failed":
-            table.show_failure(trial)
-    for line in page.warnings_of(folder.history):
-        table.print(f"warning: {line}")
-    table.print(page.summary(folder.manifest, folder.history))
-    table.print(f"Report: {folder.path / 'report.html'}")
-
-
-def _manifest(spec: Spec, command: str, out: Path) -> dict[str, Any]:
-    creators = spec.creators.__name__ if isinstance(spec.creators, ModuleType) else spec.creators
-    is_named = isinstance(creators, str | os.PathLike) and creators != "__main__"
-    plain = {
-        key: value
-        for key, value in spec.trainer.items()
-        if not callable(value) and key != "scaling_config"
-    }
-    manifest: dict[str, Any] = recorder.as_json(
-        {
-            "command": command,
-            "name": spec.name,
-            "creators": os.fspath(creators) if is_named else None,
-            # The relative path still works if the project is moved with its runs.
-            "directories": [str(spec.directory), os.path.relpath(spec.directory, out)],
-            "space": space.describe(spec.space),
-            "trainer": plain,
-            **{key: getattr(spec, key) for key in _FIXED_KEYS if key not in ("command", "space")},
-        }
-    )
-    return manifest
+    return replace(spec, directory=directory.resolve())

@@ -4,6 +4,7 @@ import difflib
 import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any
 
 from distrain.config import Key, dotted
@@ -44,6 +45,19 @@ def one_of(value: Any, choices: Collection[str]) -> str:
             return choice
     hint = did_you_mean(str(value), choices)
     raise ArgumentError(f"`{value!s:.60}` is not one of {', '.join(choices)}.{hint}")
+
+
+def named(entry: Any, known: Mapping[str, Collection[str]]) -> dict[str, Any]:
+    """A ``name`` with its options, from that mapping or the name alone. ``known`` lists both."""
+    options = as_mapping(entry) if isinstance(entry, Mapping) else {"name": entry}
+    if "name" not in options:
+        check_keys(options, ["name", *dict.fromkeys(chain(*known.values()))])
+        raise ArgumentError(f"it needs a name, one of {', '.join(known)}.")
+    name = one_of(options["name"], known)
+    if own := options.keys() & {"metric", "mode"}:
+        raise ArgumentError(f"it takes its {min(own)} from the sweep. Move that to the top level.")
+    check_keys(options, ["name", *known[name]])
+    return options | {"name": name}
 
 
 def path_in(config: Any, name: Any, path: Key = ()) -> Key:

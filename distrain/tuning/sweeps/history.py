@@ -6,6 +6,7 @@ from typing import Any
 from distrain.metrics.best import sort_key
 from distrain.metrics.reduction import Result
 from distrain.tuning.checkpoint_retention import needed_checkpoints
+from distrain.tuning.sweeps.length import Length
 
 Values = dict[str, Any]  # a trial's searched values by dotted key, as plain data
 
@@ -14,13 +15,17 @@ ENDED = ("finished", "stopped")  # a failed trial runs again when the sweep is r
 
 @dataclass(frozen=True, eq=False)
 class EpochRecord:
+    """A trial's result. In a sweep that counts steps, each validation ends such an epoch."""
+
     trial: int
     number: int
+    time: int  # the number, or in a sweep that counts steps the step
     value: float  # of the sweep's metric
     metrics: Result
     values: Values
     checkpoint: str
     parent: "EpochRecord | None" = field(repr=False)  # another trial's, after an exploit
+    restart: float | None = None  # the share of the parent's training that PBT has kept, if not all
 
     def lineage(self) -> list["EpochRecord"]:
         """The epochs that have led to these weights."""
@@ -41,26 +46,56 @@ class TrialRecord:
     num_epochs: int = 0  # that its checkpoint has trained for
     status: str = "unfinished"
     cause: str = ""
+    restart: float | None = None  # for its next epoch
+    is_done: bool = False  # it has ended itself, so no extension revives it
+
+    @property
+    def shown_status(self) -> str:
+        return "queued" if self.status == "unfinished" and not self.num_epochs else self.status
 
 
 class SweepHistory:
     """Owns the record of each trial and epoch. Only ``add`` changes them."""
 
-    def __init__(self, mode: str, num_epochs: int) -> None:
+    def __init__(self, mode: str, length: Length, samples: int) -> None:
+        self.length, self.samples = length, samples
         self.trials: list[TrialRecord] = []
         self.epochs: list[EpochRecord] = []  # in the order in which they came
         self.best: EpochRecord | None = None
         self.lost_best: EpochRecord | None = None  # better still, but its weights are gone
         self.is_salvaged = False  # whether a checkpoint has ever been found missing or damaged
         self.num_exploits = 0
+        self.restarts: set[int] = set()  # the epochs after which the population has restarted
+        self.has_save_pretrained = False
+        self.notes: list[str] = []  # what an extension has warned of
         self.unread: set[str] | None = None  # the searched keys that no trial has read
-        self._mode, self._num_epochs = mode, num_epochs
+        self._mode = mode
+
+    @property
+    def num_unsuggested(self) -> int:
+        """The trials that a searcher has yet to give values."""
+        return max(0, self.samples - len(self.trials))
+
+    @property
+    def is_over(self) -> bool:
+        return not self.num_unsuggested and all(trial.status in ENDED for trial in self.trials)
+
+    @property
+    def num_epochs_left(self) -> int:
+        total, unfinished = self.length.num_validations, self.num_unsuggested
+        done = [trial.num_epochs for trial in self.trials if trial.status == "unfinished"]
+        return total * (unfinished + len(done)) - sum(done)
 
     def add(self, event: dict[str, Any]) -> None:
         if event["event"] == "trials":
-            self.trials = [
-                TrialRecord(index, values) for index, values in enumerate(event["values"])
-            ]
+            first = len(self.trials)
+            self.trials += [TrialRecord(*pair) for pair in enumerate(event["values"], first)]
+            return
+        if event["event"] == "pretrained":
+            self.has_save_pretrained = True
+            return
+        if event["event"] == "extend":
+            self._extend(event)
             return
         if event["event"] == "best":
             self.lost_best, self.is_salvaged = self.lost_best or self.best, True
@@ -72,9 +107,14 @@ class SweepHistory:
         elif event["event"] == "exploit":
             donor = self.trials[event["donor"]]
             trial.latest, trial.num_epochs = donor.latest, donor.num_epochs
-            trial.values = event["values"]
+            if "epoch" in event:  # in Tune's own logs, where the donor may have gone on since
+                earlier = (e for e in reversed(donor.epochs) if e.number == event["epoch"])
+                trial.latest, trial.num_epochs = next(earlier, None), event["epoch"]
+            trial.values, trial.restart = event["values"], event.get("restart")
             trial.checkpoint, trial.status = event["checkpoint"], "unfinished"
             self.num_exploits += 1
+            if trial.restart is not None:
+                self.restarts.add(trial.num_epochs)
         elif event["event"] == "restore":
             self._restore(trial, event)
         elif event["event"] == "error":
@@ -89,14 +129,32 @@ class SweepHistory:
         values = {self.best.checkpoint: self.best.value} if self.best else {}
         return needed_checkpoints((trial.checkpoint for trial in self.trials), values, self._mode)
 
+    def _extend(self, event: dict[str, Any]) -> None:
+        self.length, self.samples = self.length.extended(event["length"]), event["samples"]
+        self.notes += [note for note in event["notes"] if note not in self.notes]
+        for trial in self.trials:
+            if trial.status == "finished" and trial.num_epochs < self.length.num_validations:
+                trial.status = "stopped" if trial.is_done else "unfinished"
+
     def _add_epoch(self, trial: TrialRecord, event: dict[str, Any]) -> None:
-        parts = event["metrics"], trial.values, event["checkpoint"], trial.latest
-        epoch = EpochRecord(trial.index, event["epoch"], event["value"], *parts)
+        epoch = EpochRecord(
+            trial=trial.index,
+            number=event["epoch"],
+            time=self.length.time_of(event["epoch"]),
+            value=event["value"],
+            metrics=event["metrics"],
+            values=trial.values,
+            checkpoint=event["checkpoint"],
+            parent=trial.latest,
+            restart=trial.restart,
+        )
+        trial.restart, trial.is_done = None, event.get("done", False)
         self.epochs.append(epoch)
         trial.epochs.append(epoch)
         trial.latest, trial.checkpoint = epoch, epoch.checkpoint
         trial.num_epochs = epoch.number
-        trial.status = "finished" if epoch.number >= self._num_epochs else "unfinished"
+        is_last = epoch.number >= self.length.num_validations
+        trial.status = "finished" if is_last else "stopped" if trial.is_done else "unfinished"
         if self._sort_key(epoch) < self._sort_key(trial.best):
             trial.best = epoch
         if self._sort_key(epoch) < self._sort_key(self.best):

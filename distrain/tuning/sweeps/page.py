@@ -1,13 +1,16 @@
 """report.html: one self-contained file, with no script and no external resource."""
 
 from collections.abc import Callable, Iterable
+from datetime import timedelta
 from functools import partial
 from html import escape
 from typing import Any
+from urllib.parse import quote
 
-from distrain.tuning.sweeps import plots
-from distrain.tuning.sweeps.history import EpochRecord, SweepHistory
-from distrain.tuning.sweeps.schedulers import POPULATIONS
+from distrain.tuning.sweeps import plots, schedulers, table
+from distrain.tuning.sweeps.folder import SweepFolder
+from distrain.tuning.sweeps.history import EpochRecord
+from distrain.tuning.sweeps.scores import number_in
 from distrain.tuning.sweeps.table import shown
 
 _MAX_ROWS = 200
@@ -26,96 +29,105 @@ div { overflow-x: auto; margin-bottom: 1rem }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { padding: .25rem 1.2rem .25rem 0; text-align: left; vertical-align: top;
          border-bottom: 1px solid #dde3ea }
+th { white-space: nowrap }
 .warning { border-left: 3px solid #d1451b; padding-left: .7rem }
 </style>
 """
 
 
-def render(manifest: dict[str, Any], history: SweepHistory) -> str:
+def render(folder: SweepFolder) -> str:
+    manifest, history = folder.manifest, folder.history
     metric, space, best = manifest["metric"], manifest["space"], history.best
-    name = escape(manifest["name"])
-    parts = [_HEAD, f"<title>{name}</title><h1>{name}</h1>", _paragraph(summary(manifest, history))]
-    parts += [f'<p class="warning">{escape(line)}</p>' for line in warnings_of(history)]
-    parts += ["<h2>Ranking</h2>", *_ranking(manifest, history)]
+    parts = [_top(manifest["name"]), _paragraph(table.summary(manifest, history))]
+    parts += [f'<p class="warning">{escape(line)}</p>' for line in table.warnings_of(folder)]
+    parts += [_table([], _facts(folder)), "<h2>Ranking</h2>", *_ranking(folder)]
     if failed := [trial for trial in history.trials if trial.cause]:
         rows = [(trial.index, trial.status, trial.cause) for trial in failed[:_MAX_ROWS]]
         parts += ["<h2>Failures</h2>", _table(["trial", "status now", "cause"], rows)]
     if best is not None:
-        curves = partial(plots.learning_curves, history=history, metric=metric)
-        parts += ["<h2>Learning curves</h2>", _image(f"{metric} by epoch", curves, plots.WIDE)]
+        parts.append("<h2>Learning curves</h2>")
+        for name in dict.fromkeys([metric, "train_loss", *manifest["columns"]]):
+            if any(number_in(epoch.metrics, name) is not None for epoch in history.epochs):
+                curves = partial(plots.learning_curves, history=history, metric=name)
+                parts.append(_image(f"{name} by {history.length.unit}", curves, plots.WIDE))
     if best is not None and space:
         parts.append(f"<h2>{escape(metric)} against each hyperparameter</h2>")
-        parts.append(_paragraph("Each point is a trial at its best epoch. The winner is red."))
+        parts.append(_paragraph("Each point is a trial at its best. The winner is red."))
         for facts in space:
             points = partial(plots.metric_against, history=history, metric=metric, facts=facts)
             parts.append(_image(f"{metric} against {facts['name']}", points, plots.SMALL))
-    if best is not None and manifest["scheduler"]["name"] in POPULATIONS:
-        parts += _population(history, best, space)
+    is_population = manifest["scheduler"]["name"] in schedulers.POPULATIONS
+    if best is not None and (is_population or history.num_exploits):
+        parts += _population(folder, best)
     return "\n".join(parts) + "\n</html>\n"
 
 
-def summary(manifest: dict[str, Any], history: SweepHistory) -> str:
-    statuses = [trial.status for trial in history.trials]
-    counts = ", ".join(f"{statuses.count(status)} {status}" for status in sorted(set(statuses)))
-    best, metric = history.best, manifest["metric"]
-    if best is None:
-        return f"No trial has a finite {metric}. Trials: {counts or 'none'}."
-    return (
-        f"Best {metric} ({manifest['mode']}): {best.value:.6g}, from trial {best.trial} at epoch "
-        f"{best.number}. Trials: {counts}."
-    )
+def render_summary(name: str, headings: list[str], rows: list[dict[str, Any]]) -> str:
+    """The best of each of for_each's sweeps, with links to their reports."""
+    cells = [[_Link(row["sweep"]), *map(row.get, headings[1:])] for row in rows]
+    text = _paragraph("The best of each sweep, with the values that earned it.")
+    return "\n".join([_top(name), text, _table(headings, cells), "</html>\n"])
 
 
-def warnings_of(history: SweepHistory) -> list[str]:
-    lines = [
-        f"No creator or operator has read `{name}`, so searching it has had no effect."
-        for name in sorted(history.unread or ())
+class _Link(str):
+    """The name of a sweep's folder."""
+
+
+def _top(name: str) -> str:
+    return f"{_HEAD}<title>{escape(name)}</title><h1>{escape(name)}</h1>"
+
+
+def _facts(folder: SweepFolder) -> list[tuple[str, str]]:
+    """The scheduler, the searcher, the budget and what has been used of it."""
+    manifest, history, length = folder.manifest, folder.history, folder.history.length
+    count = len(history.trials) + history.num_unsuggested
+    budget = f"{count:,} trial{'s' * (count != 1)} of {length}"
+    if len(length.ends) > 1:
+        budget += f"; extended from {length.ends[0]:,}"
+    used = sum(epoch.time - length.time_of(epoch.number - 1) for epoch in history.epochs)
+    trained = f"{used:,} of {count * length.total:,} {length.unit}s"
+    if seconds := sum(epoch.metrics.get("seconds", 0) for epoch in history.epochs):
+        trained += f", in {timedelta(seconds=round(seconds))} of the trials' time"
+    methods = [
+        ("Scheduler", schedulers.settings_of(manifest["scheduler"], length)),
+        ("Searcher", manifest["searcher"]),
     ]
-    if (lost := history.lost_best) is not None:
-        lines.append(
-            f"Trial {lost.trial} reached {lost.value:.6g} at epoch {lost.number}, but that "
-            "checkpoint is missing or damaged. The best that is whole takes its place."
-        )
-    return lines
+    facts = [(what, _with_options(entry)) for what, entry in methods if entry and not folder.is_fit]
+    facts += [("Budget", budget), ("Trained", trained)]
+    return facts + [("Seed", manifest["seed"])] * (manifest["seed"] is not None)
 
 
-def _ranking(manifest: dict[str, Any], history: SweepHistory) -> list[str]:
-    names, trials = [facts["name"] for facts in manifest["space"]], history.ranking()
-    rows = [
-        [
-            trial.index,
-            *((trial.best.value, trial.best.number) if trial.best else "--"),
-            *map((trial.best or trial).values.get, names),
-            trial.num_epochs,
-            trial.status,
-        ]
-        for trial in trials[:_MAX_ROWS]
-    ]
-    table = _table(["trial", manifest["metric"], "at epoch", *names, "epochs", "status"], rows)
-    return [table] + [_paragraph("trials.csv has the rest.")] * (len(trials) > _MAX_ROWS)
+def _with_options(entry: dict[str, Any]) -> str:
+    options = ", ".join(f"{key} {shown(value)}" for key, value in entry.items() if key != "name")
+    return f"{entry['name']} ({options})" if options else str(entry["name"])
 
 
-def _population(history: SweepHistory, best: EpochRecord, space: list[dict[str, Any]]) -> list[str]:
-    line, names = best.lineage(), [facts["name"] for facts in space]
-    changes = [
-        e for e in line if not e.parent or (e.parent.trial, e.parent.values) != (e.trial, e.values)
-    ]
-    rows = [[epoch.number, epoch.trial, *map(epoch.values.get, names)] for epoch in changes]
+def _ranking(folder: SweepFolder) -> list[str]:
+    trials = folder.history.ranking()
+    note = "Each score stands beside the values that earned it."
+    note += " trials.csv has the other trials." * (len(trials) > _MAX_ROWS)
+    return [_paragraph(note), _table(*table.ranking_rows(folder, trials[:_MAX_ROWS]))]
+
+
+def _population(folder: SweepFolder, best: EpochRecord) -> list[str]:
+    history, line = folder.history, best.lineage()
+    text = f"Each line that changes rows is an exploit; there were {history.num_exploits}. "
+    if any(epoch.restart is not None for epoch in history.epochs):
+        text += "A dotted line is a restart from shrunk weights, and a gap one from fresh weights. "
     return [
         "<h2>Family tree</h2>",
-        _paragraph(
-            f"Each line that changes rows is an exploit; there were {history.num_exploits}. "
-            "The red line leads to the best weights."
-        ),
+        _paragraph(text + "The red line leads to the best weights."),
         _image("Family tree", partial(plots.family_tree, history=history), plots.WIDE),
         "<h2>The winner's schedule</h2>",
-        _table(["from epoch", "in trial", *names], rows),
+        _table(*table.schedule_rows(folder)),
         *(
             _image(
-                f"{f['name']} by epoch", partial(plots.schedule, best=best, facts=f), plots.SMALL
+                f"{facts['name']} by {history.length.unit}",
+                partial(plots.schedule, history=history, facts=facts),
+                plots.SMALL,
             )
-            for f in space
-            if len({repr(epoch.values[f["name"]]) for epoch in line}) > 1
+            for facts in folder.manifest["space"]
+            if len({repr(epoch.values[facts["name"]]) for epoch in line}) > 1
         ),
     ]
 
@@ -129,8 +141,12 @@ def _image(description: str, draw: Callable[..., None], size: tuple[float, float
 
 
 def _table(headings: list[str], rows: Iterable[Iterable[Any]]) -> str:
-    def row(tag: str, cells: Iterable[Any]) -> str:
-        return "<tr>" + "".join(f"<{tag}>{escape(shown(cell))}</{tag}>" for cell in cells) + "</tr>"
+    def content(cell: Any) -> str:
+        text = escape(shown(cell))
+        return f'<a href="{quote(cell)}/report.html">{text}</a>' if type(cell) is _Link else text
 
-    lines = [row("th", headings), *(row("td", cells) for cells in rows)]
+    def row(tag: str, cells: Iterable[Any]) -> str:
+        return "<tr>" + "".join(f"<{tag}>{content(cell)}</{tag}>" for cell in cells) + "</tr>"
+
+    lines = [row("th", headings)] * bool(headings) + [row("td", cells) for cells in rows]
     return "<div><table>\n" + "\n".join(lines) + "\n</table></div>"

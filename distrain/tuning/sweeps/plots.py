@@ -13,7 +13,8 @@ from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
-from distrain.tuning.sweeps.history import EpochRecord, SweepHistory
+from distrain.tuning.sweeps.history import EpochRecord, SweepHistory, TrialRecord
+from distrain.tuning.sweeps.scores import number_in
 from distrain.tuning.sweeps.table import shown
 
 WIDE, SMALL = (9.0, 3.8), (4.4, 3.0)
@@ -41,18 +42,21 @@ def as_image(draw: Callable[[Axes], None], size: tuple[float, float]) -> str:
 
 
 def learning_curves(axes: Axes, history: SweepHistory, metric: str) -> None:
-    ranking = [trial for trial in history.ranking() if trial.epochs]
+    def curve(trial: TrialRecord) -> list[tuple[float, float]]:
+        values = [(epoch.time, number_in(epoch.metrics, metric)) for epoch in trial.epochs]
+        return [(time, value) for time, value in values if value is not None]
+
+    curves = {trial.index: points for trial in history.ranking() if (points := curve(trial))}
     colours = [_WINNER, "C0", "C2", "C4", "C5", "C6", "C8", "C9"]
-    for trial, colour in zip(ranking, colours, strict=False):
-        points = zip(*((epoch.number, epoch.value) for epoch in trial.epochs), strict=True)
-        order = 3 if colour == _WINNER else 2
-        axes.plot(*points, ".-", color=colour, label=f"trial {trial.index}", zorder=order)
-    others = [[(e.number, e.value) for e in trial.epochs] for trial in ranking[_MAX_NAMED:]]
+    for (index, points), colour in zip(curves.items(), colours, strict=False):
+        style: dict[str, Any] = {"color": colour, "zorder": 3 if colour == _WINNER else 2}
+        axes.plot(*zip(*points, strict=True), ".-", label=f"trial {index}", **style)
+    others = list(curves.values())[_MAX_NAMED:]
     axes.add_collection(LineCollection(others, colors=_OTHERS, linewidths=0.6, zorder=1))
     axes.autoscale_view()
     axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
-    _label_epochs(axes)
-    _label_metric(axes, metric, history.epochs)
+    _label_time(axes, history)
+    _label_metric(axes, metric, [value for points in curves.values() for _, value in points])
 
 
 def metric_against(axes: Axes, history: SweepHistory, metric: str, facts: dict[str, Any]) -> None:
@@ -61,33 +65,33 @@ def metric_against(axes: Axes, history: SweepHistory, metric: str, facts: dict[s
     positions = _placed(axes.xaxis, [epoch.values[facts["name"]] for epoch in epochs], facts)
     colours = [_OTHERS] * (len(epochs) - 1) + [_WINNER]
     axes.scatter(positions, [epoch.value for epoch in epochs], c=colours)
-    _label_metric(axes, metric, epochs)
+    _label_metric(axes, metric, [epoch.value for epoch in epochs])
 
 
 def family_tree(axes: Axes, history: SweepHistory) -> None:
     """A row for each trial. A line that changes rows is an exploit."""
-    steps = [
-        [(e.parent.number, e.parent.trial), (e.number, e.trial)] for e in history.epochs if e.parent
-    ]
-    axes.add_collection(LineCollection(steps, colors=_OTHERS, linewidths=1))
-    axes.plot(
-        [e.number for e in history.epochs], [e.trial for e in history.epochs], ".", color=_OTHERS
-    )
-    line = history.best.lineage() if history.best else []
-    axes.plot([e.number for e in line], [e.trial for e in line], "o-", color=_WINNER, linewidth=2.5)
+
+    def draw(epochs: list[EpochRecord], marker: str, colour: str, width: float) -> None:
+        links = [(e.parent, e) for e in epochs if e.parent and e.restart != 0]
+        lines = [[(e.time, e.trial) for e in link] for link in links]
+        styles: Any = ["-" if child.restart is None else ":" for _, child in links] or "-"
+        axes.add_collection(LineCollection(lines, colors=colour, lw=width, linestyles=styles))
+        axes.plot([e.time for e in epochs], [e.trial for e in epochs], marker, color=colour)
+
+    draw(history.epochs, ".", _OTHERS, 1)
+    draw(history.best.lineage() if history.best else [], "o", _WINNER, 2.5)
     axes.set_ylabel("trial")
     axes.yaxis.set_major_locator(MaxNLocator(integer=True))
     axes.invert_yaxis()
-    _label_epochs(axes)
+    _label_time(axes, history)
 
 
-def schedule(axes: Axes, best: EpochRecord, facts: dict[str, Any]) -> None:
-    line = best.lineage()
+def schedule(axes: Axes, history: SweepHistory, facts: dict[str, Any]) -> None:
+    line = history.best.lineage() if history.best else []
     positions = _placed(axes.yaxis, [epoch.values[facts["name"]] for epoch in line], facts)
-    axes.plot(
-        [epoch.number for epoch in line], positions, ".-", color=_WINNER, drawstyle="steps-mid"
-    )
-    _label_epochs(axes)
+    times = [0, *(epoch.time for epoch in line)]
+    axes.plot(times, [positions[0], *positions], color=_WINNER, drawstyle="steps-pre")
+    _label_time(axes, history)
 
 
 def _placed(axis: Any, values: list[Any], facts: dict[str, Any]) -> list[Any]:
@@ -117,15 +121,16 @@ def _make_logarithmic(axis: Any, values: list[float]) -> None:
         axis.set_minor_formatter(NullFormatter())
 
 
-def _label_metric(axes: Axes, metric: str, epochs: list[EpochRecord]) -> None:
+def _label_metric(axes: Axes, metric: str, values: list[float]) -> None:
     axes.set_ylabel(_short(metric, 40))
-    values = [epoch.value for epoch in epochs if math.isfinite(epoch.value)]
-    if min(values) > 0 and max(values) > 20 * min(values):  # or one diverged trial flattens all
+    values = list(filter(math.isfinite, values))
+    # Or one diverged trial flattens all.
+    if values and min(values) > 0 and max(values) > 20 * min(values):
         _make_logarithmic(axes.yaxis, values)
 
 
-def _label_epochs(axes: Axes) -> None:
-    axes.set_xlabel("epoch")
+def _label_time(axes: Axes, history: SweepHistory) -> None:
+    axes.set_xlabel(history.length.unit)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
 
 

@@ -1,37 +1,18 @@
 """Write a trial's results to the journal and to TensorBoard, and read its config back."""
 
-from collections.abc import Mapping
-from numbers import Real
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from distrain.config import Config, dotted, nested, to_storable, value_at
 from distrain.fit.history import as_plain_data
-from distrain.metrics.best import unknown_metric
-from distrain.metrics.meters import to_plain
+from distrain.metrics.log_buffer import Entry
 from distrain.metrics.reduction import Result
 from distrain.tuning.sweeps import space
 from distrain.tuning.sweeps.folder import SweepFolder
 from distrain.tuning.sweeps.history import Values
+from distrain.tuning.sweeps.scores import metric_in, numbers_in
 from distrain.tuning.sweeps.spec import Spec
-
-
-def numbers_in(result: Mapping[str, Any], prefix: str = "") -> Result:
-    """The numbers in a result. A nested one is named ``outer/inner``."""
-    found: Result = {}
-    for name, value in to_plain(dict(result)).items():
-        if isinstance(value, Mapping):
-            found |= numbers_in(value, f"{prefix}{name}/")
-        elif isinstance(value, Real) and not isinstance(value, bool):
-            found[f"{prefix}{name}"] = value
-    return found
-
-
-def metric_in(metrics: Result, metric: str) -> float:
-    names = [metric] if metric in metrics else [n for n in metrics if n.lower() == metric.lower()]
-    if not names:
-        raise unknown_metric(metric, metrics)
-    return float(metrics[names[0]])
 
 
 def as_json(value: Any) -> Any:
@@ -52,6 +33,10 @@ def config_from(spec: Spec, values: Values, drawn: Config) -> Config:
     return nested(found)
 
 
+def searched_numbers(values: Values) -> Result:
+    return numbers_in(values, "config/")
+
+
 def record_epoch(
     folder: SweepFolder,
     trial: int,
@@ -59,6 +44,8 @@ def record_epoch(
     metrics: Result,
     saved: str | Path,
     unread: list[str],
+    is_done: bool = False,
+    logs: Sequence[Entry] = (),
 ) -> None:
     folder.record(
         "epoch",
@@ -68,6 +55,8 @@ def record_epoch(
         metrics=metrics,
         checkpoint=folder.relative(saved),
         unread=unread,
+        done=is_done,
     )
-    searched = numbers_in(folder.history.trials[trial].values, "config/")
-    folder.log_scalars(trial, epoch, metrics | searched)
+    searched = searched_numbers(folder.history.trials[trial].values)
+    folder.log_scalars(trial, folder.history.length.time_of(epoch), metrics | searched)
+    folder.log_entries(trial, logs)

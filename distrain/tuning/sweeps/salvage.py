@@ -4,6 +4,7 @@ That happens when trials/ is damaged or deleted, and in a folder that was copied
 ran, where the journal and trials/ are from different moments.
 """
 
+import contextlib
 import math
 from collections.abc import Iterator
 from pathlib import Path
@@ -24,33 +25,35 @@ class _Found(NamedTuple):
     """What a whole checkpoint says of itself."""
 
     checkpoint: str
-    epoch: int
-    stages: list[tuple[float, Values]]  # the searched values, from so many epochs on
+    epoch: int  # its number in the sweep
+    time: int
+    stages: list[tuple[float, Values]]  # the searched values, from so many epochs or steps on
 
     def is_of(self, epoch: EpochRecord) -> bool:
         """Trials share their seed, so the same values in each epoch give the same weights."""
         return self.epoch == epoch.number and all(
-            same(self.values_in(earlier.number), earlier.values) for earlier in epoch.lineage()
+            same(self.values_in(earlier.time), earlier.values) for earlier in epoch.lineage()
         )
 
-    def values_in(self, epoch: int) -> Values:
-        return [values for progress, values in self.stages if progress < epoch][-1]
+    def values_in(self, time: int) -> Values:
+        return [values for start, values in self.stages if start < time][-1]
 
 
 def best_file(folder: SweepFolder) -> Path | None:
     """The best whole checkpoint. If a better one is lost, the history in memory is told so."""
-    epoch, place = _best_whole(folder)
+    epoch, file = _best_of_fit(folder) if folder.is_fit else _best_whole(folder)
     if epoch is None:
         return None
     if epoch is not folder.history.best:
         folder.history.add({"event": "best", "checkpoint": epoch.checkpoint})
-    return folder.path / place / CHECKPOINT_FILE
+    return folder.path / file if folder.is_fit else folder.path / file / CHECKPOINT_FILE
 
 
 def no_weights(folder: SweepFolder) -> CheckpointError:
+    place = folder.path if folder.is_fit else folder.path / "trials"
     return CheckpointError(
-        f"No checkpoint of a scored epoch is whole, in {folder.path / 'trials'} or in "
-        f"{folder.path / BEST}. Copy them again, or pass --resume if trials are unfinished."
+        f"No checkpoint of a scored epoch is whole, in {place} or in {folder.path / BEST}. "
+        "Copy them again, or pass --resume if trials are unfinished."
     )
 
 
@@ -69,12 +72,26 @@ def prepare_resume(folder: SweepFolder) -> Iterator[str]:
             trial=trial.index,
             epoch=found.epoch if found else 0,
             checkpoint=found and found.checkpoint,
-            values=found.values_in(found.epoch) if found else trial.values,
+            values=found.values_in(found.time) if found else trial.values,
         )
-        instead = f"goes on from epoch {found.epoch}" if found else "starts again"
+        instead = f"goes on from {history.length.unit} {found.time}" if found else "starts again"
         yield f"{folder.path / lost} is missing or damaged, so trial {trial.index} {instead}."
     if best is not history.best:
         folder.record("best", checkpoint=best and best.checkpoint)
+
+
+def _best_of_fit(folder: SweepFolder) -> tuple[EpochRecord | None, str]:
+    """fit logs a result before it saves it, so after a kill best.pt may be an earlier one's."""
+    by_step = {epoch.metrics["global_step"]: epoch for epoch in folder.history.epochs}
+    found = []
+    for name in ("best.pt", f"{BEST}/{CHECKPOINT_FILE}", "last.pt"):
+        with contextlib.suppress(CheckpointError, LookupError, TypeError):
+            epoch = by_step[checkpoint.read(folder.path / name)["position"]["global_step"]]
+            if epoch is folder.history.best:
+                return epoch, name
+            found += [(epoch, name)] * math.isfinite(epoch.value)
+    mode = folder.manifest["mode"]
+    return min(found, key=lambda pair: sort_key(pair[0].value, mode), default=(None, ""))
 
 
 def _best_whole(folder: SweepFolder) -> tuple[EpochRecord | None, str]:
@@ -105,7 +122,7 @@ def _furthest_whole(folder: SweepFolder, trial: TrialRecord) -> _Found | None:
         places |= set(map(folder.relative, folder.checkpoints_in(own)))
     found = [facts for place in sorted(places) if (facts := _read(folder, place))]
     # A last epoch that the journal lacks is trained again, or the trial would have no final score.
-    usable = [facts for facts in found if facts.epoch < folder.manifest["epochs"]]
+    usable = [facts for facts in found if facts.epoch < folder.history.length.num_validations]
     return max(usable, key=lambda facts: facts.epoch, default=None)
 
 
@@ -118,10 +135,13 @@ def _read(folder: SweepFolder, place: str) -> _Found | None:
     keys = [tuple(facts["key"]) for facts in folder.manifest["space"]]
     try:
         state = checkpoint.read(folder.path / place / CHECKPOINT_FILE)
+        length = folder.history.length
+        clock = "global_step" if length.validate_every else "progress"
         stages = [
-            (stage["progress"], {dotted(k): as_json(value_at(stage["config"], k)) for k in keys})
-            for stage in state.get("stages", [{"progress": 0, "config": {}}])
+            (stage[clock], {dotted(k): as_json(value_at(stage["config"], k)) for k in keys})
+            for stage in state.get("stages", [{clock: 0, "config": {}}])
         ]
-        return _Found(place, epochs_begun(state), stages)
+        time = state["position"]["global_step"] if length.validate_every else epochs_begun(state)
+        return _Found(place, length.number_at(time), time, stages)
     except (CheckpointError, LookupError, TypeError, AttributeError):  # or it is not a trainer's
         return None

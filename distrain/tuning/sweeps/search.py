@@ -4,72 +4,55 @@ import contextlib
 import logging
 import math
 import os
-import re
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar
+from typing import Any
 
+import ray
 from ray import tune
 from ray.tune.experiment import Trial
 from ray.tune.schedulers import ASHAScheduler, MedianStoppingRule
 from ray.tune.search import BasicVariantGenerator
 
-from distrain.config import Config, Key, dotted
-from distrain.errors import ArgumentError, DistrainError, RunError
+from distrain.config import Config, merge
+from distrain.errors import DistrainError, RunError
+from distrain.metrics.log_buffer import Entry
 from distrain.metrics.reduction import Result
+from distrain.runtime.launchers.ray.placement import num_that_fit
 from distrain.settings import Settings
-from distrain.trainer import TorchTrainer, controller_of
+from distrain.trainer import TorchTrainer
 from distrain.tuning import _tune_internals
 from distrain.tuning._tune_internals import CheckpointRegistry
 from distrain.tuning.hyperband import LimitedHyperBand
 from distrain.tuning.population import Population, unsupported_ray
 from distrain.tuning.resources import request_of
 from distrain.tuning.storage import check_shared
-from distrain.tuning.sweeps import recorder, schedulers
+from distrain.tuning.sweeps import recorder, schedulers, searchers
 from distrain.tuning.sweeps.folder import SweepFolder
-from distrain.tuning.sweeps.history import ENDED
+from distrain.tuning.sweeps.history import ENDED, EpochRecord, TrialRecord
+from distrain.tuning.sweeps.scores import SCORE, worst
 from distrain.tuning.sweeps.spec import Spec
 from distrain.tuning.sweeps.table import ProgressTable
-from distrain.tuning.trainable import TorchTrainable, make_trainable
+from distrain.tuning.sweeps.trackers import TrialRuns
+from distrain.tuning.sweeps.trial import LOGS, METRICS, PRETRAINED, UNREAD, SweepTrainable
+from distrain.tuning.trainable import make_trainable
 
-_METRICS, _UNREAD = "sweep_metrics", "sweep_unread"
-_WORST = 1e30  # not infinity, of which Tune's schedulers take means and percentiles
 _CHECK_EVERY_S = 5.0
 _ENVIRONMENT = {
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",
+    "TUNE_GLOBAL_CHECKPOINT_S": "1e9",  # the journal takes the place of Tune's snapshots
     "RAY_AIR_NEW_OUTPUT": "0",
 }
-
-
-class _SweepTrainable(TorchTrainable):
-    """Adds to each result what the journal and the scheduler need."""
-
-    _goal: ClassVar[tuple[str, str, bool]]  # the metric, the mode, and whether NaN may stay
-    _searched: ClassVar[set[Key]]
-
-    def __init__(self, *args: Any, **keywords: Any) -> None:
-        logging.getLogger("ray").setLevel(logging.ERROR)  # or each restore prints two lines
-        super().__init__(*args, **keywords)
-
-    def _train_and_validate(self) -> Result:
-        result = super()._train_and_validate()
-        metrics = recorder.numbers_in(result)
-        metric, mode, keeps_nan = self._goal
-        score = math.nan
-        with contextlib.suppress(ArgumentError):  # the driver stops the whole sweep for that
-            score = recorder.metric_in(metrics, metric)
-        if not math.isfinite(score) and not keeps_nan:
-            score = _WORST if mode == "min" else -_WORST
-        unread = sorted(map(dotted, controller_of(self.trainer).unread(self._searched)))
-        return result | {schedulers.SCORE: score, _METRICS: metrics, _UNREAD: unread}
 
 
 class Search(tune.Callback):
     """Owns one ``tune.run``, and writes what happens in it to the sweep's journal."""
 
     _table: ProgressTable
+    _runs: TrialRuns
+    _base_config: Config
     _not_started: list[int]
 
     def __init__(
@@ -77,15 +60,18 @@ class Search(tune.Callback):
     ) -> None:
         self._spec, self._folder, self._drawn, self._settings = spec, folder, drawn, settings
         self._id = uuid.uuid4().hex
-        self._indices: dict[str, int] = {}
+        self._proposals: searchers.Proposals | None = None
+        self._limit: int | None = None  # on the trials that Tune has at a time
+        self._num_slots = 1
+        self._live: set[int] = set()
+        self._logs: dict[int, list[Entry]] = {}  # of epochs whose checkpoint is not written yet
         self._fatal: Exception | None = None
         self._next_check = 0.0
 
     def check_cluster(self) -> None:
-        request = request_of(self._id, self._settings)
-        request.check()
+        self._check_resources()
         with self._folder.writing(""):
-            check_shared(self._folder.path, request.bundle)
+            check_shared(self._folder.path, request_of(self._id, self._settings).bundle)
 
     def run(
         self,
@@ -94,27 +80,27 @@ class Search(tune.Callback):
         max_concurrent: int | None,
         table: ProgressTable,
     ) -> None:
-        spec, run, self._table = self._spec, self._folder.new_run(), table
-        self._not_started = [t.index for t in self._folder.history.trials if t.status not in ENDED]
+        spec, history, run = self._spec, self._folder.history, self._folder.new_run()
+        self._table, self._base_config = table, keywords["config"]
+        self._runs = TrialRuns(spec.loggers, spec.title, self._folder.manifest["run_id"])
+        self._not_started = [t.index for t in history.trials if t.status not in ENDED]
         scheduler = schedulers.build(spec, max_concurrent)
-        if is_population := isinstance(scheduler, Population):
-            scheduler.report_to_sweep(_DriverOnly(self._on_exploit))
-        elif isinstance(scheduler, ASHAScheduler | MedianStoppingRule):
-            self._replay_history(scheduler)
-        has_limit = isinstance(scheduler, Population | LimitedHyperBand)
-        facts = {"_goal": (spec.metric, spec.mode, is_population), "_searched": set(spec.space)}
-        base = type("TorchTrainable", (_SweepTrainable,), facts)
-        with _quiet_tune(), self._folder.writing("trials"):
+        self._recall(scheduler)
+        if not isinstance(scheduler, Population | LimitedHyperBand):  # which have their own limit
+            self._limit = max_concurrent
+        goal = spec.metric, spec.mode, isinstance(scheduler, Population)
+        facts = {"_goal": goal, "_searched": set(spec.space), "_length": spec.length}
+        base = type("TorchTrainable", (SweepTrainable,), facts)
+        is_fatal = _DriverOnly(lambda: self._fatal is not None)
+        with _quiet_tune(), self._folder.writing("trials"), contextlib.closing(self._runs):
             tune.run(
                 make_trainable(TorchTrainer, keywords, None, None, base, after_epoch, self._id),
                 name=run.name,
                 storage_path=str(run.parent),
-                num_samples=len(self._not_started),
-                search_alg=_UnfinishedTrials(
-                    _DriverOnly(self._prepare), None if has_limit else max_concurrent
-                ),
+                num_samples=len(self._not_started) + history.num_unsuggested,
+                search_alg=_UnfinishedTrials(_DriverOnly(self._next), _DriverOnly(self._prepare)),
                 scheduler=scheduler,
-                stop=_Stopper(spec.epochs, _DriverOnly(lambda: self._fatal is not None)),
+                stop=_Stopper(spec.length.num_validations, is_fatal),
                 checkpoint_config=tune.CheckpointConfig(checkpoint_frequency=1),
                 trial_dirname_creator=lambda trial: trial.trial_id,
                 callbacks=[self],
@@ -126,64 +112,149 @@ class Search(tune.Callback):
             raise self._fatal
 
     def on_step_end(self, iteration: int, trials: list[Trial], **info: Any) -> None:
-        running = (trial for trial in trials if trial.status == Trial.RUNNING)
-        self._table.show_running({self._indices[trial.trial_id] for trial in running})
+        self._table.show_running({_index_of(t) for t in trials if t.status == Trial.RUNNING})
         if time.monotonic() > self._next_check:  # a node may leave after the last trial was made
-            self._next_check = time.monotonic() + _CHECK_EVERY_S
-            request_of(self._id, self._settings).check()
+            self._check_resources()
+
+    def on_trial_result(
+        self, iteration: int, trials: list[Trial], trial: Trial, result: Result, **info: Any
+    ) -> None:
+        logs = result.pop(LOGS)
+        self._logs[_index_of(trial)] = list(logs)
+        logs.clear()  # a scheduler may keep its copy of the result
 
     def on_trial_save(self, iteration: int, trials: list[Trial], trial: Trial, **info: Any) -> None:
         """An epoch counts once its checkpoint is there, so that the best always has its weights."""
-        saved, index = CheckpointRegistry(trial).latest, self._indices[trial.trial_id]
-        known = self._folder.history.trials[index]
+        saved, index = CheckpointRegistry(trial).latest, _index_of(trial)
+        folder, known = self._folder, self._folder.history.trials[index]
         if saved is None or saved.metrics["training_iteration"] <= known.num_epochs:
             return
-        result = saved.metrics
-        facts = result["training_iteration"], result[_METRICS], saved.checkpoint.path
-        if self._write(recorder.record_epoch, self._folder, index, *facts, result[_UNREAD]):
+        result, logs = saved.metrics, self._logs.pop(index, [])
+        if result[PRETRAINED] and not folder.history.has_save_pretrained:
+            self._write(folder.record, "pretrained")
+        facts = result["training_iteration"], result[METRICS], saved.checkpoint.path, result[UNREAD]
+        if self._write(recorder.record_epoch, folder, index, *facts, bool(result["done"]), logs):
             self._table.show_epoch(known)
+            self._track(known, logs)
+            if self._proposals is not None:
+                self._proposals.report(known)
 
     def on_trial_complete(
         self, iteration: int, trials: list[Trial], trial: Trial, **info: Any
     ) -> None:
-        self._write(self._folder.record, "stop", trial=self._indices[trial.trial_id])
+        self._write(self._folder.record, "stop", trial=_index_of(trial))
+        self._end(_index_of(trial), is_finished=True)
 
     def on_trial_error(
         self, iteration: int, trials: list[Trial], trial: Trial, **info: Any
     ) -> None:
-        index, details = self._indices[trial.trial_id], _tune_internals.error_text(trial)
-        cause = _cause(_tune_internals.error_of(trial), details)
+        index, details = _index_of(trial), _tune_internals.error_text(trial)
+        cause = _tune_internals.cause_of(trial)
         if self._write(self._folder.record, "error", trial=index, cause=cause, details=details):
             self._table.show_failure(self._folder.history.trials[index])
+        self._end(index, is_finished=False)
 
-    def _on_exploit(self, trial: Trial, donor: Trial) -> None:
-        index, source = self._indices[trial.trial_id], self._indices[donor.trial_id]
+    def _on_exploit(self, trial: Trial, donor: Trial, restart: float | None) -> None:
+        index, source = _index_of(trial), _index_of(donor)
         facts = {
             "values": recorder.values_of(self._spec, trial.config),
             "checkpoint": self._folder.relative(CheckpointRegistry(trial).latest.checkpoint.path),
+            "restart": restart,
         }
         if self._write(self._folder.record, "exploit", trial=index, donor=source, **facts):
             self._table.show_exploit(self._folder.history.trials[index], source)
 
-    def _prepare(self, trial: Trial) -> None:
-        """Give a new trial of Tune's the config and checkpoint of the next unfinished one."""
+    def _end(self, index: int, is_finished: bool) -> None:
+        self._live.discard(index)
+        self._runs.end(index, is_finished)
+        if self._proposals is not None:
+            self._proposals.conclude(self._folder.history.trials[index], self._config_of(index))
+
+    def _track(self, trial: TrialRecord, logs: list[Entry]) -> None:
+        config = merge(self._base_config, self._config_of(trial.index))
+        # A kill may have kept earlier results from a tracker. It skips those that it has.
+        is_first = self._runs.open(trial.index, config)
+        self._runs.log_entries(trial.index, logs)
+        for epoch in trial.epochs if is_first else trial.epochs[-1:]:
+            scalars = epoch.metrics | recorder.searched_numbers(epoch.values)
+            if (step := scalars.pop("global_step", None)) is not None:  # format 1 has none
+                self._runs.log_scalars(trial.index, scalars, step)
+
+    def _next(self) -> int | None:
+        """The trial that Tune may create now, if any. Raises ``Exhausted`` after the last."""
+        history = self._folder.history
+        if self._fatal is not None or not (self._not_started or history.num_unsuggested):
+            raise searchers.Exhausted
+        # A searcher is asked only when a trial can start, so that it knows all results so far.
+        limits = [self._limit, self._num_slots if self._proposals else None]
+        if len(self._live) >= min(filter(None, limits), default=math.inf):
+            return None
+        if self._not_started:
+            return self._not_started.pop(0)
+        assert self._proposals is not None
+        index = len(history.trials)
+        try:
+            config = self._proposals.suggest(index)
+            if config is None and not self._live:
+                raise searchers.Exhausted
+        except searchers.Exhausted:
+            budget = {"samples": index, "length": history.length.total}
+            note = f"The searcher had nothing to suggest after {index} trials."
+            self._write(self._folder.record, "extend", **budget, notes=[note])
+            raise
+        if config is None:
+            return None
+        self._drawn[index] = config
+        self._folder.record("trials", values=[recorder.values_of(self._spec, config)])
+        return index
+
+    def _prepare(self, trial: Trial, index: int) -> None:
+        """Give a new trial of Tune's the name, config and checkpoint of an unfinished one."""
         if missing := _tune_internals.missing_in_trial(trial):
             raise RunError(f"{unsupported_ray(missing)} Install a Ray that distrain supports.")
-        index = self._indices[trial.trial_id] = self._not_started.pop(0)
         known = self._folder.history.trials[index]
-        trial.set_config(recorder.config_from(self._spec, known.values, self._drawn[index]))
+        self._live.add(index)
+        trial.trial_id = _name_of(index)
+        trial.set_config(self._config_of(index))
         if known.checkpoint is not None:
             saved = tune.Checkpoint(str(self._folder.path / known.checkpoint))
-            CheckpointRegistry(trial).add(saved, {"training_iteration": known.num_epochs})
+            result = self._as_result(known.latest) if known.latest else {}
+            CheckpointRegistry(trial).add(saved, result | {"training_iteration": known.num_epochs})
 
-    def _replay_history(self, scheduler: ASHAScheduler | MedianStoppingRule) -> None:
-        """A resumed trial is compared with those from before, as it would have been."""
-        worst = _WORST if self._spec.mode == "min" else -_WORST
-        results = [
-            (epoch.trial, epoch.number, epoch.value if math.isfinite(epoch.value) else worst)
-            for epoch in self._folder.history.epochs
-        ]
-        _tune_internals.replay_results(scheduler, schedulers.SCORE, results)
+    def _config_of(self, index: int) -> Config:
+        values = self._folder.history.trials[index].values
+        return recorder.config_from(self._spec, values, self._drawn[index])
+
+    def _recall(self, scheduler: Any) -> None:
+        """Tell the scheduler and the searcher what has happened before the sweep was resumed."""
+        history = self._folder.history
+        if isinstance(scheduler, Population):
+            scheduler.report_to_sweep(_DriverOnly(self._on_exploit))
+            scheduler.recall([(e.number, e.value) for e in history.epochs], history.restarts)
+        elif isinstance(scheduler, ASHAScheduler | MedianStoppingRule):
+            results = [(_name_of(epoch.trial), self._as_result(epoch)) for epoch in history.epochs]
+            _tune_internals.replay_results(scheduler, results)
+        if not searchers.is_random(self._spec):
+            self._proposals = searchers.Proposals(self._spec)
+            for trial in history.trials:
+                self._proposals.remember(config := self._config_of(trial.index))
+                if trial.status in ENDED:
+                    self._proposals.conclude(trial, config)
+
+    def _as_result(self, epoch: EpochRecord) -> Result:
+        """What a scheduler reads in a result."""
+        result = {"training_iteration": epoch.number, "progress": epoch.number} | epoch.metrics
+        result[SCORE] = epoch.value if math.isfinite(epoch.value) else worst(self._spec.mode)
+        if self._spec.scheduler.get("time_attr") == "time_total_s":
+            result["time_total_s"] = sum(e.metrics.get("seconds", 0) for e in epoch.lineage())
+        return result
+
+    def _check_resources(self) -> None:
+        self._next_check = time.monotonic() + _CHECK_EVERY_S
+        request = request_of(self._id, self._settings)
+        request.check()
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        self._num_slots = max(1, num_that_fit(request.bundle, nodes) // self._settings.num_reserved)
 
     def _write(self, record: Callable[..., None], *args: Any, **facts: Any) -> bool:
         """Whether it was written. A failure stops the sweep, so that the journal has no gap."""
@@ -193,6 +264,15 @@ class Search(tune.Callback):
             except DistrainError as error:  # an unknown metric, or a full disk
                 self._fatal = error
         return self._fatal is None
+
+
+def _name_of(index: int) -> str:
+    """The same in each start, so that ASHA knows the rungs that a resumed trial has passed."""
+    return f"trial-{index}"
+
+
+def _index_of(trial: Trial) -> int:
+    return int(trial.trial_id.removeprefix("trial-"))
 
 
 class _DriverOnly:
@@ -212,14 +292,19 @@ class _DriverOnly:
 
 
 class _UnfinishedTrials(BasicVariantGenerator):
-    def __init__(self, prepare: _DriverOnly, max_concurrent: int | None) -> None:
-        super().__init__(max_concurrent=max_concurrent or 0)
-        self._prepare = prepare
+    def __init__(self, choose: _DriverOnly, prepare: _DriverOnly) -> None:
+        super().__init__()
+        self._choose, self._prepare = choose, prepare
 
     def next_trial(self) -> Trial | None:
-        trial: Trial | None = super().next_trial()
-        if trial is not None:
-            self._prepare(trial)
+        try:
+            if self.is_finished() or (index := self._choose()) is None:
+                return None
+        except searchers.Exhausted:
+            self.set_finished()
+            return None
+        trial: Trial = super().next_trial()
+        self._prepare(trial, index)
         return trial
 
 
@@ -248,14 +333,3 @@ def _quiet_tune() -> Iterator[None]:
         for name in _ENVIRONMENT:
             os.environ.pop(name, None)
         os.environ.update({name: before[name] for name in _ENVIRONMENT if name in before})
-
-
-def _cause(error: BaseException | None, details: str) -> str:
-    """One line: what was raised, without the wrapping that Ray adds."""
-    cause = getattr(error, "cause", None)
-    if isinstance(cause, BaseException):
-        text = f"{type(cause).__name__}: {cause}"
-    else:
-        named = re.findall(r"^(?:\w+\.)*(\w+(?:Error|Exception)\b.*)", details, re.MULTILINE)
-        text = named[-1] if named else details or "unknown"
-    return text.strip().partition("\n")[0].removeprefix("WorkerError: ")[:500]

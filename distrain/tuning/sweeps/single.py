@@ -1,88 +1,105 @@
-"""Train one config into a sweep's folder, and score a folder's best weights. No Tune is needed."""
+"""Train one config with ``fit``, and score a folder's best weights. No Tune is needed."""
 
-import time
+from collections.abc import Sequence
 from typing import Any
 
 from distrain import checkpoint
-from distrain.checkpoint.format import State
+from distrain.callbacks import Callback
+from distrain.checkpoint.format import State, run_id_of
 from distrain.config import from_storable, name_keys
-from distrain.constants import CHECKPOINT_FILE, NUM_SAMPLES
+from distrain.constants import CHECKPOINT_FILE
 from distrain.errors import ArgumentError, CheckpointError
-from distrain.fit.interval import train_and_validate
+from distrain.fit.history import History, json_line
+from distrain.fit.run_logs import METRICS_FILE
 from distrain.metrics.reduction import Result
 from distrain.trainer import TorchTrainer, controller_of
-from distrain.tuning.schedule import Schedule, apply_schedule, config_at
-from distrain.tuning.sweeps import recorder
+from distrain.tuning.schedule import Schedule, config_at, following
+from distrain.tuning.sweeps import salvage, trackers
+from distrain.tuning.sweeps.best_model import has_save_pretrained
 from distrain.tuning.sweeps.folder import SweepFolder
-from distrain.tuning.sweeps.spec import apply_setting
-from distrain.tuning.sweeps.table import ProgressTable
+from distrain.tuning.sweeps.history import EpochRecord
+from distrain.tuning.sweeps.scores import metric_in, numbers_in
+from distrain.tuning.sweeps.spec import Spec, apply_setting
+
+
+class _AfterEpoch(Callback):
+    """Joins what ``after_epoch`` returns to fit's result, and ends the run if that says so."""
+
+    def __init__(self, after_epoch: Any, folder: SweepFolder) -> None:
+        self._after_epoch, self._folder = after_epoch, folder
+
+    def on_fit_start(self, trainer: TorchTrainer, history: Sequence[Result]) -> bool:
+        return bool(history and history[-1].get("done"))
+
+    def on_validation_end(self, trainer: TorchTrainer, result: Result) -> bool:
+        own = self._after_epoch(trainer, dict(result)) if self._after_epoch else None
+        if isinstance(own, dict):
+            result |= own | numbers_in(own)
+        metric = self._folder.manifest["metric"]
+        result[metric] = metric_in(numbers_in(result), metric)  # fit knows only this spelling
+        self._folder.drop_replaced()
+        return bool(result.get("done"))
 
 
 def train(
+    spec: Spec,
     keywords: dict[str, Any],
     after_epoch: Any,
     folder: SweepFolder,
     schedule: Schedule | None,
-    table: ProgressTable,
 ) -> None:
-    trial, run = folder.history.trials[0], folder.new_run()
-    saved = trial.checkpoint and folder.path / trial.checkpoint / CHECKPOINT_FILE
-    config = keywords["config"]
+    config, last = keywords["config"], folder.path / "last.pt"
     if schedule is not None:
-        step = checkpoint.read(saved)["position"]["global_step"] if saved else 0
+        step = checkpoint.read(last)["position"]["global_step"] if last.exists() else 0
         config = config_at(schedule, max(0, step - 1), config)
-
-    def finish_epoch(trainer: TorchTrainer, result: Result) -> bool:
-        own = after_epoch(trainer, result) if after_epoch else None
-        result = result | (own if isinstance(own, dict) else {})
-        path = run / "train" / f"checkpoint_{result['epoch']:06}"
-        trainer.save(path / CHECKPOINT_FILE)
-        recorder.record_epoch(folder, 0, result["epoch"], recorder.numbers_in(result), path, [])
-        if is_done := bool(result.get("done")):
-            folder.record("stop", trial=0)
-        return is_done
-
     with TorchTrainer(**keywords | {"config": config}) as trainer:
-        if saved:
-            trainer.load(saved)
-        if schedule is None:
-            trainer.fit(folder.manifest["epochs"], callbacks=[finish_epoch])
-            return
-        while result := _replay_epoch(schedule, trainer):
-            is_done = finish_epoch(trainer, result)
-            table.show_epoch(trial)
-            if is_done:
-                return
-        folder.record("stop", trial=0)
+        if has_save_pretrained(trainer) and not folder.history.has_save_pretrained:
+            folder.record("pretrained")
+        with folder.lent_to_fit(), following(schedule, trainer):
+            trainer.fit(
+                spec.epochs,
+                max_steps=schedule.num_steps if schedule else spec.steps,
+                validate_every=spec.length.validate_every,
+                run_dir=folder.path,
+                callbacks=[_AfterEpoch(after_epoch, folder)],
+                loggers=[trackers.build(tracker, spec.title) for tracker in spec.loggers],
+                metric=spec.metric,
+                mode=spec.mode,
+            )
 
 
-def _replay_epoch(schedule: Schedule, trainer: TorchTrainer) -> Result | None:
-    """Train to the end of the epoch or the schedule, and validate. None if nothing is left.
+def has_saved_steps(folder: SweepFolder) -> bool:
+    """Whether fit was interrupted before its first result, with training that is worth resuming."""
+    metrics = folder.path / METRICS_FILE
+    has_rows = metrics.exists() and bool(metrics.stat().st_size)
+    return folder.is_fit and (folder.path / "last.pt").exists() and not has_rows
 
-    ``fit`` cannot do this, since it offers no place to change the config inside an epoch.
-    """
-    controller, start = controller_of(trainer), time.perf_counter()
-    epoch, seconds = controller.status().position.epoch, 0.0
-    if not apply_schedule(schedule, trainer):
-        return None
 
-    def train() -> Result:
-        nonlocal seconds
-        call = trainer.train(apply_schedule(schedule, trainer))
-        seconds = time.perf_counter() - start
-        return call
+def migrate(folder: SweepFolder) -> list[str]:
+    """Write fit's files from the journal and checkpoints of format 1. Returns warnings."""
+    warnings = list(salvage.prepare_resume(folder))
+    if not folder.history.trials or (trial := folder.history.trials[0]).checkpoint is None:
+        return warnings
 
-    def is_trained() -> bool:
-        position = controller.status().position
-        return position.epoch > epoch or position.global_step >= schedule.num_steps
+    def write(name: str, source: Any, epoch: EpochRecord | None) -> list[Result]:
+        state = checkpoint.read(source)
+        rows = [dict(earlier.metrics) for earlier in (epoch.lineage() if epoch else ())]
+        for row in rows:
+            row[metric] = metric_in(row, metric)
+        if rows and epoch is trial.latest and trial.status == "stopped":
+            rows[-1]["done"] = True
+        own: Result = {"run_id": run_id_of(state), "unfinished": []} | History(rows).for_checkpoint(
+            True
+        )
+        checkpoint.write(state | {"fit": own}, folder.path / name)
+        return rows
 
-    validate = trainer.validate if controller.has_validation else None
-    result = train_and_validate(train, is_trained, validate, [])
-    return result and result | {
-        "global_step": controller.status().position.global_step,
-        "seconds": seconds,
-        "samples_per_second": result[NUM_SAMPLES] / seconds,
-    }
+    metric = folder.manifest["metric"]
+    if (best := salvage.best_file(folder)) is not None:
+        write("best.pt", best, folder.history.best)
+    rows = write("last.pt", folder.path / trial.checkpoint / CHECKPOINT_FILE, trial.latest)
+    folder.write_text(METRICS_FILE, "".join(map(json_line, rows)))
+    return warnings
 
 
 def evaluate(keywords: dict[str, Any], path: Any, changes: list[tuple[str, Any]]) -> Result:

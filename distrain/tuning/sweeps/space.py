@@ -81,10 +81,14 @@ def draw(space: Space, config: Config, samples: int, seed: int) -> list[Config]:
     whole = with_values(config, space) if is_dependent else nested(space)
     generator = np.random.default_rng(seed)
     return [
-        nested({key: _plain(value_at(variant, key)) for key in space})
+        nested({key: as_python(value_at(variant, key)) for key in space})
         for _ in range(samples)
         for _, variant in variant_generator.generate_variants(whole, random_state=generator)
     ]
+
+
+def as_python(value: Any) -> Any:
+    return value.item() if isinstance(value, np.generic) else value
 
 
 def options_of(domain: Any) -> list[Any]:
@@ -204,7 +208,3 @@ def _number(name: str, value: Any, is_whole: bool) -> float:
     if is_whole and float(value) % 1:
         raise ArgumentError(f"{name} must be a whole number, not {value}.")
     return int(float(value)) if is_whole else float(value)
-
-
-def _plain(value: Any) -> Any:
-    return value.item() if isinstance(value, np.generic) else value

@@ -1,6 +1,7 @@
 """A sweep's settings: its file and the flags that override it, checked before anything starts."""
 
 import contextlib
+import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,14 +10,24 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from distrain.config import Config, copy_config, merge, overlapping, value_at, with_values
+from distrain.config import (
+    Config,
+    Key,
+    copy_config,
+    merge,
+    name_keys,
+    overlapping,
+    value_at,
+    with_values,
+)
 from distrain.engine.creators import check_signature
 from distrain.errors import ArgumentError
 from distrain.metrics.best import mode_of
 from distrain.settings import KEYWORDS, check_count
 from distrain.trainer import checked_settings
-from distrain.tuning.sweeps import creators, documents, schedulers, space
+from distrain.tuning.sweeps import creators, documents, schedulers, searchers, space, trackers
 from distrain.tuning.sweeps.entries import as_mapping, check_keys, located, one_of, path_in
+from distrain.tuning.sweeps.length import MAX_VALIDATIONS, Length
 
 KEYS = (
     "creators",
@@ -24,12 +35,22 @@ KEYS = (
     "space",
     "trainer",
     "scheduler",
+    "searcher",
     "metric",
     "mode",
     "samples",
     "epochs",
+    "steps",
+    "validate_every",
     "seed",
+    "for_each",
+    "columns",
+    "loggers",
 )
+MAX_COLUMNS = 12
+# Commands were written before the file had these keys, so --set takes them for the config's first.
+_LATER_KEYS = ("searcher", "steps", "validate_every", "for_each", "columns", "loggers")
+_SECTIONS = ("trainer", "scheduler", "searcher")  # --set reaches into these
 _WORDS = ("launcher", "use_gpu", "backend", "precision", "scheduler_step_freq")
 
 
@@ -44,15 +65,33 @@ class Spec:
     space: space.Space
     trainer: dict[str, Any]
     scheduler: dict[str, Any]
+    searcher: dict[str, Any]
     metric: str
     mode: str
     samples: int
-    epochs: int
+    epochs: int | None  # either this or `steps`
+    steps: int | None
+    validate_every: int | None  # None if it was left out
     seed: int | None
+    columns: list[str]
+    loggers: list[trackers.Tracker]
+    for_each: dict[str, Any]
+    label: str = ""  # which of for_each's combinations this is
+    earlier_ends: tuple[int, ...] = ()  # the lengths that it had before it was extended
 
     @property
     def name(self) -> str:
         return self.file.stem if self.file else "sweep"
+
+    @property
+    def title(self) -> str:
+        return f"{self.name} {self.label}".strip()
+
+    @property
+    def length(self) -> Length:
+        ends = (*self.earlier_ends, self.steps or self.epochs or 0)
+        every = self.steps and (self.validate_every or math.ceil(ends[0] / 10))
+        return Length(tuple(dict.fromkeys(ends)), every)
 
     @property
     def num_trials(self) -> int:
@@ -83,8 +122,12 @@ def load(
     changes: Mapping[str, Any],
     settings: Sequence[tuple[str, Any]] = (),
     reads_space: bool = True,
+    chosen: Mapping[str, Any] | None = None,
 ) -> Spec:
-    """``changes`` have the file's keys, and ``settings`` are the pairs of ``--set``."""
+    """``changes`` have the file's keys, and ``settings`` are the pairs of ``--set``.
+
+    ``chosen`` is one of for_each's combinations.
+    """
     path = None if file is None else Path(file).expanduser()
     document = {} if path is None else documents.read(path)
     directory = Path.cwd() if path is None else path.absolute().parent
@@ -93,14 +136,21 @@ def load(
         check_keys([*entries, *changes], KEYS)
         if not reads_space:  # which would import Ray
             entries["space"] = None
-        for name in ("config", "space", "trainer"):
+        for name in ("config", "space", "trainer", "for_each"):
             with located(name):
                 entries[name] = _section(entries.get(name), directory)
+        chosen = chosen or {}
+        names = [name for name, _ in (*chosen.items(), *settings) if name not in entries["config"]]
+        entries = _without_other_length(entries, [*changes, *names])
         extra_space = _override(entries, changes)
+        with located("for_each"):
+            varied = _apply_chosen(entries, chosen, directory)
         pinned = [key for name, value in settings if (key := apply_setting(entries, name, value))]
         with located("space"):
             searched = space.parse(entries["space"], entries["config"])
             extra = space.parse(extra_space, entries["config"])
+        if both := overlapping(varied, [*searched, *extra]):
+            raise ArgumentError(f"for_each: {name_keys(both)} is in the space too. Keep it in one.")
         gone = overlapping(searched, [*pinned, *extra])
         searched = {key: domain for key, domain in searched.items() if key not in gone} | extra
         return _checked(path, directory, entries, searched)
@@ -113,6 +163,22 @@ def _section(value: Any, directory: Path) -> dict[Any, Any]:
     return copied
 
 
+def _apply_chosen(entries: dict[str, Any], chosen: Mapping[str, Any], directory: Path) -> list[Key]:
+    """Returns the keys of the config that it has set. `config` itself is laid over the file's."""
+    if "config" in chosen:
+        with located("config"):
+            entries["config"] = merge(entries["config"], _section(chosen["config"], directory))
+    pairs = [(name, value) for name, value in chosen.items() if name != "config"]
+    return [key for name, value in pairs if (key := apply_setting(entries, name, value, flag=""))]
+
+
+def _without_other_length(entries: dict[str, Any], names: list[str]) -> dict[str, Any]:
+    """A length that is laid over the file replaces the file's, whichever unit that has."""
+    given = {name.removeprefix("file.") for name in names}
+    replaced = ["epochs"] * ("steps" in given) + ["steps", "validate_every"] * ("epochs" in given)
+    return {name: value for name, value in entries.items() if name not in replaced}
+
+
 def _override(entries: dict[str, Any], changes: Mapping[str, Any]) -> dict[Any, Any]:
     """Returns the entries that are added to the space."""
     extra_space = {}
@@ -120,23 +186,27 @@ def _override(entries: dict[str, Any], changes: Mapping[str, Any]) -> dict[Any, 
         with located(name):
             if name == "space":
                 extra_space = _section(value, Path.cwd())
-            elif name in ("config", "trainer"):
+            elif name in ("config", "trainer", "for_each"):
                 entries[name] = merge(entries[name], _section(value, Path.cwd()))
-            elif name != "scheduler" or not _names(entries.get(name), value):
+            elif name not in ("scheduler", "searcher") or not _names(entries.get(name), value):
                 entries[name] = value
     return extra_space
 
 
 def _names(scheduler: Any, name: Any) -> bool:
-    """Naming the file's own scheduler keeps its options."""
+    """Naming the file's own scheduler or searcher keeps its options."""
     is_named = isinstance(scheduler, Mapping) and isinstance(name, str)
     return is_named and str(scheduler.get("name")).lower() == name.lower()
 
 
-def apply_setting(entries: dict[str, Any], name: str, value: Any) -> tuple[Any, ...] | None:
+def apply_setting(
+    entries: dict[str, Any], name: str, value: Any, flag: str = "--set "
+) -> Key | None:
     """Carry out one ``--set``. Returns its path if it is a key of the config."""
     head, _, rest = name.partition(".")
-    with located(f"--set {name}"):
+    with located(f"{flag}{name}"):
+        if head in _LATER_KEYS and head in entries["config"]:
+            name, head, rest = f"config.{name}", "config", name
         if head in KEYS and head != "config" and head in entries["config"]:
             raise ArgumentError(
                 f"both config and the file have it. Write config.{name} or file.{name}."
@@ -158,7 +228,7 @@ def apply_setting(entries: dict[str, Any], name: str, value: Any) -> tuple[Any, 
                 raise ArgumentError("it is a section of config. Set the keys inside it.")
             entries["config"] = with_values(entries["config"], {key: value})
             return key
-        if head in ("config", "space") or (rest and head not in ("trainer", "scheduler")):
+        if head in ("config", "space", "for_each") or (rest and head not in _SECTIONS):
             raise ArgumentError("it cannot be set. Name a key of config, or use --space.")
         if not rest:
             entries[head] = _section(value, Path.cwd()) if head == "trainer" else value
@@ -180,18 +250,19 @@ def _checked(
         trainer = _trainer(given["trainer"])
     with located("scheduler"):
         scheduler = schedulers.parse(given.get("scheduler"))
+    with located("searcher"):
+        searcher = searchers.parse(given.get("searcher"))
+    with located("columns"):
+        columns = checked_columns(given.get("columns", []))
+    with located("loggers"):
+        loggers = trackers.parse(given.get("loggers"))
     metric = given.get("metric", "val_loss")
     if not isinstance(metric, str) or not metric.strip():
         raise ArgumentError(f"metric must be a name, such as val_loss, not {metric!r:.60}.")
     with located("mode"):
         mode = one_of(given["mode"], ("min", "max")) if "mode" in given else _mode_of(metric)
     seed = given.get("seed", trainer.get("seed"))
-    counts = {"samples": given.get("samples", 1), "epochs": given.get("epochs", 10)}
-    counts = {
-        k: int(v) if isinstance(v, float) and v.is_integer() else v for k, v in counts.items()
-    }
-    for name, count in counts.items():
-        check_count(name, count, 1)
+    counts = _counts(given)
     if seed is not None:
         check_count("seed", seed, 0)
     space.num_trials(searched, counts["samples"])
@@ -203,11 +274,44 @@ def _checked(
         space=searched,
         trainer={name: value for name, value in trainer.items() if name != "seed"},
         scheduler=scheduler,
+        searcher=searcher,
         metric=metric.strip(),
         mode=mode,
         seed=seed,
+        columns=[name for name in columns if name != metric.strip()],
+        loggers=loggers,
+        for_each=given["for_each"],
         **counts,
     )
+
+
+def _counts(given: dict[str, Any]) -> dict[str, Any]:
+    if "steps" in given and "epochs" in given:
+        raise ArgumentError("steps takes the place of epochs. Give only one of them.")
+    if "validate_every" in given and "steps" not in given:
+        raise ArgumentError("validate_every counts steps, so give steps in place of epochs.")
+    counts = {"samples": 1, "epochs": None if "steps" in given else 10}
+    counts |= {"steps": None, "validate_every": None}
+    for name in counts.keys() & given.keys():
+        count = given[name]
+        counts[name] = int(count) if isinstance(count, float) and count.is_integer() else count
+        check_count(name, counts[name], 1)
+    if (counts["steps"] or 0) > (counts["validate_every"] or math.inf) * MAX_VALIDATIONS:
+        raise ArgumentError(
+            f"validate_every: a trial may validate {MAX_VALIDATIONS:,} times at most. Raise it."
+        )
+    return counts
+
+
+def checked_columns(entry: Any) -> list[str]:
+    names = entry.split(",") if isinstance(entry, str) else entry
+    if not isinstance(names, list | tuple) or not all(
+        isinstance(name, str) and name.strip() for name in names
+    ):
+        raise ArgumentError(f"expected a list of names, such as [train_loss], not {entry!r:.60}.")
+    if len(names) > MAX_COLUMNS:
+        raise ArgumentError(f"there may be {MAX_COLUMNS} at most. trials.csv has every metric.")
+    return list(dict.fromkeys(name.strip() for name in names))
 
 
 def _trainer(keywords: dict[str, Any]) -> dict[str, Any]:

@@ -41,12 +41,6 @@ def history_of(path):
 
 
 @pytest.fixture
-def no_plots(monkeypatch):
-    """They take most of a small run's time."""
-    monkeypatch.setattr("distrain.tuning.sweeps.plots.as_image", lambda draw, size: "")
-
-
-@pytest.fixture
 def command(capsys):
     def run(*arguments, status=0):
         actual = cli.main(list(map(str, arguments)))

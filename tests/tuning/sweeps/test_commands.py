@@ -45,7 +45,8 @@ def test_a_sweep_leaves_the_best_epoch_of_any_trial(cluster, write_sweep, tmp_pa
     output = command("tune", path, "--out", out, "--max-concurrent", 1)
     assert "failed: Worker 0 raised OSError: <b>no such thing</b>" in output and " left" in output
     assert "No creator or operator has read `<i>$unused`" in output
-    assert "has read `TRAIN.LR`" not in output
+    assert "has read `TRAIN.LR`" not in output and "Traceback" not in output
+    assert "creation task" not in output
 
     history = history_of(out)
     losses = [epoch.value for epoch in history.trials[0].epochs]
@@ -71,7 +72,7 @@ def test_a_sweep_leaves_the_best_epoch_of_any_trial(cluster, write_sweep, tmp_pa
     )
     page = (out / "report.html").read_text()
     assert not re.search(r"<script|<b>|<i>|https?://", page) and "&lt;b&gt;no such thing" in page
-    assert page.count("<img") == 4
+    assert page.count("<img") == 5
     board = EventAccumulator(str(out / "tensorboard/trial-0")).Reload()
     assert [event.value for event in board.Scalars("val_loss")] == pytest.approx(losses)
 
@@ -134,10 +135,10 @@ def test_a_killed_sweep_reports_and_resumes_and_repeats_no_epoch(
     with (tmp_path / "out/journal.jsonl").open("a") as journal:
         journal.write('{"event": "epo')
 
-    assert "1 finished, 2 unfinished" in command("report", tmp_path / "out")
+    assert "1 finished, 1 queued, 1 unfinished" in command("report", tmp_path / "out")
     assert "val_loss" in command("eval", tmp_path / "out")
     assert "--resume" in command(*arguments, status=2)
-    assert "`epochs`" in command(*arguments, "--resume", "--set", "epochs=5", status=2)
+    assert "`epochs`" in command(*arguments, "--resume", "--set", "epochs=3", status=2)
     assert "3 finished" in command(*arguments, "--resume")
     assert "3 finished" in command(*arguments, "--resume")
     expected = [f"{width} {epoch}" for width in (4, 8, 12) for epoch in range(1, 5)]
@@ -157,7 +158,7 @@ def test_overwrite_removes_only_what_distrain_wrote(write_sweep, tmp_path, comma
     command("train", path, "--out", out)
     mine = [out / "notes.txt", out / "best/mine.pt", out / "trials/run-1.bak/mine.txt"]
     for file in mine:
-        file.parent.mkdir(exist_ok=True)
+        file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text("mine")
     assert "--overwrite" in command("train", path, "--out", out, status=2)
     command("train", path, "--out", out, "--overwrite", "--set", "metric=a_loss", status=2)
@@ -238,9 +239,8 @@ def after_epoch(trainer, result):
 @pytest.mark.parametrize("name", ["asha", "median"])
 def test_a_resumed_trial_is_compared_with_the_earlier_ones(write_sweep, name):
     scheduler = schedulers.build(spec.load(write_sweep(f"scheduler: {name}\nepochs: 5"), {}))
-    _tune_internals.replay_results(
-        scheduler, schedulers.SCORE, [(trial, 1, 0.1) for trial in range(3)]
-    )
+    earlier = {"training_iteration": 1, schedulers.SCORE: 0.1}
+    _tune_internals.replay_results(scheduler, [(name, earlier) for name in "abc"])
     trial = Mock(trial_id="new")
     scheduler.on_trial_add(None, trial)
     result = {"training_iteration": 1, schedulers.SCORE: 9.0}

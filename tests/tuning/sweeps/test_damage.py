@@ -9,7 +9,8 @@ import shutil
 import pytest
 import torch
 
-from distrain.tuning.sweeps import outputs, salvage
+from distrain import TorchTrainer
+from distrain.tuning.sweeps import outputs, recorder, salvage, spec
 from distrain.tuning.sweeps.folder import SweepFolder
 from tests import parts
 from tests.parts import PlainLoop, assert_same
@@ -21,10 +22,12 @@ pytestmark = pytest.mark.usefixtures("no_plots")
 # It copies the folder as it is after each epoch but the last, to moment-1, moment-2, ...
 CREATORS = """
 import os, shutil
+from distrain.trainer import controller_of
 from my_parts import *
 def after_epoch(trainer, result):
     if (out := os.environ.get("COPIES")) and result["epoch"] > 1:
-        shutil.copytree(out, f"{out}/../moment-{result['epoch'] - 1}")
+        controller_of(trainer).checkpointer.finish_writing()
+        shutil.copytree(out, f"{out}/../fit-{result['epoch'] - 1}")
 """
 
 
@@ -36,11 +39,34 @@ def file(write_sweep):
 
 
 @pytest.fixture
-def moments(file, tmp_path, command, monkeypatch):
+def fits(file, tmp_path, command, monkeypatch):
     """The folder of a run that gets better in each epoch, after 1, 2, 3 and 4 of them."""
     with monkeypatch.context() as patch:
-        patch.setenv("COPIES", str(tmp_path / "moment-4"))
-        command("train", file, "--out", tmp_path / "moment-4")
+        patch.setenv("COPIES", str(tmp_path / "fit-4"))
+        command("train", file, "--out", tmp_path / "fit-4")
+    return {epoch: tmp_path / f"fit-{epoch}" for epoch in (1, 2, 3, 4)}
+
+
+@pytest.fixture
+def moments(file, tmp_path):
+    """The same in format 1, where ``distrain train`` kept a journal and trials/ as a sweep does."""
+    folder = SweepFolder(tmp_path / "released")
+    manifest = json.loads((ROOT / "tests/fixtures/sweep-1/run/sweep.json").read_text())
+    manifest |= {"command": "train", "creators": "copying.py", "directories": [str(file.parent)]}
+    manifest |= {"config": {"TRAIN": {"LR": 1e-2}}, "space": [], "scheduler": {"name": "none"}}
+
+    def record(trainer, result):
+        epoch = result["epoch"]
+        path = folder.path / f"trials/run-1/train/checkpoint_{epoch:06}"
+        trainer.save(path / "checkpoint.pt")
+        recorder.record_epoch(folder, 0, epoch, result, path, [])
+        shutil.copytree(folder.path, tmp_path / f"moment-{epoch}")
+
+    with folder.locked(), spec.load(file, {}).keywords() as (keywords, _):
+        folder.begin(manifest | {"samples": 1, "seed": parts.SEED})
+        folder.record("trials", values=[{}])
+        with TorchTrainer(**keywords) as trainer:
+            trainer.fit(4, callbacks=[record])
     return {epoch: tmp_path / f"moment-{epoch}" for epoch in (1, 2, 3, 4)}
 
 
@@ -81,10 +107,32 @@ def test_a_copy_of_a_running_folder_goes_on_from_what_is_whole(
     (only,) = out.glob("trials/*/*/*/checkpoint.pt")
     assert "is missing or damaged, so trial 0" in command("train", file, "--out", out, "--resume")
     history = history_of(out)
-    assert [epoch.number for epoch in history.epochs[journal:]] == list(range(start + 1, 5))
+    assert [e.number for e in history.epochs] == [
+        *range(1, min(journal, start) + 1),
+        *range(start + 1, 5),
+    ]
     assert history.best.value == plain_loss(4) and history.lost_best is None
     assert_best_is(out, 4)
     assert start or only.exists()
+
+
+def test_a_released_run_is_resumed_and_extended_as_a_fit(file, moments, command):
+    out = moments[2]
+    command("train", file, "--out", out, "--resume", "--set", "epochs=5")
+    assert json.loads((out / "sweep.json").read_text())["format_version"] == 2
+    rows = list(map(json.loads, (out / "metrics.jsonl").read_text().splitlines()))
+    assert [row["val_loss"] for row in rows] == [plain_loss(epoch) for epoch in range(1, 6)]
+    assert_best_is(out, 5)
+
+
+def test_a_fit_that_was_killed_before_it_saved_its_best_result_says_so(file, fits, command):
+    out = fits[2]
+    shutil.copy(fits[3] / "metrics.jsonl", out)
+    assert "at epoch 3, but that checkpoint is missing" in command("report", out)
+    assert_best_is(out, 2)
+    assert "warning" not in command("train", file, "--out", out, "--resume")
+    assert [epoch.number for epoch in history_of(out).epochs] == [1, 2, 3, 4]
+    assert_best_is(out, 4)
 
 
 def test_a_whole_best_stands_in_for_damaged_trials(file, moments, command):
@@ -127,7 +175,7 @@ def test_an_exploits_copy_stands_in_for_its_donor(tmp_path):
     weights = torch.load(folder.path / best.checkpoint / "checkpoint.pt")["models"]
     shutil.rmtree(folder.path / best.checkpoint)
     assert not list(salvage.prepare_resume(folder))
-    outputs.write_all(folder)
+    outputs.write_all(folder, keywords=None)
     assert folder.history.best is best
     for place in ("best", best.checkpoint):
         assert_same(torch.load(folder.path / place / "checkpoint.pt")["models"], weights)
@@ -157,13 +205,15 @@ def test_a_full_disk_gives_one_message_and_the_run_resumes(file, tmp_path, comma
 
 
 @pytest.mark.parametrize("target", ["os.truncate", "distrain.loggers.TensorBoardLogger._write"])
-def test_a_folder_that_turns_read_only_is_named(file, moments, command, monkeypatch, target):
+def test_a_folder_that_turns_read_only_is_named(file, fits, command, monkeypatch, target):
     def refuse(*args, **keywords):
         raise OSError(errno.EROFS, os.strerror(errno.EROFS))
 
     monkeypatch.setattr(target, refuse)
-    message = command("train", file, "--out", moments[2], "--resume", status=1)
-    assert f"Cannot write {moments[2]}" in message and "Read-only file system" in message
+    message = command("train", file, "--out", fits[2], "--resume", status=1)
+    assert (
+        "Cannot write" in message and str(fits[2]) in message and "Read-only file system" in message
+    )
 
 
 def test_text_that_is_not_utf8_reaches_the_results(write_sweep, tmp_path, command):
@@ -171,6 +221,7 @@ def test_text_that_is_not_utf8_reaches_the_results(write_sweep, tmp_path, comman
     assert "is not UTF-8" in command("train", write_sweep(), "--out", tmp_path / name, status=2)
     command("train", write_sweep("epochs: 1"), "--out", out, "--set", f"config.data={name}")
     assert json.loads((out / "best/config.json").read_text())["data"] == name
+    out = shutil.copytree(ROOT / "tests/fixtures/sweep-1/run", tmp_path / "sweep")
     folder = SweepFolder(out)
     folder.read()
     folder.record("error", trial=0, cause=f"OSError: no {name}", details="")

@@ -7,10 +7,11 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from distrain import CheckpointError, RunError
-from distrain.tuning.sweeps import page, recorder
+from distrain.tuning.sweeps import recorder, table
 from distrain.tuning.sweeps.folder import SweepFolder
+from distrain.tuning.sweeps.trial import report_unless_exit
 
-MANIFEST = {"metric": "score", "mode": "max", "epochs": 3}
+MANIFEST = {"metric": "score", "mode": "max", "epochs": 3, "samples": 3}
 
 
 @pytest.fixture
@@ -69,7 +70,7 @@ def test_an_exploit_revives_a_failed_trial_in_its_donors_lineage(folder):
     history = reopened(folder).history
     lineage = [(epoch.trial, epoch.values["lr"]) for epoch in history.best.lineage()]
     assert lineage == [(1, 0.2), (1, 0.2), (0, 0.24)]
-    assert "0.9, from trial 0 at epoch 3" in page.summary(MANIFEST, history)
+    assert "0.9, from trial 0 at epoch 3" in table.summary(MANIFEST, history)
 
 
 def test_what_a_kill_has_left_is_ignored_and_then_removed(folder):
@@ -129,3 +130,52 @@ def test_more_trials_than_open_loggers_lose_no_curve(tmp_path, monkeypatch):
     for trial in range(3):
         events = EventAccumulator(str(tmp_path / f"tensorboard/trial-{trial}")).Reload()
         assert [event.value for event in events.Scalars("score")] == [trial + 1, trial + 2]
+
+
+def test_an_extension_revives_only_the_trials_that_ran_out_of_epochs(folder):
+    add_epochs(folder, 0, [0.1, 0.2, 0.3])
+    add_epochs(folder, 1, [0.1])
+    add_epochs(folder, 2, [0.1, 0.2])
+    recorder.record_epoch(folder, 2, 3, {"score": 0}, checkpoint(folder, 2, "last"), [], True)
+    for trial in range(3):
+        folder.record("stop", trial=trial)
+    assert folder.history.is_over
+    folder.record("extend", samples=4, length=5, notes=[])
+    history = reopened(folder).history
+    assert [trial.status for trial in history.trials] == ["unfinished", "stopped", "stopped"]
+    assert history.num_epochs_left == 2 + 5
+
+
+def test_a_score_stands_beside_the_values_that_earned_it_in_whole_lines(
+    folder, capsys, monkeypatch
+):
+    add_epochs(folder, 0, [0.5])
+    add_epochs(folder, 1, [0.6])
+    folder.record("exploit", trial=0, donor=1, values={"lr": 0.24}, checkpoint="copy")
+    add_epochs(folder, 0, [0.4])
+    folder.manifest |= {"command": "tune", "space": [{"name": "lr"}], "columns": ["scor", "a" * 90]}
+    folder.manifest["scheduler"] = {"name": "pbt"}
+    _, rows = table.ranking_rows(folder, folder.history.trials, running={0})
+    assert [row[:6] for row in rows] == [
+        [0, "running", 2, 0.5, 1, 0.1],
+        [1, "waiting", 1, 0.6, 1, 0.2],
+        [2, "queued", 0, None, None, 0.3],
+    ]
+    monkeypatch.setenv("COLUMNS", "40")
+    table.ProgressTable(folder, table.TimeLeft()).show_results([])
+    lines = capsys.readouterr().out.splitlines()
+    assert lines[0].split()[-3:] == ["lr", "scor", "a" * 90] and lines[1].split()[:1] == ["1"]
+    assert "warning: columns: the results have no `scor`. Did you mean `score`?" in lines
+
+
+@pytest.mark.parametrize(("error", "is_shown"), [(SystemExit, False), (OSError, True)])
+def test_an_actor_that_is_ended_in_a_finalizer_prints_no_traceback(
+    monkeypatch, capsys, error, is_shown
+):
+    class Finalized:
+        def __del__(self):
+            raise error
+
+    monkeypatch.setattr("sys.unraisablehook", report_unless_exit)
+    Finalized()
+    assert ("Traceback" in capsys.readouterr().err) == is_shown

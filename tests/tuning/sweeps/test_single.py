@@ -76,7 +76,7 @@ def test_a_schedule_changes_the_config_and_ends_inside_an_epoch(write_sweep, tmp
     (trial,) = history_of(out).trials
     expected = [mean_loss(losses[start : start + 5]) for start in (0, 5, 10)]
     assert [epoch.metrics["train_loss"] for epoch in trial.epochs] == pytest.approx(expected)
-    saved = torch.load(out / trial.checkpoint / "checkpoint.pt")["models"][0]
+    saved = torch.load(out / "last.pt")["models"][0]
     assert_same(saved, plain.model.state_dict(), atol=1e-6)
     assert trial.status == "finished"
 

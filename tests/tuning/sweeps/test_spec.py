@@ -103,6 +103,7 @@ def test_a_space_from_python_may_depend_on_other_values():
     assert all(config == {"a": config["a"], "b": config["a"] * 10} for config in drawn)
 
 
+RANGE = "space: {x: {low: 0, high: 1}}\n"
 BOMB = "".join(f"a{i + 1}: &a{i + 1} [{', '.join([f'*a{i}'] * 9)}]\n" for i in range(12))
 
 
@@ -120,6 +121,30 @@ BOMB = "".join(f"a{i + 1}: &a{i + 1} [{', '.join([f'*a{i}'] * 9)}]\n" for i in r
         ("scheduler: {name: pbt, quantile_fraction: 2}", "quantile_fraction: expected a number"),
         ("scheduler: pbt", "scheduler: pbt needs two trials"),
         ("scheduler: pbt\nspace: {width: [1, 2]}", "nothing to mutate"),
+        ("scheduler: {name: median, min_time_slise: 1}", "Did you mean `min_time_slice`"),
+        ("scheduler: {name: median, mode: min}", "scheduler: it takes its mode from the sweep"),
+        ("scheduler: {name: asha, time_attr: progress}", "grace_period has no default"),
+        ("scheduler: {name: pbt, perturbation_interval: atuo}", "Did you mean `auto`"),
+        ("step: 3", "no key `step`. Did you mean `steps`"),
+        ("steps: 3\nepochs: 3", "steps takes the place of epochs"),
+        ("validate_every: 3", "give steps in place of epochs"),
+        ("steps: 1e6\nvalidate_every: 1", "validate_every: .*10,000 times at most"),
+        ("searcher: optna", "searcher: .*Did you mean `optuna`"),
+        ("searcher: optuna", "searcher: optuna has nothing to search"),
+        ("searcher: optuna\nspace: {x: [1, 2]}", "searcher: .*a grid, which `x` is"),
+        ("searcher: optuna\nspace: {x: 'randn(0, 1)'}", "searcher: x: .*does not support"),
+        (f"searcher: optuna\n{RANGE}scheduler: pbt\nsamples: 2", "would learn nothing"),
+        (RANGE + "searcher: {name: optuna, sampler: {n_startup: 1}}", "mean `n_startup_trials`"),
+        (RANGE + "searcher: {name: optuna, points_to_evaluate: [{x: 2}]}", "outside the space"),
+        ("for_each: {data: a}", "for_each: data: expected a list"),
+        ("for_each: {data: [a, A]}", "for_each: two of its values are the same"),
+        ("for_each: {TRAIN.lr: [1]}", "for_each: TRAIN.lr: .*Did you mean `TRAIN.LR`"),
+        (RANGE + "for_each: {x: [1]}", "for_each: `x` is in the space too"),
+        (f"for_each: {{x: {list(range(101))}}}", "for_each: .*100 sweeps"),
+        ("columns: {a: 1}", "columns: expected a list of names"),
+        (f"columns: {list('abcdefghijklm')}", "columns: there may be 12 at most"),
+        ("loggers: [mlfow]", "loggers: .*Did you mean `mlflow`"),
+        ("loggers: {mlflow: {experimnt: a}}", "loggers: mlflow: .*Did you mean `experiment`"),
         ("trainer: {num_worker: 2}", "trainer: .*Did you mean `num_workers`"),
         ("trainer: {num_workers: 0}", "trainer: num_workers must be"),
         ("trainer: {num_workers: [1, 2]}", "must be one number"),

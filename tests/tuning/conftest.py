@@ -1,0 +1,7 @@
+import pytest
+
+
+@pytest.fixture
+def no_plots(monkeypatch):
+    """They take most of a small run's time."""
+    monkeypatch.setattr("distrain.tuning.sweeps.plots.as_image", lambda draw, size: "")
