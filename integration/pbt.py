@@ -21,7 +21,7 @@ from ray import tune
 
 from creators import keywords_of
 from distrain import TorchTrainer
-from distrain.tuning import PBT
+from distrain.tuning import PBT, Schedule
 
 SPACE = {"lr": tune.loguniform(1e-4, 1e-1), "dropout": tune.choice([0.0, 0.1, 0.2, 0.3])}
 
@@ -43,9 +43,7 @@ def search(args: argparse.Namespace, storage_path: str) -> tune.ResultGrid:
         num_workers=args.workers,
         use_gpu=args.gpu,
     )
-    scheduler = PBT(SPACE, quantile_fraction=0.5, perturbation_interval=2)
-    # Tune warns of each result file that it has not copied yet. This script reads none.
-    logging.getLogger("ray.tune.logger.logger").setLevel(logging.ERROR)
+    scheduler = PBT(SPACE, perturbation_interval="auto")
     return tune.Tuner(
         trainable,
         # The population starts spread over the rates, from far too low to about right.
@@ -60,6 +58,7 @@ def search(args: argparse.Namespace, storage_path: str) -> tune.ResultGrid:
         run_config=tune.RunConfig(
             stop={"training_iteration": args.epochs},
             storage_path=storage_path,
+            checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=True),
             callbacks=[PrintResults()],
             verbose=0,
         ),
@@ -92,12 +91,18 @@ def main() -> None:
         )
     with tempfile.TemporaryDirectory() as scratch:
         results = search(args, os.path.abspath(args.out or scratch))
-    if results.errors:
-        raise SystemExit(f"{len(results.errors)} trials failed: {results.errors[0]}")
-    best = results.get_best_result()
-    assert best.metrics is not None
+        if results.errors:
+            raise SystemExit(f"{len(results.errors)} trials failed: {results.errors[0]}")
+        best = results.get_best_result()
+        assert best.metrics is not None and best.checkpoint is not None
+        stages = Schedule.of(best.checkpoint).stages
     print(f"best accuracy: {best.metrics['val_accuracy']:.4f}")
-    print(f"best config: {best.config}")
+    # The last config alone would not train this model: the weights have passed through them all.
+    print(f"best config: {stages[0].config} at the start, and then the winner's schedule:")
+    for stage in stages[1:] or stages:
+        values = "  ".join(f"{name} {value:.3g}" for name, value in stage.config.items())
+        restart = "" if stage.restart is None else f"  (restart, keeping {stage.restart:.0%})"
+        print(f"  from epoch {int(stage.progress) + 1:<2}  {values}{restart}")
 
 
 if __name__ == "__main__":
