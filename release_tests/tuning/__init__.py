@@ -1,0 +1,1 @@
+"""How well and how fast sweeps find a model. docs/tuning.md has the results."""
