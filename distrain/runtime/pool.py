@@ -101,9 +101,10 @@ class WorkerPool:
             ready = self.ready(left_s)
         return ready
 
-    def dismiss(self, slot: WorkerSlot, has_failed: bool = False) -> None:
+    def dismiss(self, slot: WorkerSlot, has_failed: bool = False) -> list[psutil.Process]:
+        """Returns the processes that were killed, which may take a moment to end."""
         if slot.handle is None:
-            return
+            return []
         doomed = []
         if slot.process is not None:
             self._exiting = [*filter(psutil.Process.is_running, self._exiting), slot.process]
@@ -116,11 +117,12 @@ class WorkerPool:
         slot.handle.kill()
         _kill(doomed)
         slot.handle, slot.metadata, slot.process, slot.starting = None, None, None, []
+        return doomed
 
     def dismiss_all(self, wait_s: float) -> None:
-        for slot in self.slots:
-            self.dismiss(slot)
-        _kill(psutil.wait_procs(self._exiting, timeout=wait_s)[1])
+        killed = [process for slot in self.slots for process in self.dismiss(slot)]
+        _kill(late := psutil.wait_procs(self._exiting, timeout=wait_s)[1])
+        _await_death(killed + late, wait_s)
 
     def _warm_up(self, slot: WorkerSlot) -> None:
         if self.config_and_seed is not None and slot.handle is not None:
@@ -158,3 +160,12 @@ def _kill(processes: Sequence[psutil.Process]) -> None:
     for process in processes:
         with contextlib.suppress(psutil.Error):
             process.kill()
+
+
+def _await_death(processes: Sequence[psutil.Process], wait_s: float) -> None:
+    """Unlike ``psutil.wait_procs``, this does not wait until an orphan is reaped."""
+    deadline = time.monotonic() + wait_s
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+                time.sleep(0.005)

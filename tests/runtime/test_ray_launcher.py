@@ -1,6 +1,7 @@
 """Starting and ending workers on Ray."""
 
 import os
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,7 +11,7 @@ import ray
 import torch
 from torch.utils.data import DataLoader
 
-from distrain import BATCH_SIZE, ArgumentError, ResourceError, TorchTrainer, WorkerError
+from distrain import BATCH_SIZE, ArgumentError, ResourceError, RunError, TorchTrainer, WorkerError
 from distrain.runtime.launchers.ray import placement
 from distrain.settings import Settings
 from tests import parts
@@ -118,6 +119,25 @@ def test_two_trainers_start_at_once_and_leave_nothing_behind(cluster):
         pids = [pid for family in threads.map(run, [False, True]) for pid in family]
     assert len(pids) == 8 and not any(map(is_running, pids))
     assert live_placement_groups() == groups
+
+
+def test_every_printed_line_arrives_with_its_rank_and_a_breakpoint_says_what_to_do(
+    make_trainer, capsys
+):
+    def talk():
+        for number in range(500):  # Ray would merge lines that differ only in numbers
+            print("line", number)
+        print("unfinished", end="", file=sys.stderr)
+
+    with make_trainer(num_workers=2, launcher="ray") as trainer:
+        with pytest.raises(RunError, match="num_workers=1"):
+            trainer.apply_all_workers(lambda: breakpoint())
+        trainer.apply_all_workers(talk)
+    out, err = capsys.readouterr()
+    for rank in range(2):
+        own = [line for line in out.splitlines() if line.startswith(f"[rank {rank}]")]
+        assert own == [f"[rank {rank}] line {number}" for number in range(500)]
+        assert f"[rank {rank}] unfinished\n" in err
 
 
 def test_a_failed_constructor_leaves_nothing_behind(cluster, tmp_path):

@@ -27,13 +27,13 @@ from distrain.runtime.launchers.local.messages import (
     receive,
     send,
 )
-from distrain.runtime.launchers.local.output import OutputPipe, Printer
 from distrain.runtime.launchers.local.worker_process import (
     EXIT_NEEDS_RAY,
     NODE_ID,
     RayImport,
     Startup,
 )
+from distrain.runtime.launchers.terminal import OutputPipe, Printer
 from distrain.runtime.serialization import Packed, unpack
 from distrain.settings import Settings
 

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 import torch
 
-from distrain.errors import RunError
 from distrain.runtime.agent import Probe, WorkerAgent, WorkerServer
 from distrain.runtime.environment import DriverEnvironment
 from distrain.runtime.launchers.local.messages import SERIALIZER, SharedFile, receive, send
+from distrain.runtime.launchers.terminal import explain_breakpoints
 from distrain.runtime.serialization import unpack
 
 NUM_DESCRIPTORS = 4  # requests, probes, stdout, stderr
@@ -75,9 +75,7 @@ def main(descriptors: list[int]) -> NoReturn:
     environment.enter()
     np.random.seed()  # or all workers would share the server's streams
     torch.default_generator.seed()
-    # ray.init names Ray's debugger there, which reaches only its own workers.
-    if os.environ.get("PYTHONBREAKPOINT", "ray.").startswith("ray."):
-        sys.breakpointhook = _refuse_breakpoint
+    explain_breakpoints()
     server = WorkerServer(WorkerAgent(NODE_ID, "127.0.0.1", slot), SERIALIZER)
     threading.Thread(target=_answer_probes, args=(server, probes), daemon=True).start()
     sys.meta_path.insert(0, detector := _RayDetector())
@@ -86,14 +84,6 @@ def main(descriptors: list[int]) -> NoReturn:
         send(requests, message.number, content=SharedFile(server.serve(message.content)))
         del message  # it may map a whole state
     _exit()
-
-
-def _refuse_breakpoint(*_: Any, **__: Any) -> NoReturn:
-    raise RunError(
-        "breakpoint() needs a terminal, which a worker process does not have. Debug with "
-        "num_workers=1, which runs in your own process on the same batches, or name a remote "
-        "debugger in PYTHONBREAKPOINT."
-    )
 
 
 def _answer_probes(server: WorkerServer, probes: socket.socket) -> None:

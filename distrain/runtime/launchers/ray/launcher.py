@@ -1,5 +1,6 @@
 """Start workers as Ray actors, in a placement group."""
 
+import os
 from concurrent.futures import Future
 from typing import Any
 
@@ -8,12 +9,15 @@ import ray.cloudpickle
 import torch
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from distrain.errors import RunError
 from distrain.runtime.agent import Probe, WorkerAgent, WorkerServer
 from distrain.runtime.environment import DriverEnvironment
 from distrain.runtime.group import TrialResources
 from distrain.runtime.launchers.base import Launcher, Request, WorkerHandle
 from distrain.runtime.launchers.ray import placement
 from distrain.runtime.launchers.ray.cluster import RayLease
+from distrain.runtime.launchers.ray.output import CapturedOutput, Lines, OutputReader
+from distrain.runtime.launchers.terminal import explain_breakpoints
 from distrain.runtime.serialization import Packed, Serializer
 from distrain.settings import Settings
 
@@ -47,7 +51,7 @@ class RayLauncher(Launcher):
         self.gpus_per_worker = self._bundle.get("GPU", 0)
         self.node_id = ray.get_runtime_context().get_node_id()
         self._environment, self._has_gpu = DriverEnvironment.here(), torch.cuda.device_count() > 0
-        options: dict[str, Any] = {"concurrency_groups": {"probes": 1}}
+        options: dict[str, Any] = {"concurrency_groups": {"probes": 1, "output": 1}}
         self._actor_cls: Any = ray.remote(**options)(WorkerActor)
 
     @property
@@ -89,6 +93,9 @@ class RayLauncher(Launcher):
 class WorkerActor:
     def __init__(self, environment: DriverEnvironment, slot: int, driver_has_gpu: bool) -> None:
         environment.enter()
+        self._output = CapturedOutput()
+        if "RAY_DEBUG" not in os.environ:
+            explain_breakpoints()
         serializer = Serializer(ray.cloudpickle, driver_has_gpu)
         self._server = WorkerServer(RayLauncher.new_agent(slot), serializer)
 
@@ -99,10 +106,28 @@ class WorkerActor:
     def probe(self, probe: Probe) -> Any:
         return self._server.probe(probe)
 
+    @ray.method(concurrency_group="output")
+    def take_output(self) -> tuple[Lines, bool]:
+        return self._output.take()
+
+    @ray.method(concurrency_group="probes")
+    def end_output(self) -> None:
+        self._output.end()
+
 
 class _ActorHandle(WorkerHandle):
     def __init__(self, launcher: RayLauncher, actor: Any) -> None:
         self._launcher, self._actor = launcher, actor
+
+        def take_output() -> Future[Any]:
+            if not launcher.is_live:  # a call would start a new Ray
+                raise RunError("Ray has been shut down.")
+            return actor.take_output.remote().future()
+
+        self._output = OutputReader(take_output)
+
+    def label_output(self, rank: int) -> None:
+        self._output.printer.label = f"[rank {rank}] "
 
     def submit(self, request: Request) -> Future[Packed]:
         return self._actor.serve.remote(request.stored_by(self._launcher)).future()
@@ -111,4 +136,6 @@ class _ActorHandle(WorkerHandle):
         return self._actor.probe.remote(probe).future()
 
     def kill(self) -> None:
+        self._actor.end_output.remote()
+        self._output.wait_for_end()
         ray.kill(self._actor)

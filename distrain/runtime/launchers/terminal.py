@@ -1,4 +1,4 @@
-"""Pass what a worker prints on to the driver's streams, which in a notebook are no files."""
+"""A worker has no terminal. Its lines go to the driver's streams, in a notebook too."""
 
 import codecs
 import contextlib
@@ -7,6 +7,9 @@ import queue
 import re
 import sys
 import threading
+from typing import Any, NoReturn
+
+from distrain.errors import RunError
 
 _PRINT_WAIT_S = 0.5
 
@@ -46,6 +49,21 @@ class Printer:
             printed.set()
 
 
+class LineCutter:
+    """Owns the start of a line whose end has not come yet."""
+
+    def __init__(self) -> None:
+        self._unfinished = ""
+
+    def feed(self, text: str) -> list[str]:
+        # A progress bar ends its lines with a carriage return.
+        *lines, self._unfinished = re.split(r"(?<=[\r\n])", self._unfinished + text)
+        return lines
+
+    def rest(self) -> list[str]:
+        return self.feed("\n") if self._unfinished else []
+
+
 class OutputPipe:
     """Owns the reading end of a worker's ``stdout`` or ``stderr``, and cuts it into lines."""
 
@@ -53,7 +71,7 @@ class OutputPipe:
         os.set_blocking(descriptor, False)
         self._descriptor, self._stream, self._printer = descriptor, stream, printer
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._unfinished = ""
+        self._cutter = LineCutter()
 
     def fileno(self) -> int:
         return self._descriptor
@@ -64,13 +82,24 @@ class OutputPipe:
             chunk = os.read(self._descriptor, 2**20)
         except BlockingIOError:
             return True
-        text = self._unfinished + self._decoder.decode(chunk)
-        # A progress bar ends its lines with a carriage return.
-        *lines, self._unfinished = re.split(r"(?<=[\r\n])", text)
-        self._printer.print(self._stream, lines)
+        self._printer.print(self._stream, self._cutter.feed(self._decoder.decode(chunk)))
         return bool(chunk)
 
     def close(self) -> None:
         self.forward()
-        self._printer.print(self._stream, [self._unfinished + "\n"] if self._unfinished else [])
+        self._printer.print(self._stream, self._cutter.rest())
         os.close(self._descriptor)
+
+
+def explain_breakpoints() -> None:
+    """Unless the user has chosen a debugger. Ray names its own there, whether or not it can run."""
+    if os.environ.get("PYTHONBREAKPOINT", "ray.").startswith("ray."):
+        sys.breakpointhook = _refuse_breakpoint
+
+
+def _refuse_breakpoint(*_: Any, **__: Any) -> NoReturn:
+    raise RunError(
+        "breakpoint() needs a terminal, which a worker process does not have. Debug with "
+        "num_workers=1, which runs in your own process on the same batches, or name a remote "
+        "debugger in PYTHONBREAKPOINT. On Ray, RAY_DEBUG chooses Ray's own."
+    )
