@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-NAMES = ("digits", "fashion_mnist", "dcgan", "language_model")
+NAMES = ("digits", "fashion_mnist", "dcgan", "language_model", "lora_classifier")
 
 
 def keywords_of(name: str) -> dict[str, Any]:

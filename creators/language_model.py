@@ -1,8 +1,10 @@
 """Fine-tune a causal language model from Hugging Face on the paragraphs of a text file.
 
 ``config["text_file"]`` is required. ``config["model"]`` is a name on the hub or a local folder.
+The schedule spans ``config["epochs"]``.
 """
 
+import math
 import re
 from functools import partial
 from pathlib import Path
@@ -65,11 +67,19 @@ def optimizer_creator(model: nn.Module, config: dict[str, Any]) -> torch.optim.O
     return torch.optim.AdamW(model.parameters(), lr=config.get("lr", 5e-5))
 
 
-def scheduler_creator(optimizer: torch.optim.Optimizer, config: dict[str, Any]) -> Any:
-    warmup_steps = max(1, config.get("warmup_steps", 10))
-    return torch.optim.lr_scheduler.LambdaLR(
-        optimizer, lambda step: min(1, (step + 1) / warmup_steps)
-    )
+def scheduler_creator(
+    optimizer: torch.optim.Optimizer, config: dict[str, Any], updates_per_epoch: int
+) -> Any:
+    """A linear warm-up, then a cosine down to a tenth, where a longer run stays."""
+    warmup = max(1, config.get("warmup_steps", 10))
+    decay = max(1, config.get("epochs", 3) * updates_per_epoch - warmup)
+
+    def factor(update: int) -> float:
+        if update < warmup:
+            return (update + 1) / warmup
+        return 0.1 + 0.45 * (1 + math.cos(math.pi * min(1, (update - warmup) / decay)))
+
+    return torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
 
 
 trainer_keywords = {"scheduler_step_freq": "batch", "accumulate_batches": 2, "clip_grad_norm": 1.0}

@@ -36,7 +36,8 @@ def main() -> None:
     keywords = creators.keywords_of(args.creators)
     if args.precision:
         keywords["precision"] = args.precision
-    with TorchTrainer(**keywords, config=dict(args.set), num_workers=args.workers) as trainer:
+    config = {"epochs": args.epochs, **dict(args.set)}  # schedules are sized by it
+    with TorchTrainer(**keywords, config=config, num_workers=args.workers) as trainer:
         trainer.fit(args.epochs, run_dir=args.run_dir)
 
 

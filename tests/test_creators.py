@@ -1,11 +1,11 @@
-"""The DCGAN and the language model, on two workers."""
+"""The DCGAN, the language model and the LoRA classifier, on two workers."""
 
 import math
 
 import pytest
 import torch
 
-from creators import keywords_of, language_model
+from creators import keywords_of, language_model, lora_classifier
 from distrain import BATCH_SIZE
 from tests.parts import SEED, assert_same
 from tests.scripts import ROOT
@@ -61,9 +61,10 @@ def test_the_fine_tune_follows_a_plain_loop_on_one_worker_and_on_two(make_traine
         [row[row >= 0].tolist() for half in pair for row in half["labels"]]
         for pair in zip(*halves, strict=True)
     ]
+    (updates_per_epoch,) = one.apply_all_operators(lambda operator: operator.updates_per_epoch)
     model, expected = language_model.model_creator(config).train(), []
     optimizer = language_model.optimizer_creator(model, config)
-    scheduler = language_model.scheduler_creator(optimizer, config)
+    scheduler = language_model.scheduler_creator(optimizer, config, updates_per_epoch)
     for pair in zip(batches[::2], batches[1::2], strict=True):
         expected += [model(**language_model.pad(batch)).loss.item() for batch in pair]
         model(**language_model.pad(pair[0] + pair[1])).loss.backward()
@@ -88,3 +89,48 @@ def test_a_metric_gets_a_causal_models_logits_lined_up_with_its_labels(make_trai
     )
     scores = trainer.validate(num_steps=1)
     assert math.log(scores["val_perplexity"]) == pytest.approx(scores["val_loss"], abs=1e-5)
+
+
+@pytest.fixture
+def tiny_bert(tmp_path):
+    import tokenizers
+    import transformers
+
+    folder = tmp_path / "tiny bert"
+    letters = tokenizers.models.BPE({chr(code): code for code in range(128)}, [], unk_token="?")
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer(letters), pad_token="\0"
+    ).save_pretrained(folder)
+    torch.manual_seed(SEED)
+    shape = transformers.BertConfig(
+        vocab_size=128,
+        hidden_size=16,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        intermediate_size=16,
+    )
+    transformers.BertModel(shape).save_pretrained(folder)
+    return str(folder)
+
+
+def test_the_lora_classifier_saves_its_adapter_and_exports_what_it_predicts_with(
+    make_trainer, tiny_bert, tmp_path
+):
+    from peft import AutoPeftModelForSequenceClassification
+
+    rows = [f"{'ab'[n % 3 > 0] * (3 + n % 7)},{'xy'[n % 3 > 0]}" for n in range(100)]
+    (tmp_path / "texts.csv").write_text("\n".join(["text,label", *rows]))
+    config = {"model": tiny_bert, "csv_file": tmp_path / "texts.csv", "lr": 0.02, "epochs": 4}
+    keywords = keywords_of("lora_classifier")
+    trainer = make_trainer(**keywords, loss_creator=None, config=config, num_workers=2)
+    history = trainer.fit(4, run_dir=tmp_path / "run")
+    assert history[-1]["val_loss"] < history[0]["val_loss"]
+    assert trainer.apply_all_operators(lambda o: o.optimizer.param_groups[0]["lr"]) == [0, 0]
+    (saved,) = torch.load(tmp_path / "run/last.pt")["models"]
+    assert saved and all("lora" in name or "modules_to_save" in name for name in saved)
+
+    exported = AutoPeftModelForSequenceClassification.from_pretrained(
+        trainer.export(tmp_path / "adapter")
+    )
+    expected = [exported(**batch).logits for batch in lora_classifier.test_data(config)]
+    assert_same(trainer.predict(lora_classifier.test_data).logits, torch.cat(expected), 1e-5)
