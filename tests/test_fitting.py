@@ -188,8 +188,18 @@ def test_a_function_is_a_callback_that_may_change_or_end_the_run(make_trainer):
 def test_an_unknown_metric_lists_the_known_ones_and_costs_no_epoch(
     make_trainer, tmp_path, keywords
 ):
+    trainer = make_trainer()
     with pytest.raises(ArgumentError, match=r"no metric `f1`.*val_accuracy"):
-        make_trainer().fit(3, run_dir=tmp_path, **keywords)
+        trainer.fit(3, run_dir=tmp_path, **keywords)
+    assert trainer.state_dict()["position"]["global_step"] == 0
+    for name in trainer.fit(1)[0]:  # and whatever a row has is known
+        trainer.fit(1, metric=name)
+
+    class Own(TrainingOperator):
+        """Its metrics are known only from its first result."""
+
+    with pytest.raises(ArgumentError, match=r"no metric `f1`.*val_accuracy"):
+        make_trainer(training_operator_cls=Own).fit(3, run_dir=tmp_path, **keywords)
     assert torch.load(tmp_path / "last.pt")["epoch"] == 1
 
 

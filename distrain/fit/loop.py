@@ -57,6 +57,7 @@ class Fit:
         self._has_finite_checkpoint = self._has_diverged = False
 
     def run(self) -> list[Result]:
+        self._options.check_metrics(self._controller.settings, self._controller.validation_sets)
         with self._interrupts, self._bar, contextlib.closing(self._logs):
             first_step = None
             for restarts_left in reversed(range(DEFAULT_RETRIES + 1)):

@@ -10,10 +10,16 @@ from distrain.data.reader import Position
 from distrain.engine.creators import check_signature
 from distrain.errors import ArgumentError
 from distrain.loggers import Logger
-from distrain.metrics.best import check_mode, mode_of
+from distrain.metrics.best import check_mode, mode_of, unknown_metric
 from distrain.metrics.meters import to_plain
 from distrain.metrics.reduction import Result
-from distrain.settings import check_count
+from distrain.settings import Settings, check_count
+
+_TRAINING_METRICS = (
+    *("train_loss", "lr", "epoch", "global_step", "batch_count", "num_samples", "num_updates"),
+    *("skipped_steps", "seconds", "samples_per_second"),
+)
+_VALIDATION_METRICS = ("val_loss", "val_accuracy", "val_batch_count", "val_num_samples")
 
 
 @dataclass(frozen=True)
@@ -72,6 +78,20 @@ class FitOptions:
     @property
     def limit(self) -> Limit:
         return Limit(self.epochs, self.max_steps)
+
+    def check_metrics(self, settings: Settings, validation_sets: Sequence[str | None]) -> None:
+        """Refuse a metric that no result can have, where only distrain's code names them."""
+        operator = settings.training_operator_cls
+        stoppers = [callback for callback in self.callbacks if type(callback) is EarlyStopping]
+        if operator is not None or len(stoppers) < len(self.callbacks):
+            return
+        possible = [*_TRAINING_METRICS, *(_VALIDATION_METRICS if validation_sets else ())]
+        for name in filter(None, validation_sets):
+            possible += [f"{metric}/{name}" for metric in _VALIDATION_METRICS]
+        for metric in filter(None, (self.metric, *(stopper.metric for stopper in stoppers))):
+            is_users = validation_sets and settings.metrics_creator and metric.startswith("val_")
+            if not is_users and metric.removeprefix("last_") not in possible:
+                raise unknown_metric(metric, dict.fromkeys(possible, 0))
 
     def goal(self, result: Result) -> tuple[str, str] | None:
         """The metric and mode that make a result the best: given, early stopping's, or a loss."""

@@ -55,7 +55,7 @@ class Controller:
         self._config = self.settings.checked_config(config)
         self._seed = self._new_seed()
         self.run_id: str | None = None
-        self._validation_sets: list[str | None] = []
+        self.validation_sets: list[str | None] = []
         self._warned_of: set[str] = set()
         self._last_saved: str | None = None
         self._group: WorkerGroup | None = None
@@ -83,7 +83,7 @@ class Controller:
 
     @property
     def has_validation(self) -> bool:
-        return bool(self._validation_sets)
+        return bool(self.validation_sets)
 
     @property
     def shows_progress(self) -> bool:
@@ -122,7 +122,7 @@ class Controller:
             )
         given, ema = data is not None and self._given(data), self._uses_ema(ema)
         by_set = []
-        names = [None] if given else self._validation_sets
+        names = [None] if given else self.validation_sets
         for name in names:
             own = info if name is None else {"validation_set": name} | info
             with self._explaining_lost_state():
@@ -197,7 +197,7 @@ class Controller:
             config = self.settings.checked_config(config)
             stale = changed_keys(self._config, config)
         mutated, info = self._load(Worker.load_under_config, state, source, config, stale)
-        self._validation_sets = info.validation_sets
+        self.validation_sets = info.validation_sets
         self._adopt(config, state["seed"])
         return mutated
 
@@ -205,7 +205,7 @@ class Controller:
         """Go on under another config. Return the keys that have changed."""
         config = self.settings.checked_config(config)
         changed = changed_keys(self._config, config)
-        self._validation_sets = self._call(Worker.reconfigure, config, changed)[0].validation_sets
+        self.validation_sets = self._call(Worker.reconfigure, config, changed)[0].validation_sets
         self._adopt(config, self._seed)
         return changed
 
@@ -231,7 +231,7 @@ class Controller:
         """Begin a new run with another config, on the same workers."""
         config, seed = self.settings.checked_config(config), self._new_seed()
         info = self._call(Worker.start, config, seed, changed_keys(self._config, config))[0]
-        self._validation_sets, self._warned_of = info.validation_sets, set()
+        self.validation_sets, self._warned_of = info.validation_sets, set()
         self._adopt(config, seed)
         self.remember_initial_weights()
 
@@ -251,7 +251,7 @@ class Controller:
         try:
             seed = group.read_once(lambda: self._seed)
             info = group.call_all(Worker.start, self._config, seed, set())[0]
-            self._validation_sets = info.validation_sets
+            self.validation_sets = info.validation_sets
             self._warn_once("schedule", info.schedule_warning)
             self._adopt(self._config, seed)
             for message in info.warnings:
