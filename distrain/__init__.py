@@ -1,6 +1,16 @@
 """Exact data-parallel PyTorch training, on one machine or on Ray."""
 
-from distrain.constants import BATCH_COUNT, BATCH_SIZE, NUM_SAMPLES, SCHEDULER_STEP
+from distrain.constants import (
+    BATCH_COUNT,
+    BATCH_SIZE,
+    NUM_SAMPLES,
+    NUM_STEPS,
+    SCHEDULER_STEP,
+    SCHEDULER_STEP_BATCH,
+    SCHEDULER_STEP_EPOCH,
+    SCHEDULER_STEP_MANUAL,
+    USE_FP16,
+)
 from distrain.errors import (
     ArgumentError,
     CheckpointError,
@@ -11,14 +21,21 @@ from distrain.errors import (
 )
 from distrain.metrics.meters import AverageMeterCollection
 from distrain.operator import TrainingOperator
+from distrain.raysgd import AverageMeter, override
 from distrain.trainer import TorchTrainer
 
 __all__ = [
     "BATCH_COUNT",
     "BATCH_SIZE",
     "NUM_SAMPLES",
+    "NUM_STEPS",
     "SCHEDULER_STEP",
+    "SCHEDULER_STEP_BATCH",
+    "SCHEDULER_STEP_EPOCH",
+    "SCHEDULER_STEP_MANUAL",
+    "USE_FP16",
     "ArgumentError",
+    "AverageMeter",
     "AverageMeterCollection",
     "CheckpointError",
     "DistrainError",
@@ -27,4 +44,5 @@ __all__ = [
     "TorchTrainer",
     "TrainingOperator",
     "WorkerError",
+    "override",
 ]

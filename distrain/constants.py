@@ -4,5 +4,8 @@ BATCH_SIZE = "*batch_size"
 NUM_SAMPLES = "num_samples"
 BATCH_COUNT = "batch_count"
 SCHEDULER_STEP = "scheduler_step"
+SCHEDULER_STEP_BATCH, SCHEDULER_STEP_EPOCH, SCHEDULER_STEP_MANUAL = "batch", "epoch", "manual"
+NUM_STEPS = "__num_steps__"
+USE_FP16 = "__use_fp16__"
 
 CHECKPOINT_FILE = "checkpoint.pt"  # in a checkpoint folder of Ray Tune or Ray Train

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -12,19 +13,20 @@ from distrain.context import StepContext
 from distrain.errors import ArgumentError
 from distrain.metrics import losses, torchmetrics
 from distrain.metrics.meters import AverageMeterCollection, Deferred, Ratio, to_plain
+from distrain.raysgd import RegisteringOperator
 
 
 class _FromStep:
     """A non-data descriptor, so that a subclass may assign an attribute of the same name."""
 
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._name = name
+    def __init__(self, path: str) -> None:
+        self._get = attrgetter(path)
 
     def __get__(self, operator: Any, owner: type) -> Any:
-        return 0 if operator is None else getattr(operator._distrain_step, self._name)
+        return 0 if operator is None else self._get(operator._distrain_step)
 
 
-class TrainingOperator:
+class TrainingOperator(RegisteringOperator):
     """Runs the batches on one worker. Subclass it and pass it as ``training_operator_cls``.
 
     Attributes:
@@ -37,7 +39,7 @@ class TrainingOperator:
         global_step: The number of batches trained so far.
         updates_per_epoch: Given the workers and accumulation. None if the loader has no length.
         timers: ``with self.timers.record(name):`` adds a block to the profile.
-        use_fp16, use_gpu, use_tqdm: The trainer's settings.
+        use_fp16, use_gpu, use_tqdm, scheduler_step_freq: The trainer's settings.
 
     Example::
 
@@ -51,8 +53,9 @@ class TrainingOperator:
                 return {"train_loss": loss}
     """
 
-    global_step = _FromStep()
-    updates_per_epoch = _FromStep()
+    global_step = _FromStep("global_step")
+    updates_per_epoch = _FromStep("updates_per_epoch")
+    scheduler_step_freq = _FromStep("context.settings.scheduler_step_freq")
 
     def __init__(self, config: dict[str, Any], step: StepContext, loaders: tuple[Any, Any]) -> None:
         self._distrain_step = step
@@ -61,9 +64,9 @@ class TrainingOperator:
         self.models: list[Any] = list(components.wrapped_models)
         self.optimizers = list(components.optimizers)
         self.schedulers = list(components.schedulers)
-        self.model: Any = self.models[0]
-        self.optimizer = self.optimizers[0]
-        self.scheduler: Any = self.schedulers[0] if self.schedulers else None
+        self.model: Any = next(iter(self.models), None)  # there is none before `register`
+        self.optimizer: Any = next(iter(self.optimizers), None)
+        self.scheduler: Any = next(iter(self.schedulers), None)
         self.criterion = components.criterion
         self.metrics = components.metrics
         self.train_loader, self.validation_loader = loaders
@@ -83,12 +86,17 @@ class TrainingOperator:
             config: The same dict as ``self.config``.
         """
 
-    def train_epoch(self, iterator: Iterable[Any], info: dict[str, Any]) -> dict[str, Any]:
+    def train_epoch(
+        self, iterator: Iterable[Any], info: dict[str, Any], *args: Any, **keywords: Any
+    ) -> dict[str, Any]:
         """Train on this call's batches, step the schedulers and return the metrics.
 
         Args:
             iterator: This rank's batches, on its device. Taking one commits the previous step.
-            info: The ``info`` given to ``train``, with the scheduler's frequency added.
+            info: The ``info`` given to ``train``, with ``SCHEDULER_STEP``, ``NUM_STEPS``,
+                ``USE_FP16`` and ``epoch_idx`` added.
+            *args, **keywords: Unused. An override that also takes ``num_steps`` and ``epoch_idx``
+                is given them, and may pass them on.
         """
         step, meters = self._distrain_step, AverageMeterCollection()
         for batch in iterator:

@@ -19,6 +19,10 @@ NO_SYNC_BATCHNORM = (
     "sync_batchnorm needs GPUs, as torch's SyncBatchNorm does not run on the CPU. Without it, "
     "each worker normalises its own share of a batch."
 )
+NO_APEX = (
+    "apex_args is not supported: distrain uses torch's own mixed precision. "
+    'Pass precision="fp16" or precision="bf16" instead.'
+)
 _STALL_TIMEOUT_S = 1800.0
 _REQUIRED = ("model_creator", "data_creator", "optimizer_creator")
 _OPTIONAL = ("loss_creator", "scheduler_creator", "metrics_creator", "initialization_hook")
@@ -93,10 +97,8 @@ class Settings:
     def from_keywords(cls, keywords: Mapping[str, Any]) -> "Settings":
         given = {name: value for name, value in keywords.items() if name != "config"}
         if given.pop("apex_args", None) is not None:
-            raise ArgumentError(
-                "apex_args is not supported: distrain uses torch's own mixed precision. "
-                'Pass precision="fp16" or precision="bf16" instead.'
-            )
+            raise ArgumentError(NO_APEX)
+        given.pop("use_local", None)  # RaySGD's way to put rank 0 in the driver
         for name in given.keys() - KEYWORDS:
             hint = (
                 did_you_mean(name, [*KEYWORDS, "config"]) or " Values for creators go in `config`."
@@ -116,6 +118,12 @@ class Settings:
         if not isinstance(self.ddp_args, Mapping | None):
             raise ArgumentError(f"ddp_args must be a dict, not {self.ddp_args!r}.")
         self._check_conflicts()
+
+    @property
+    def is_registered(self) -> bool:
+        """Whether the operator's ``setup`` builds the parts, as in RaySGD 1.x."""
+        names = (*_REQUIRED, "loss_creator", "scheduler_creator")
+        return bool(self.training_operator_cls) and all(getattr(self, n) is None for n in names)
 
     @property
     def min_workers(self) -> int:
@@ -168,7 +176,7 @@ class Settings:
     def _check_functions(self) -> None:
         for name in _REQUIRED + _OPTIONAL:
             value = getattr(self, name)
-            if value is None and name in _REQUIRED:
+            if value is None and name in _REQUIRED and not self.is_registered:
                 raise ArgumentError(f"{name} is required.")
             if value is not None and (not callable(value) or isinstance(value, torch.nn.Module)):
                 raise ArgumentError(
@@ -225,6 +233,11 @@ class Settings:
             raise ArgumentError("num_workers=(min, max) needs distrain's sync, not wrap_ddp=False.")
         if self.sync_batchnorm and not self.gpus_per_worker(True):
             raise ArgumentError(NO_SYNC_BATCHNORM)
+        if self.is_registered and self.strategy == "fsdp":
+            raise ArgumentError(
+                'strategy="fsdp" shards a model before its optimizer is built, so it needs '
+                "creators, and cannot take the parts of self.register."
+            )
         if self.ddp_args is not None and not self.wrap_ddp:
             raise ArgumentError("ddp_args has no effect with wrap_ddp=False. Drop one of them.")
 

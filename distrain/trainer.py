@@ -3,10 +3,11 @@
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self, TypeVar, overload
 
 from torch import nn
 
+from distrain import raysgd
 from distrain.callbacks import Callback
 from distrain.checkpoint import PathLike
 from distrain.checkpoint.export import export
@@ -58,6 +59,7 @@ class TorchTrainer:
         metrics_creator: ``(config)`` to a dict of torchmetrics metrics, for validation.
         config: Passed to every creator. ``config[BATCH_SIZE]`` is the global batch size.
         training_operator_cls: A subclass of ``TrainingOperator``, for a step of your own.
+            If its ``setup`` calls ``register``, no creators are needed.
         initialization_hook: Run first on each worker, without arguments.
         num_workers: The world size, or ``(min, max)`` for an elastic group.
         spare_workers: Idle workers that are ready to replace a dead one.
@@ -109,9 +111,9 @@ class TorchTrainer:
     def __init__(
         self,
         *,
-        model_creator: Creator,
-        data_creator: Creator,
-        optimizer_creator: Creator,
+        model_creator: Creator | None = None,
+        data_creator: Creator | None = None,
+        optimizer_creator: Creator | None = None,
         loss_creator: Creator | None = None,
         scheduler_creator: Creator | None = None,
         metrics_creator: Creator | None = None,
@@ -234,6 +236,7 @@ class TorchTrainer:
         reduce_results: bool = True,
         max_retries: int = 3,
         info: Mapping[str, Any] | None = None,
+        dataset: None = None,
     ) -> Result | list[Result]:
         """Train to the end of the epoch, and return the metrics.
 
@@ -243,7 +246,10 @@ class TorchTrainer:
             reduce_results: ``False`` returns a list with each rank's own result.
             max_retries: How many worker failures to recover from before raising.
             info: Passed to the operator's ``train_epoch`` and ``train_batch``.
+            dataset: RaySGD's. It raises, and says what to use.
         """
+        if dataset is not None:
+            raise ArgumentError(raysgd.NO_DATASET)
         check_count("max_retries", max_retries, 0)
         arguments = _loop_arguments(num_steps, profile, info)
         with ProgressBar(self._controller.shows_progress) as bar:
@@ -382,6 +388,10 @@ class TorchTrainer:
         _check_function(fn, ["operator"])
         return self._controller.apply_to_operators(fn)
 
+    def get_local_operator(self) -> NoReturn:
+        """RaySGD's. It raises, and says what to use."""
+        raise ArgumentError(raysgd.NO_LOCAL_OPERATOR)
+
     def get_model(self, to_cpu: bool = True, *, ema: bool | None = None) -> nn.Module | Any:
         """A copy of the model with its current weights, or a list if there are several.
 
@@ -476,7 +486,7 @@ def controller_of(trainer: TorchTrainer) -> Controller:
 
 
 def checked_settings(keywords: Mapping[str, Any]) -> Settings:
-    settings = Settings.from_keywords(keywords)
+    settings = Settings.from_keywords(raysgd.with_operators_creators(keywords))
     kind = settings.training_operator_cls
     if kind is not None and not (isinstance(kind, type) and issubclass(kind, TrainingOperator)):
         raise ArgumentError(

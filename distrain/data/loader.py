@@ -241,7 +241,35 @@ class _LocalLoader:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        return getattr(self._loader, name)
+        value = getattr(self._loader, name)
+        lacks_set_epoch = name == "sampler" and not hasattr(value, "set_epoch")
+        return _SamplerView(value) if lacks_set_epoch else value
+
+
+class _SamplerView:
+    """Accepts a DistributedSampler's ``set_epoch``. The order follows the epoch anyway."""
+
+    def __init__(self, sampler: Any) -> None:
+        self._sampler = sampler
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # for isinstance
+        return type(self._sampler)
+
+    def set_epoch(self, epoch: int) -> None:
+        pass
+
+    def __iter__(self) -> Any:
+        return iter(self._sampler)
+
+    def __len__(self) -> int:
+        return len(self._sampler)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._sampler, name)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._sampler.__reduce_ex__(protocol)
 
 
 class _ObservedLoader:

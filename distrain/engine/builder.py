@@ -17,11 +17,12 @@ from distrain.engine.digest import tensor_digest
 from distrain.engine.inventory import Inventory
 from distrain.engine.loaders import Loaders
 from distrain.engine.loop import TrainLoop
-from distrain.engine.models import next_hook_id
 from distrain.engine.optimizer_state import arrange
 from distrain.engine.reuse import BuiltModels
+from distrain.fast_paths.hooks import next_hook_id
 from distrain.operator import TrainingOperator, overrides
 from distrain.parallel import ParallelStrategy, create_strategy
+from distrain.raysgd import REGISTERED_ROLES
 
 
 class Built(NamedTuple):
@@ -52,7 +53,11 @@ class SessionBuilder:
     def build(self, kept: BuiltModels | None, tracks_setup: bool = True) -> Built:
         context, strategy = self._context, create_strategy(self._context)
         config = with_values(self._config, kept.written if kept else {})
-        creators = Creators(context.settings, config)
+        registration = self._loaders.registration
+        creators = Creators(context.settings, config, registration)
+        if registration is not None:  # whatever setup has read, each part may depend on
+            roles = (*REGISTERED_ROLES, "operator")
+            creators.trackers |= dict.fromkeys(roles, self._loaders.tracker)
         creators.trackers |= {"data": self._loaders.tracker} | (kept.trackers if kept else {})
         seed_globals(self._seed, context.device)
         models = kept or self._create_models(creators, strategy)
@@ -63,7 +68,13 @@ class SessionBuilder:
         components = self._create_components(creators, models)
         loop = TrainLoop(context, components, strategy, self._seed, self._updates_per_epoch)
         try:
-            if kept is not None and kept.operator is not None:
+            if registration is not None:
+                blank = TrainingOperator(config, loop, self._local(loop))
+                operator = registration.finished_operator(blank)
+                models.first_operator_hook_id = registration.first_operator_hook_id
+                models.always_in_eval = [m for m, mode in models.modes.items() if not mode]
+                models.is_entangled = True
+            elif kept is not None and kept.operator is not None:
                 operator = self._take_over_operator(creators, kept, loop)
             else:
                 operator = self._create_operator(creators, models, loop, tracks_setup)
@@ -91,6 +102,7 @@ class SessionBuilder:
         num_collectives = reuse.count_collectives(comm)
         with reuse.noting_new_modules() as new_modules:
             created = creators.models()
+        new_modules.update(creators.registration.new_modules if creators.registration else {})
         ran_collectives = reuse.count_collectives(comm) != num_collectives
         wrapped = [strategy.setup_model(model, not self._is_recovery) for model in created.items]
         modules = nn.ModuleList(created.items)

@@ -13,6 +13,7 @@ from distrain.config import Config
 from distrain.engine import class_creators
 from distrain.engine.config_tracker import ConfigTracker, needs_plain, untracked
 from distrain.errors import ArgumentError
+from distrain.raysgd import REGISTERED_ROLES, Registration
 from distrain.settings import Settings
 
 _UPDATES = "updates_per_epoch"
@@ -29,7 +30,12 @@ class Created:
 class Creators:
     """Owns one config and its trackers. A creator sees what earlier ones wrote into the config."""
 
-    def __init__(self, settings: Settings, config: Config) -> None:
+    def __init__(
+        self, settings: Settings, config: Config, registration: Registration | None = None
+    ) -> None:
+        if registration is None and settings.is_registered:
+            registration = Registration.on_the_host(settings)
+        self.registration = registration
         self._settings = settings
         self.config = config
         self.trackers: dict[str, ConfigTracker] = defaultdict(ConfigTracker)
@@ -63,7 +69,7 @@ class Creators:
 
     def schedulers(self, optimizers: Created, updates_per_epoch: int | None) -> list[Any]:
         self._updates_per_epoch = updates_per_epoch
-        if self._settings.scheduler_creator is None:
+        if not self._has("scheduler"):
             return []
         if class_creators.is_class(self._settings.scheduler_creator):
             returned = [self._call("scheduler", optimizer=item) for item in optimizers.items]
@@ -72,7 +78,7 @@ class Creators:
         return _listed("scheduler", returned, "a learning-rate scheduler", is_scheduler).items
 
     def criterion(self) -> Any:
-        if self._settings.loss_creator is None:
+        if not self._has("loss"):
             return None
         criterion = self._call("loss")
         if not callable(criterion) or isinstance(criterion, type):
@@ -94,6 +100,11 @@ class Creators:
             )
         return metrics
 
+    def _has(self, role: str) -> bool:
+        if self.registration is not None:
+            return self._call(role) is not None
+        return getattr(self._settings, f"{role}_creator") is not None
+
     def _call(self, role: str, **leading: Any) -> Any:
         tracker = self.trackers[role]
         try:
@@ -104,6 +115,11 @@ class Creators:
         return self._call_with(tracker.plain(self.config), role, leading)
 
     def _call_with(self, view: Config, role: str, leading: dict[str, Any]) -> Any:
+        if self.registration is not None and role in REGISTERED_ROLES:
+            if role == "data" or self.registration.operator is None:
+                self.registration.run_setup(view)
+                self.config = untracked(view)
+            return self.registration.part(role)
         name = f"{role}_creator"
         creator = getattr(self._settings, name)
         if role in class_creators.ROLES and class_creators.is_class(creator):

@@ -1,7 +1,7 @@
 """Run data_creator, check what it returns, and all-gather what each rank found."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -35,7 +35,9 @@ from distrain.distributed.rng import derive, global_state, seed_globals
 from distrain.engine.config_tracker import ConfigTracker
 from distrain.engine.creators import Creators, check_signature, describe
 from distrain.engine.preload import preload_optimizers
+from distrain.engine.reuse import noting_new_modules
 from distrain.errors import ArgumentError
+from distrain.raysgd import Registration
 
 _WHAT_A_LOADER_IS = (
     "A loader is a DataLoader, or any iterable of batches that can be read again each epoch, "
@@ -66,6 +68,7 @@ class Loaders:
     seed: int
     info: LoaderInfo
     stateful: StatefulStream | None  # the training stream, if it has a state of its own
+    registration: Registration | None  # the other parts, if one `setup` has built them all
 
     def are_valid_for(self, changed: set[Key], seed: int) -> bool:
         is_same_draw = seed == self.seed or not self.info.is_random
@@ -95,7 +98,8 @@ class Loaders:
 
 def create_loaders(context: WorkerContext, config: Config, seed: int) -> Loaders:
     """Run data_creator on every rank, and agree on its ``LoaderInfo``. Collective."""
-    with _local_rank_0_first(context):
+    # A setup may use collectives, so the ranks cannot take turns in it.
+    with nullcontext() if context.settings.is_registered else _local_rank_0_first(context):
         loaders = create_own_loaders(context, config, seed)
     preload_optimizers()
     # Ranks may read different keys, but all must rerun the creator at the same time.
@@ -115,11 +119,15 @@ def create_loaders(context: WorkerContext, config: Config, seed: int) -> Loaders
 def create_own_loaders(context: WorkerContext, config: Config, seed: int) -> Loaders:
     """Run data_creator with no collective. The ``info`` describes only this rank."""
     seen = as_seen_by_data(context, config)
-    creators = Creators(context.settings, seen)
+    registration = Registration(context) if context.settings.is_registered else None
+    creators = Creators(context.settings, seen, registration)
     # The same seed on every rank, so that a random_split in the creator agrees.
-    seed_globals(derive(seed, "data"), context.device)
+    seed_globals(seed if registration else derive(seed, "data"), context.device)
     random_before = global_state()
-    train, validation = _checked_pair(creators.data())
+    with noting_new_modules() as new_modules:
+        train, validation = _checked_pair(creators.data())
+    if registration is not None:
+        registration.new_modules = new_modules
     tracker = creators.trackers["data"]
     train = _wrap_ray_dataset(train, creators.config, tracker)
     validation = {k: _wrap_ray_dataset(v, creators.config, tracker) for k, v in validation.items()}
@@ -138,7 +146,9 @@ def create_own_loaders(context: WorkerContext, config: Config, seed: int) -> Loa
         is_presplit=any(is_presplit(context, loader) for loader in everything),
         global_batch_sizes=tuple(map(batch_size_of, everything)),
     )
-    return Loaders(train, validation, tracker, written, seed, draft, stateful_stream(train))
+    return Loaders(
+        train, validation, tracker, written, seed, draft, stateful_stream(train), registration
+    )
 
 
 class GivenData(NamedTuple):

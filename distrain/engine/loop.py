@@ -32,6 +32,7 @@ from distrain.operator import TrainingOperator, has_custom_loop, overrides, uses
 from distrain.parallel import ParallelStrategy, create_strategy
 from distrain.parallel.buffers import Buffers
 from distrain.parallel.strategy import StepInfo
+from distrain.raysgd import later_arguments
 
 _LOSS_READING_INTERVAL_S = 0.5
 _NOTHING = nullcontext()
@@ -94,6 +95,7 @@ class TrainLoop:
         Asking for the next batch commits the previous one, so custom loops get the same steps.
         """
         is_custom, is_divisible = has_custom_loop(operator), not overrides(operator, "train_epoch")
+        later = {} if is_divisible else later_arguments(operator, limit, self.position.epoch)
         call = self._begin_call(loader, limit)
 
         def steps(is_replay: bool) -> Generator[Any]:
@@ -120,7 +122,7 @@ class TrainLoop:
                 BatchIterator(steps, call.length, lambda: self._has_ended_epoch(call)) as iterator,
                 self.context.timers.record("train_epoch"),
             ):
-                returned = operator.train_epoch(iterator, info)
+                returned = operator.train_epoch(iterator, info, **later)
             self._commit(is_custom)  # a custom loop may leave before its iterator ends
             self._end_call(call)
         except BaseException:

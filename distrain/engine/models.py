@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.hooks import RemovableHandle
 
 from distrain.config import Config
 from distrain.distributed.rng import globals_preserved
@@ -22,11 +21,6 @@ def rebuild_models(settings: Settings, config: Config, weights: list[Any]) -> li
     for model, saved in zip(models, weights, strict=True):
         load_weights(model, saved, lambda module, state: module.load_state_dict(state))
     return models
-
-
-def next_hook_id() -> int:
-    """Every hook that is registered from now on has at least this id."""
-    return RemovableHandle.next_id
 
 
 def copy_without_hooks(models: list[nn.Module], first_dropped_id: int) -> list[nn.Module]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from distrain.config import Config, Key, merge
-from distrain.constants import BATCH_COUNT, NUM_SAMPLES, SCHEDULER_STEP
+from distrain.constants import BATCH_COUNT, NUM_SAMPLES, NUM_STEPS, SCHEDULER_STEP, USE_FP16
 from distrain.containers import leaves
 from distrain.context import WorkerContext
 from distrain.data import order
@@ -123,7 +123,13 @@ class TrainingSession:
         )
         loop.monitor.begin_call(loop.global_step, log_every)
         self._set_mode(training=True)
-        info = {SCHEDULER_STEP: loop.schedulers.frequency, **info}
+        info = {
+            SCHEDULER_STEP: loop.schedulers.frequency,
+            NUM_STEPS: num_steps,
+            USE_FP16: self.context.settings.precision_name == "fp16",
+            "epoch_idx": loop.position.epoch,
+            **info,
+        }
         with self.rank_differences.watching(lambda: loop.global_step, on_progress) as report:
             returned, call = loop.train(self.operator, self.training, num_steps, info, report)
         if self.context.comm.rank == 0:

@@ -25,6 +25,7 @@ from distrain.config import (
     to_storable,
     value_at,
 )
+from distrain.constants import BATCH_SIZE
 from distrain.context import WorkerContext
 from distrain.data.reader import Position
 from distrain.distributed.communicator import Communicator
@@ -301,7 +302,9 @@ class Worker:
             key: value_at(held, key, MISSING) for key in changed_keys(self.session.config, held)
         }
         written: Config = to_storable(
-            nested({k: v for k, v in values.items() if k and v is not MISSING})
+            nested(
+                {k: v for k, v in values.items() if k and v is not MISSING and k != (BATCH_SIZE,)}
+            )
         )
         return written
 
@@ -340,7 +343,7 @@ class Worker:
         preload_optimizers()
         # A creator that needs the process group fails here, and runs again after joining.
         with contextlib.suppress(Exception):
-            if self.context.settings.add_dist_sampler:
+            if self.context.settings.add_dist_sampler and not self.context.settings.is_registered:
                 self._preloaded = (config, create_own_loaders(self.context, config, seed))
 
     @command(carries_state=True)
@@ -428,7 +431,8 @@ class Worker:
 
     def _loaders_for(self, recovery_state: RecoveryState) -> Loaders:
         config, seed = recovery_state.config, recovery_state.state["seed"]
-        if recovery_state.loader_info.is_presplit:  # they belong to a rank, which may have changed
+        # These belong to a rank, which may have changed.
+        if recovery_state.loader_info.is_presplit or self.context.settings.is_registered:
             return create_loaders(self.context, config, seed)
         known = (
             self._preloaded
@@ -469,13 +473,16 @@ class Worker:
         origin, seed = (given["origin"], given["seed"]) if given else (self._origin, old.loop.seed)
         rewritten = {key for key, value in old.config_digests.items() if digests.get(key) != value}
         differing = set().union(*comm.all_gather_object(stale | rewritten))
+        state = given
+        if old.loaders.registration and not old.models.are_new:  # setup may initialise them again
+            state = given or self._state_to_carry(None)
         loaders = self._loaders(config, seed, differing)
         differing |= changed_keys(old.loaders.written, loaders.written)
         changed = keys_that_differ(origin, config, digests) | (set() if given else stale)
         changed |= changed_keys(origin["written"], to_storable(loaders.written))
         fits = old.models.fit(differing | changed, seed, comm)
         kept = old.models if all(comm.all_gather_object(fits)) else None
-        state = given or self._state_to_carry(kept)
+        state = state or self._state_to_carry(kept)
         before, after = merge(old.config, old.loaders.written), merge(config, loaders.written)
         with self._replacing(config, seed, loaders, kept) as session:
             change = Reconfiguration(session, state, changed, after if given else before, not kept)
@@ -509,6 +516,8 @@ class Worker:
         The new one takes over the ``kept`` models, or else the old one waits on the host.
         """
         old, session = self._session, None
+        if loaders.registration is not None and loaders.registration.is_used:
+            loaders = create_loaders(self.context, config, seed)
         with old.set_aside(lends_models=kept is not None) if old else nullcontext():
             try:
                 session = TrainingSession(self.context, config, seed, loaders, kept, is_recovery)
@@ -522,5 +531,5 @@ class Worker:
         if old is not None:
             old.close()
         self._prediction = None
-        loaders.tracker.refresh(as_seen_by_data(self.context, config))
+        loaders.tracker.refresh(merge(as_seen_by_data(self.context, config), loaders.written))
         self._session = session

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 _MODULE_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
@@ -64,3 +65,8 @@ def has_users_step_hooks(optimizer: Optimizer) -> bool:
             if not str(getattr(hook, "__module__", "")).startswith("distrain."):
                 return True
     return False
+
+
+def next_hook_id() -> int:
+    """Every hook that is registered from now on has at least this id."""
+    return RemovableHandle.next_id

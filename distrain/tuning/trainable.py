@@ -18,6 +18,7 @@ from distrain.errors import ArgumentError, ResourceError
 from distrain.fit.interval import num_steps_in, train_and_validate
 from distrain.metrics.meters import to_plain
 from distrain.metrics.reduction import Result
+from distrain.raysgd import warn_of_old_tune_methods
 from distrain.runtime.environment import DriverEnvironment
 from distrain.runtime.group import TrialResources, trial_resources
 from distrain.runtime.launchers.ray import placement
@@ -66,6 +67,10 @@ class TorchTrainable(tune.Trainable):
     _environment: ClassVar[DriverEnvironment]
     _resource_settings: ClassVar[Settings]
     _experiment_id: ClassVar[str] = ""
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        warn_of_old_tune_methods(cls)
 
     @classmethod
     def default_resource_request(cls, config: Config) -> tune.PlacementGroupFactory:

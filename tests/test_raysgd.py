@@ -1,0 +1,259 @@
+"""Operators and scripts that were written for RaySGD 0.8 and 1.x."""
+
+import os
+import signal
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.optim.lr_scheduler import StepLR
+from torch.utils.data import RandomSampler
+
+import distrain
+from distrain import (
+    BATCH_SIZE,
+    NUM_STEPS,
+    USE_FP16,
+    ArgumentError,
+    AverageMeter,
+    TorchTrainer,
+    TrainingOperator,
+    override,
+)
+from tests.parts import (
+    PARTS,
+    PlainLoop,
+    assert_same,
+    assert_trained_like,
+    data_creator,
+    learned,
+    mean_loss,
+    model_creator,
+    optimizer_creator,
+)
+
+NO_CREATORS = {name: None for name in PARTS if name.endswith("_creator")}
+
+
+def halving(optimizer, config):
+    return StepLR(optimizer, 1, 0.5)
+
+
+class Registering(TrainingOperator):
+    def setup(self, config):
+        model = model_creator(config)
+        optimizer = optimizer_creator(model, config)
+        self.model, self.optimizer, self.criterion, self.scheduler = self.register(
+            models=model,
+            optimizers=optimizer,
+            criterion=nn.CrossEntropyLoss(),
+            schedulers=halving(optimizer, config),
+            ddp_args={"find_unused_parameters": True},
+        )
+        if self.world_size > 1:
+            dist.barrier()  # as around a download
+        train, validation = data_creator(config)
+        self.register_data(train_loader=train, validation_loader=validation)
+
+
+class OwnLoop(TrainingOperator):
+    """Data first, lists, names of its own, and the later signature."""
+
+    def setup(self, config):
+        train, validation = data_creator(config)
+        self.register_data(train_loader=train, validation_loader=validation)
+        model = model_creator(config)
+        optimizer = optimizer_creator(model, config)
+        (self.net,), (self.sgd,), self.criterion, (self.decay,) = self.register(
+            models=[model],
+            optimizers=[optimizer],
+            criterion=nn.CrossEntropyLoss(),
+            schedulers=[halving(optimizer, config)],
+        )
+
+    @override(TrainingOperator)
+    def train_epoch(self, iterator, info=None, num_steps=None, epoch_idx=0):
+        assert (info[NUM_STEPS], info[USE_FP16], info["epoch_idx"]) == (num_steps, False, epoch_idx)
+        assert epoch_idx == self.decay.last_epoch
+        meter = AverageMeter()
+        for inputs, target in iterator:
+            self.sgd.zero_grad()
+            loss = self.criterion(self.net(inputs), target)
+            loss.backward()
+            self.sgd.step()
+            meter.update(loss.item(), len(target))
+        if iterator.has_ended_epoch:
+            self.decay.step()
+        return {"train_loss": meter.avg}
+
+
+FromCreators = TrainingOperator.from_creators(
+    model_creator, optimizer_creator, data_creator, nn.CrossEntropyLoss, halving
+)
+
+
+class WithOwnData(
+    TrainingOperator.from_creators(
+        model_creator, optimizer_creator, None, nn.CrossEntropyLoss, halving
+    )
+):
+    def setup(self, config):
+        super().setup(config)
+        assert self.scheduler.optimizer is self.optimizer and self.models == [self.model]
+        train, validation = data_creator(config)
+        self.register_data(train_loader=train, validation_loader=validation)
+
+    def train_epoch(self, iterator, info):
+        return super().train_epoch(iterator, info)
+
+
+STYLES = [Registering, OwnLoop, FromCreators, WithOwnData]
+
+
+@pytest.fixture
+def make(make_trainer):
+    def make(operator, **keywords):
+        given = {"training_operator_cls": operator, "scheduler_step_freq": "epoch"}
+        return make_trainer(**NO_CREATORS | given | keywords, use_local=True)
+
+    return make
+
+
+@pytest.mark.parametrize("num_workers", [1, 2])
+@pytest.mark.parametrize("operator", STYLES)
+def test_each_style_equals_a_plain_loop_also_after_a_new_learning_rate(make, operator, num_workers):
+    trainer, plain = make(operator, num_workers=num_workers), PlainLoop()
+    for lr in (0.1, 0.05):
+        plain.optimizer.param_groups[0]["lr"] = lr
+        assert trainer.train()["train_loss"] == pytest.approx(mean_loss(plain.train()), abs=1e-5)
+    trainer.reconfigure({"lr": 0.8})
+    plain.optimizer.param_groups[0]["lr"] = 0.2
+    trainer.train(), plain.train()
+    assert_trained_like(trainer, plain.model)
+    assert_same(trainer.get_model().state_dict(), plain.model.state_dict(), 1e-5)
+    assert trainer.validate()["num_samples"] == 101
+
+
+@pytest.mark.parametrize("num_workers", [1, 2])
+@pytest.mark.parametrize("operator", STYLES)
+def test_each_style_resumes_bit_for_bit(make, tmp_path, operator, num_workers):
+    keywords = {"config": {BATCH_SIZE: 11, "dropout": 0.2, "shuffle": True}}
+    unbroken = make(operator, num_workers=num_workers, **keywords)
+    unbroken.train(), unbroken.train(num_steps=4)
+    resumed = make(operator, num_workers=num_workers, seed=99, **keywords)
+    resumed.load(unbroken.save(tmp_path / "run.pt"))
+    for trainer in (unbroken, resumed):
+        trainer.train(), trainer.train()
+    assert_same(learned(resumed.state_dict()), learned(unbroken.state_dict()))
+
+
+@pytest.mark.filterwarnings("ignore:Worker . died")
+@pytest.mark.parametrize("spare_workers", [0, 1])
+def test_a_registering_operator_loses_no_step_with_a_worker(make, tmp_path, spare_workers):
+    class Dying(Registering):
+        def train_batch(self, batch, batch_info):
+            if (self.global_step, self.world_rank) == (4, 0) and not (tmp_path / "died").exists():
+                (tmp_path / "died").touch()
+                os.kill(os.getpid(), signal.SIGKILL)
+            return super().train_batch(batch, batch_info)
+
+    trainer, plain = make(Dying, num_workers=2, spare_workers=spare_workers), PlainLoop()
+    trainer.train(), plain.train()
+    assert (tmp_path / "died").exists()
+    assert_trained_like(trainer, plain.model)
+
+
+@pytest.mark.slow
+def test_each_style_takes_a_mutated_learning_rate_under_pbt(cluster, tmp_path):
+    from ray import tune
+
+    from distrain.tuning import PBT
+
+    def step(trainer, info):
+        result = trainer.train() | trainer.validate()
+        return result | {"scheduled": trainer.config["lr"] / 2 ** (result["epoch"] - 1)}
+
+    for operator in STYLES:
+        keywords = {"training_operator_cls": operator, "scheduler_step_freq": "epoch"}
+        analysis = tune.run(
+            TorchTrainer.as_trainable(step, **PARTS | NO_CREATORS | keywords),
+            config={"lr": tune.grid_search([1e-4, 0.1])},
+            scheduler=PBT({"lr": tune.uniform(0.05, 0.2)}, perturbation_interval=1),
+            metric="val_loss",
+            mode="min",
+            stop={"training_iteration": 3},
+            storage_path=str(tmp_path),
+            reuse_actors=True,
+            max_concurrent_trials=1,
+            verbose=0,
+        )
+        last = [trial.last_result for trial in analysis.trials]
+        assert all(result["config"]["lr"] > 0.01 for result in last)
+        for result in last:
+            assert result["lr"] == pytest.approx(result["scheduled"])
+            assert result["lr"] == pytest.approx(result["config"]["lr"] / 4)
+
+
+def test_a_loader_that_setup_keeps_gives_the_workers_own_batches_and_takes_set_epoch(make):
+    class Keeping(Registering):
+        def setup(self, config):
+            super().setup(config)
+            self.share, self.loader = config[BATCH_SIZE], data_creator(config)[0]
+            self.register_data(train_loader=self.loader)
+
+    def look(operator):
+        operator.train_loader.sampler.set_epoch(3)
+        assert isinstance(operator.train_loader.sampler, RandomSampler)
+        return operator.share, sum(len(target) for _, target in operator.loader)
+
+    trainer = make(Keeping, num_workers=2, config={BATCH_SIZE: 11, "size": 99, "shuffle": True})
+    assert trainer.apply_all_operators(look) == [(6, 54), (5, 45)]
+
+
+def test_a_model_that_setup_shares_and_resets_keeps_its_training_through_a_change(make):
+    model = model_creator({})
+
+    class Resetting(TrainingOperator):
+        def setup(self, config):
+            model[0].reset_parameters()
+            optimizer = optimizer_creator(model, config)
+            self.register(models=model, optimizers=optimizer, criterion=nn.CrossEntropyLoss())
+            self.register_data(train_loader=data_creator(config)[0])
+
+    trainer = make(Resetting)
+    trainer.train()
+    before = trainer.state_dict()["models"]
+    trainer.reconfigure({"lr": 0.5})
+    assert_same(trainer.state_dict()["models"], before)
+    assert trainer.train()["lr"] == 0.5
+
+
+def test_what_is_missing_or_gone_says_what_to_use(make, make_trainer):
+    class NoData(TrainingOperator):
+        def setup(self, config):
+            model = nn.Linear(1, 1)
+            self.register(models=model, optimizers=torch.optim.SGD(model.parameters()))
+
+    for attempt, advice in [
+        (lambda: make(TrainingOperator), r"model_creator is required, unless .* self\.register"),
+        (lambda: make(NoData), "register_data"),
+        (lambda: make_trainer(training_operator_cls=Registering), "Take the creators out"),
+        (lambda: make(FromCreators, model_creator=lambda config: None), "both"),
+        (lambda: make(Registering, strategy="fsdp"), "needs creators"),
+        (lambda: TrainingOperator.from_ptl(object), "configure_optimizers"),
+        (lambda: make_trainer().train(dataset=[1]), "ray.data.Dataset"),
+        (lambda: make_trainer().get_local_operator(), "apply_all_operators"),
+        (lambda: override(TrainingOperator)(halving), "no method `halving`"),
+    ]:
+        with pytest.raises(distrain.DistrainError, match=advice) as caught:
+            attempt()
+        assert isinstance(caught.value, ArgumentError)
+
+
+def test_a_trainables_old_methods_are_not_ignored_in_silence():
+    with pytest.warns(UserWarning, match="no longer calls `_train`.*`step`"):
+
+        class Old(TorchTrainer.as_trainable(**PARTS)):
+            def _train(self):
+                return self.trainer.train()
