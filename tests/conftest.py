@@ -11,10 +11,11 @@ import logging
 from pathlib import Path
 
 import pytest
+import torch
 
 from creators import fashion_mnist
 from distrain import TorchTrainer
-from tests.parts import PARTS
+from tests.parts import PARTS, SEED
 
 
 @pytest.fixture(scope="session")
@@ -62,3 +63,25 @@ def fashion_dir():
         message = "needs Debian's dataset-fashion-mnist, or its files in FASHION_MNIST_DIR"
         (pytest.fail if os.environ.get("CI") else pytest.skip)(message)
     return folder
+
+
+@pytest.fixture
+def tiny_bert(tmp_path):
+    import tokenizers
+    import transformers
+
+    folder = tmp_path / "tiny bert"
+    letters = tokenizers.models.BPE({chr(code): code for code in range(128)}, [], unk_token="?")
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer(letters), pad_token="\0"
+    ).save_pretrained(folder)
+    torch.manual_seed(SEED)
+    shape = transformers.BertConfig(
+        vocab_size=128,
+        hidden_size=16,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        intermediate_size=16,
+    )
+    transformers.BertModel(shape).save_pretrained(folder)
+    return str(folder)

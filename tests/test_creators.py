@@ -91,28 +91,6 @@ def test_a_metric_gets_a_causal_models_logits_lined_up_with_its_labels(make_trai
     assert math.log(scores["val_perplexity"]) == pytest.approx(scores["val_loss"], abs=1e-5)
 
 
-@pytest.fixture
-def tiny_bert(tmp_path):
-    import tokenizers
-    import transformers
-
-    folder = tmp_path / "tiny bert"
-    letters = tokenizers.models.BPE({chr(code): code for code in range(128)}, [], unk_token="?")
-    transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizers.Tokenizer(letters), pad_token="\0"
-    ).save_pretrained(folder)
-    torch.manual_seed(SEED)
-    shape = transformers.BertConfig(
-        vocab_size=128,
-        hidden_size=16,
-        num_hidden_layers=1,
-        num_attention_heads=2,
-        intermediate_size=16,
-    )
-    transformers.BertModel(shape).save_pretrained(folder)
-    return str(folder)
-
-
 def test_the_lora_classifier_saves_its_adapter_and_exports_what_it_predicts_with(
     make_trainer, tiny_bert, tmp_path
 ):

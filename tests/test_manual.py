@@ -8,9 +8,10 @@ import pytest
 import distrain
 from distrain import cli
 from distrain.tuning.sweeps import for_each
-from tests.scripts import ROOT
+from tests.scripts import ROOT, run_python
 
 PAGES = sorted((ROOT / "docs").glob("*.md"))
+PRETRAINED = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 def blocks(path, language):
@@ -18,19 +19,27 @@ def blocks(path, language):
 
 
 def with_python(page):
-    starts_actors = page.stem in ("clusters", "sweeps", "tuning")
-    return pytest.param(page, id=page.stem, marks=[pytest.mark.slow] * starts_actors)
+    is_slow = page.stem in ("clusters", "recipes", "sweeps", "tuning")
+    return pytest.param(page, id=page.stem, marks=[pytest.mark.slow] * is_slow)
 
 
 @pytest.mark.parametrize("page", [with_python(p) for p in PAGES if blocks(p, "python")])
-def test_a_pages_python_runs(cluster, tmp_path, monkeypatch, page):
+def test_a_pages_python_runs(cluster, tmp_path, monkeypatch, request, page):
     monkeypatch.chdir(tmp_path)
     names = {name: getattr(distrain, name) for name in distrain.__all__}
     exec(blocks(ROOT / "README.md", "python")[0].partition("\nwith ")[0], names)
     parts = names["parts"] = names["parts"] | {"num_workers": 1, "use_fp16": False}
     with distrain.TorchTrainer(**parts) as names["trainer"]:
         for block in blocks(page, "python"):
-            exec(block, names)
+            if PRETRAINED in block:  # the tests download nothing
+                block = block.replace(PRETRAINED, request.getfixturevalue("tiny_bert"))
+            if "import hydra" in block:  # a script of its own
+                (tmp_path / "parts.py").write_text(blocks(ROOT / "docs/start.md", "python")[0])
+                (tmp_path / "train.py").write_text(block)
+                command = re.search(r"`python (train.py [^`]*)`", page.read_text())[1]
+                assert "epoch 2" in run_python(*command.split(), cwd=tmp_path)
+            else:
+                exec(block, names)
     if "Watched" in names:
         with distrain.TorchTrainer(**parts, training_operator_cls=names["Watched"]) as trainer:
             trainer.fit(1, run_dir="watched")
@@ -61,9 +70,9 @@ def test_the_readmes_pbt_takes_fifteen_lines_at_most():
     assert len(blocks(ROOT / "README.md", "python")[1].splitlines()) <= 15
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *PAGES], ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", [*ROOT.glob("*.md"), *PAGES], ids=lambda page: page.stem)
 def test_each_link_has_its_target(page):
-    for name, anchor in re.findall(r"\]\(([\w./]*)(?:#([\w-]+))?\)", page.read_text()):
+    for name, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
         headings = re.findall(r"^#+ (.*)", (page.parent / (name or page.name)).read_text(), re.M)
         anchors = [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
         assert not anchor or anchor in anchors, f"{name}#{anchor}"
