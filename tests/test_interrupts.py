@@ -1,6 +1,7 @@
 """Signals and kills, sent to real processes."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -47,6 +48,7 @@ def test_a_signal_saves_at_a_step_and_leaves_nothing_running(
     script = psutil.Popen(
         [sys.executable, "-c", FIT, tmp_path, str(num_workers)],
         cwd=ROOT,
+        stderr=(errors := tmp_path.with_suffix(".err").open("w+")),
         start_new_session=True,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
@@ -56,6 +58,9 @@ def test_a_signal_saves_at_a_step_and_leaves_nothing_running(
     os.killpg(script.pid, number)  # as a terminal does
     assert script.wait(120) == status
     assert psutil.wait_procs(family, timeout=20)[1] == []
+    with errors:
+        errors.seek(0)
+        assert not re.search("frame #|terminate called|Traceback", errors.read())
     assert 5 < torch.load(tmp_path / "last.pt")["position"]["global_step"] < 300
 
     states = []

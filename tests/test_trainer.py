@@ -45,6 +45,7 @@ def test_results_are_plain_numbers_under_the_documented_names(make_trainer, num_
     trainer = make_trainer(num_workers=num_workers)
     trained, scored = trainer.train(), trainer.validate(num_steps=2)
     assert trained.keys() == {
+        "num_updates",
         "epoch",
         "batch_count",
         "num_samples",

@@ -30,6 +30,7 @@ class StepMonitor:
         self.begin_call(0, None)
 
     def begin_call(self, step: int, log_every: int | None) -> None:
+        self._forget_rolled_back(step)
         self._first_step, self._log_every = step, log_every
         self._is_late = self._context.device.type != "cpu" or self._context.comm.is_asynchronous
         self._entries: list[Entry] = []
@@ -81,11 +82,17 @@ class StepMonitor:
 
     def notes(self, step: int) -> Notes:
         self._read(leave=0)
+        self._forget_rolled_back(step)
         return Notes(range(self._first_step, step), list(self._entries), self._first)
 
     def forget_non_finite(self) -> None:
         """For a load, after which there may be a new first one."""
         self._first = self._own_loss = None
+
+    def _forget_rolled_back(self, step: int) -> None:
+        """An aborted reduction leaves garbage in the gradients, but its step runs again."""
+        if self._first is not None and self._first.step > step:
+            self._first = None
 
     def _act(self, strategy: ParallelStrategy, gradient: NonFinite | None) -> None:
         """All ranks get here together, since they have the same gradients."""

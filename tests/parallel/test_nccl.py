@@ -162,6 +162,7 @@ class Aborts(TrainingOperator):
     ],
     ids=["one", "both", "first", "last", "accumulating", "not fused", "fp16", "plain backward"],
 )
+@pytest.mark.filterwarnings("error:In step . the gradients")
 def test_an_aborted_reduction_is_never_applied(make_trainer, tmp_path, ranks, step, keywords):
     usual = everything(tmp_path) | ON_NCCL | {"training_operator_cls": Aborts}
     usual["config"] |= {BATCH_SIZE: 12, "step": step, "lr": 0.01}
