@@ -187,19 +187,26 @@ class TrialActors:
 
     def pause(self, trial: Trial) -> None:
         """Its actor stays cached until the end of Tune's step, for the trial that is chosen."""
-        tune = self._tune
-        tune._staged_trials.add(trial)
-        tune._actor_cache.increase_max(trial.placement_group_factory)
-        tune.pause_trial(trial, should_checkpoint=False)
-        tune._unstage_trial_with_resources(trial)
+        self.keep_actor(trial)
+        self._tune.pause_trial(trial, should_checkpoint=False)
+        self.offer_actor(trial)
+
+    def keep_actor(self, trial: Trial) -> None:
+        """Have Tune cache its actor when it stops, as if a trial were already waiting for one."""
+        self._tune._staged_trials.add(trial)
+        self._tune._actor_cache.increase_max(trial.placement_group_factory)
+
+    def offer_actor(self, trial: Trial) -> None:
+        """Undo ``keep_actor``. The actor ends with this step of Tune's, unless a trial takes it."""
+        if trial in self._tune._staged_trials:
+            self._tune._unstage_trial_with_resources(trial)
 
     def requeue(self, trial: Trial) -> None:
         """Turn a failed trial into a paused one."""
         tune = self._tune
         tune._resetting_trials.discard(trial)
         tune._cached_trial_decisions.pop(trial.trial_id, None)
-        if trial in tune._staged_trials:
-            tune._unstage_trial_with_resources(trial)
+        self.offer_actor(trial)
         tune._set_trial_status(trial, Trial.PAUSED)
         tune._live_trials.add(trial)
 

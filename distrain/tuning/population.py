@@ -52,6 +52,7 @@ class Population(RayPBT):
 
     _uses_public_pause = False  # Ray's own scheduling runs, since a private name is missing
     _left_early: tuple[int, tuple[float, ...]] = (0, ())  # a round, and its bystanders' scores
+    _just_ended: tuple[Trial, ...] = ()  # their actors are kept for the members that are paused
 
     def __init__(self, seed: int | None, max_concurrent: int | None, **options: Any) -> None:
         defaults: Result = {
@@ -118,12 +119,18 @@ class Population(RayPBT):
         member.score = None
 
     def on_trial_complete(self, tune_controller: Any, trial: Trial, result: Result) -> None:
+        if any(member.status == Trial.PAUSED for member in self._members):
+            TrialActors(tune_controller).keep_actor(trial)
+            self._just_ended += (trial,)
         self._delete_unneeded()
 
     def choose_trial_to_run(self, tune_controller: Any) -> Trial | None:
         if self._uses_public_pause:
             return super().choose_trial_to_run(tune_controller)
         actors = TrialActors(tune_controller)
+        for trial in self._just_ended:
+            actors.offer_actor(trial)
+        self._just_ended = ()
         self._save_arrivals(actors)
         if self._has_new_checkpoints:
             self._has_new_checkpoints = any(trial.is_saving for trial in self._members)

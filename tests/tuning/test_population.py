@@ -86,6 +86,13 @@ def test_exploits_work_without_reuse_and_with_a_limit_on_trials(run):
     assert [trial.last_result["rates"][0] for trial in analysis.trials] == [1.0, 1.0]
 
 
+@pytest.mark.parametrize("limit", [1, 2])
+def test_a_member_that_ends_leaves_its_actor_to_one_that_is_paused(run, limit):
+    analysis, results = run(SPACE, PBT(SPACE, seed=0, max_concurrent=limit), 3, num_samples=5)
+    assert iterations(analysis) == [3] * 5
+    assert len({result["pid"] for result in results}) == limit
+
+
 def test_a_pb2_that_the_release_has_pickled_explores_within_its_range(run):
     scheduler = pickle.loads((ROOT / "tests/fixtures/released/pb2.pkl").read_bytes())
     analysis, results = run({"rate": tune.grid_search([0.1, 1.0]), "lr": 0.5}, scheduler, 4)
