@@ -10,6 +10,7 @@ import os
 # Ray reads these on import, and Tune when it starts.
 os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
 os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+os.environ.setdefault("RAY_worker_niceness", "0")
 os.environ.setdefault("TUNE_DISABLE_AUTO_CALLBACK_LOGGERS", "1")
 os.environ.setdefault("TUNE_GLOBAL_CHECKPOINT_S", "1e9")
 
@@ -25,8 +26,8 @@ from typing import Any
 
 import ray
 
-from release_tests.tuning.contenders import BUDGET, CONTENDERS, STEPS_PER_ITERATION, search
-from release_tests.tuning.tasks import TASKS
+from release_tests.tuning.contenders import BUDGET, CONTENDERS, search
+from release_tests.tuning.tasks import STEPS_PER_ITERATION, TASKS
 
 Runs = dict[tuple[str, str, int], dict[str, Any]]  # by task, contender and seed
 

@@ -1,6 +1,5 @@
 """One search of one task, on a fixed number of training steps."""
 
-import math
 import random
 import tempfile
 from typing import Any
@@ -14,13 +13,11 @@ from ray.tune.search.optuna import OptunaSearch
 
 from distrain import TorchTrainer
 from distrain.tuning import PBT
-from release_tests.tuning.tasks import TASKS, Task
+from release_tests.tuning.tasks import STEPS_PER_ITERATION, TASKS, Task, iterate
 
-NUM_TRIALS, NUM_ITERATIONS, STEPS_PER_ITERATION = 8, 16, 30
+NUM_TRIALS, NUM_ITERATIONS = 8, 12
 BUDGET = NUM_TRIALS * NUM_ITERATIONS
 CONTENDERS = ("random", "asha", "optuna+asha", "ray pbt", "pbt", "pbt auto")
-
-_best_so_far = math.inf  # in an actor's process
 
 
 class Budget(tune.Stopper):
@@ -31,25 +28,12 @@ class Budget(tune.Stopper):
 
     def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
         if not self.stop_all():
-            self.results.append({key: result.get(key) for key in ("cost", "test", "restart_kept")})
+            kept = ("cost", "test", "restart_kept", "pid")
+            self.results.append({key: result.get(key) for key in kept})
         return bool(result["training_iteration"] >= NUM_ITERATIONS)
 
     def stop_all(self) -> bool:
         return len(self.results) >= BUDGET
-
-
-def iterate(name: str, trainer: TorchTrainer) -> dict[str, Any]:
-    """``cost`` is the validation score, with lower better. Nothing is chosen by ``test``."""
-    global _best_so_far
-    task, left = TASKS[name], STEPS_PER_ITERATION
-    while left:
-        left -= trainer.train(left)["batch_count"]
-    value = trainer.validate()[task.metric]
-    cost = (value if task.mode == "min" else -value) if math.isfinite(value) else 1e30
-    if cost >= _best_so_far:  # it cannot win, so its test score is never looked at
-        return {"cost": cost}
-    _best_so_far = cost
-    return {"cost": cost, "test": task.score_of(trainer.get_model(), task.splits()[2])}
 
 
 def search(name: str, contender: str, seed: int) -> dict[str, Any]:
@@ -85,6 +69,7 @@ def search(name: str, contender: str, seed: int) -> dict[str, Any]:
         "test": best["test"],
         "steps": len(budget.results) * STEPS_PER_ITERATION,
         "restarts": restarted // NUM_TRIALS,
+        "actors": len({result["pid"] for result in budget.results}),
     }
 
 

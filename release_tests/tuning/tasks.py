@@ -1,6 +1,7 @@
 """Three small tasks of different kinds, each with a training, a validation and a test split."""
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from pydoc_data.topics import topics
@@ -11,10 +12,14 @@ from ray import tune
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
+from distrain import TorchTrainer
 from release_tests import fashion
 
 Splits = tuple[TensorDataset, TensorDataset, TensorDataset]
 
+STEPS_PER_ITERATION = 25
+
+_best_so_far = math.inf  # in an actor's process, which lasts for one search
 _CONTEXT, _ALPHABET = 8, 128
 _SGD_SPACE = {
     "lr": tune.loguniform(1e-3, 1.0),
@@ -76,10 +81,10 @@ def _split(inputs: Tensor, targets: Tensor, sizes: list[int]) -> Splits:
 
 @functools.cache
 def images() -> Splits:
-    """Fashion-MNIST at 14 x 14: 10,000 to train on, 4,000 more to validate on, and its test set."""
-    parts = fashion.load("train", 14_000).tensors, fashion.load("t10k").tensors
+    """Fashion-MNIST at 14 x 14: 10,000 to train on, 2,000 more to validate on, and its test set."""
+    parts = fashion.load("train", 12_000).tensors, fashion.load("t10k").tensors
     pixels, labels = map(torch.cat, zip(*parts, strict=True))
-    return _split(nn.functional.avg_pool2d(pixels, 2).flatten(1), labels, [10_000, 4_000, 10_000])
+    return _split(nn.functional.avg_pool2d(pixels, 2).flatten(1), labels, [10_000, 2_000, 10_000])
 
 
 @functools.cache
@@ -100,8 +105,8 @@ def characters() -> Splits:
     lines = dict.fromkeys(" ".join(line.split()) for t in topics.values() for line in t.split("\n"))
     order = torch.randperm(len(lines), generator=torch.Generator().manual_seed(0))
     text = "\n".join(map(list(lines).__getitem__, order.tolist())).encode("ascii", "replace")
-    windows = torch.tensor(list(text[: 104_000 + _CONTEXT])).unfold(0, _CONTEXT + 1, 1)
-    return _split(windows[:, :-1].clone(), windows[:, -1].clone(), [80_000, 4_000, 20_000])
+    windows = torch.tensor(list(text[: 92_000 + _CONTEXT])).unfold(0, _CONTEXT + 1, 1)
+    return _split(windows[:, :-1].clone(), windows[:, -1].clone(), [80_000, 2_000, 10_000])
 
 
 def _perceptron(inputs: int, outputs: int, config: dict[str, Any]) -> nn.Sequential:
@@ -143,3 +148,17 @@ TASKS = {
         "loss",
     ),
 }
+
+
+def iterate(name: str, trainer: TorchTrainer) -> dict[str, Any]:
+    """``cost`` is the validation score, with lower better. Nothing is chosen by ``test``."""
+    global _best_so_far
+    task, left = TASKS[name], STEPS_PER_ITERATION
+    while left:
+        left -= trainer.train(left)["batch_count"]
+    value = trainer.validate()[task.metric]
+    cost = (value if task.mode == "min" else -value) if math.isfinite(value) else 1e30
+    if cost >= _best_so_far:  # it cannot win, so its test score is never looked at
+        return {"cost": cost}
+    _best_so_far = cost
+    return {"cost": cost, "test": task.score_of(trainer.get_model(), task.splits()[2])}
