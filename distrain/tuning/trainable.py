@@ -1,5 +1,6 @@
 """A Tune trial that runs one trainer, with rank 0 in the trial's own process."""
 
+import logging
 import os
 import re
 import uuid
@@ -99,6 +100,9 @@ class TorchTrainable(tune.Trainable):
     @sendable_errors()
     def setup(self, config: Config, **stored: bytes) -> None:
         self._environment.enter()
+        for logger in map(logging.getLogger, (tune.Trainable.__module__, "ray.train")):
+            # Or each save and each restore prints a line.
+            logger.setLevel(max(logger.getEffectiveLevel(), logging.WARNING))
         self._spec: _TrialSpec = unpack(Packed(next(iter(stored.values()), self._packed_spec)))
         self._begin(config)
         keywords = {"use_tqdm": False, **self._spec.keywords, "config": self._merged(config)}
