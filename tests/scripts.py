@@ -12,7 +12,7 @@ import psutil
 ROOT = Path(__file__).parent.parent
 
 
-def run_python(*arguments, cwd=ROOT, **variables):
+def run_python(*arguments, cwd=ROOT, with_stderr=False, **variables):
     environment = {k: v for k, v in os.environ.items() if not k.startswith("RAY_")} | variables
     done = subprocess.run(
         [sys.executable, *map(str, arguments)],
@@ -23,7 +23,7 @@ def run_python(*arguments, cwd=ROOT, **variables):
         timeout=280,
     )
     assert done.returncode == 0, f"{done.stdout}\n{done.stderr}"
-    return done.stdout
+    return done.stdout + done.stderr * with_stderr
 
 
 def kill_tree(process):

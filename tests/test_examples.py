@@ -20,9 +20,11 @@ def test_the_readme_example_runs_as_printed_outside_the_checkout(tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     (tmp_path / "example.py").write_text("\n".join(blocks))
     private = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
-    output = run_python("example.py", cwd=tmp_path, HOME=str(tmp_path), **private)
-    assert (tmp_path / "run.pt").exists()
-    assert float(re.search(r"best accuracy ([\d.]+)", output)[1]) > 0.9
+    output = run_python("example.py", cwd=tmp_path, with_stderr=True, HOME=str(tmp_path), **private)
+    for name in ("runs/first/last.pt", "runs/pbt/report.html"):
+        assert name in output and (tmp_path / name).exists()
+    assert float(re.search(r"Best val_accuracy \(max\): ([\d.]+)", output)[1]) > 0.9
+    assert len(output.splitlines()) < 40, output
 
 
 @pytest.mark.slow
