@@ -7,7 +7,16 @@ from collections import namedtuple
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, TensorDataset
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SubsetRandomSampler,
+    TensorDataset,
+    WeightedRandomSampler,
+)
 
 from distrain import BATCH_SIZE, ArgumentError, TorchTrainer, TrainingOperator
 from distrain.metrics.outputs import join_outputs
@@ -66,6 +75,31 @@ def test_predictions_are_those_of_one_process_in_order(trainer, size):
     ]
     for loader in loaders:
         assert_same(trainer.predict(loader), outputs_of(trainer, data), atol=1e-6)
+
+
+def test_no_sampler_shuffles_the_predictions(trainer):
+    class Prefetching(DataLoader):
+        def __iter__(self):
+            yield from super().__iter__()
+
+    class Own(RandomSampler):
+        pass
+
+    data = dataset(20, seed=3)
+    expected = outputs_of(trainer, data)
+    for loader in [
+        DataLoader(data, 6, sampler=SubsetRandomSampler(range(20))),
+        DataLoader(data, 6, sampler=WeightedRandomSampler([1] * 20, 30)),
+        DataLoader(data, 6, sampler=DistributedSampler(data, 1, 0)),
+        DataLoader(data, None, sampler=BatchSampler(RandomSampler(data), 6, drop_last=True)),
+        DataLoader(data.tensors[0].split(6), None, shuffle=True),
+        Prefetching(data, 6, shuffle=True, drop_last=True),
+    ]:
+        assert_same(trainer.predict(loader), expected, atol=1e-6)
+    backwards = DataLoader(data, 6, sampler=range(19, -1, -1))
+    assert_same(trainer.predict(backwards), expected.flip(0), atol=1e-6)
+    with pytest.raises(ArgumentError, match="Own draws at random"):
+        trainer.predict(DataLoader(data, 6, sampler=Own(data)))
 
 
 def test_parts_are_written_as_they_come(trainer, tmp_path, monkeypatch):

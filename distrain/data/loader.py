@@ -6,20 +6,13 @@ from contextlib import contextmanager
 from itertools import chain, islice
 from typing import Any
 
-from torch.utils.data import (
-    BatchSampler,
-    DataLoader,
-    DistributedSampler,
-    IterableDataset,
-    RandomSampler,
-    SequentialSampler,
-)
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
 from distrain.context import WorkerContext
 from distrain.data.batches import fingerprint_of_contents
 from distrain.data.counting import count_ready_made
 from distrain.data.indexed import IndexedReader, index_source
-from distrain.data.order import layers_of
+from distrain.data.order import layers_of, unshuffled
 from distrain.data.presplit import PresplitReader
 from distrain.data.ray_data import RayDataReader, Stream
 from distrain.data.reader import BatchReader, LocalBatch, Position, Split, clone_loader, divide
@@ -202,15 +195,15 @@ def stateful_stream(loader: Any) -> StatefulStream | None:
 
 def in_plain_order(loader: Any) -> Any:
     """A copy of a loader that neither shuffles nor drops a last batch."""
-    if batch_size_of(loader) is None:
+    if not isinstance(loader, DataLoader):
         return loader
-    if not is_indexed(loader):
+    if isinstance(loader.dataset, IterableDataset):
         return clone_loader(loader, drop_last=False)
-    source = index_source(loader)
-    is_shuffled = type(source.sampler) is RandomSampler
-    sampler = SequentialSampler(loader.dataset) if is_shuffled else source.sampler
-    batches = BatchSampler(sampler, source.batch_size, drop_last=False)
-    return clone_loader(loader, sampler=sampler, batch_sampler=batches, drop_last=False)
+    source = unshuffled(index_source(loader))
+    if loader.batch_sampler is None:
+        return clone_loader(loader, sampler=source)
+    sampler = getattr(source, "sampler", loader.sampler)
+    return clone_loader(loader, sampler=sampler, batch_sampler=source, drop_last=False)
 
 
 def is_presplit(context: WorkerContext, loader: Any) -> bool:

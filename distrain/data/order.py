@@ -1,14 +1,24 @@
 """Make the order of the data a function of the seed and the epoch."""
 
+import copy
 from collections.abc import Iterable, Iterator
 from itertools import count, islice
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import RandomSampler, SequentialSampler
+from torch.utils.data import (
+    BatchSampler,
+    DistributedSampler,
+    RandomSampler,
+    SequentialSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
 
+from distrain.config import same
 from distrain.distributed.rng import derive, seed_globals
+from distrain.errors import ArgumentError
 
 _CHUNK = 4096
 # RandomSampler holds its whole order in a list, at some 40 bytes a sample.
@@ -66,6 +76,29 @@ def indices(sampler: Any, seed: int, epoch: int, start: int) -> Iterator[Any]:
     if type(sampler) is SequentialSampler:
         return iter(range(start, len(sampler)))
     return islice(seeded(sampler, seed, epoch, _CHUNK), start, None)
+
+
+def unshuffled(sampler: Any) -> Any:
+    """A sampler over the same data that draws nothing at random, and drops no last batch."""
+    if type(sampler) is BatchSampler:
+        return BatchSampler(unshuffled(sampler.sampler), sampler.batch_size, drop_last=False)
+    if type(sampler) is RandomSampler:
+        return SequentialSampler(sampler.data_source)
+    if type(sampler) is WeightedRandomSampler:
+        return SequentialSampler(sampler.weights)
+    if type(sampler) is SubsetRandomSampler:
+        return sampler.indices
+    if isinstance(sampler, DistributedSampler):
+        sampler = copy.copy(sampler)
+        sampler.shuffle = False
+    if not isinstance(sampler, Iterator):  # which a look would use up
+        first, second = (list(islice(indices(sampler, seed, 0, 0), _CHUNK)) for seed in (0, 1))
+        if not same(first, second):
+            raise ArgumentError(
+                f"predict cannot put data in order that {type(sampler).__name__} draws at random. "
+                "Pass a loader without that sampler."
+            )
+    return sampler
 
 
 def _is_huge_shuffle(sampler: Any) -> bool:
