@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from distrain import checkpoint
 from distrain.config import Config, merge
 from distrain.constants import CHECKPOINT_FILE
 from distrain.errors import ArgumentError
@@ -15,7 +16,7 @@ from distrain.runtime.environment import DriverEnvironment
 from distrain.runtime.launchers.ray.launcher import SERIALIZER
 from distrain.runtime.serialization import Packed, unpack
 from distrain.settings import check_count, config_as_dict
-from distrain.trainer import TorchTrainer, checked_settings
+from distrain.trainer import TorchTrainer, checked_settings, controller_of
 
 
 def make_train_loop(
@@ -61,14 +62,24 @@ def _run(trainer_cls: type[TorchTrainer], keywords: dict[str, Any], loop_config:
     if torch.distributed.is_initialized() and torch.distributed.get_backend() == "gloo":
         launched["backend"] = "gloo"
 
+    in_folders = keywords.get("strategy") == "fsdp"
+
     def report(trainer: TorchTrainer, result: Result) -> None:
         with tempfile.TemporaryDirectory() as folder:
-            trainer.save(os.path.join(folder, CHECKPOINT_FILE))
-            saved = ray.train.Checkpoint.from_directory(folder) if is_leader else None
+            path = os.path.join(folder, CHECKPOINT_FILE)
+            if in_folders:  # Ray Train joins what the workers report
+                controller_of(trainer).checkpointer.save_folder(path, {}, is_shared=False)
+            else:
+                trainer.save(path)
+            saved = ray.train.Checkpoint.from_directory(folder) if is_leader or in_folders else None
             ray.train.report(result, checkpoint=saved)
 
     with trainer_cls(**keywords | launched) as trainer:
         if saved := ray.train.get_checkpoint():
             with saved.as_directory() as folder:
-                trainer.load(os.path.join(folder, CHECKPOINT_FILE))
+                path = os.path.join(folder, CHECKPOINT_FILE)
+                if os.path.isdir(path):  # each node has a download of its own
+                    controller_of(trainer).load(checkpoint.read(path), path)
+                else:
+                    trainer.load(path)
         trainer.fit(config["epochs"], callbacks=[report])

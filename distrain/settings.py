@@ -26,6 +26,7 @@ NO_APEX = (
 _STALL_TIMEOUT_S = 1800.0
 _REQUIRED = ("model_creator", "data_creator", "optimizer_creator")
 _OPTIONAL = ("loss_creator", "scheduler_creator", "metrics_creator", "initialization_hook")
+_FSDP_ARGS = ("mp_policy", "offload_policy", "reshard_after_forward")
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "launcher": ("auto", "local", "ray"),
     "use_gpu": ("auto", True, False),
@@ -118,6 +119,7 @@ class Settings:
         if not isinstance(self.ddp_args, Mapping | None):
             raise ArgumentError(f"ddp_args must be a dict, not {self.ddp_args!r}.")
         self._check_conflicts()
+        self._check_sharding()
 
     @property
     def is_registered(self) -> bool:
@@ -140,6 +142,11 @@ class Settings:
     @property
     def num_reserved(self) -> int:
         return self.min_workers + self.spare_workers
+
+    @property
+    def num_shards(self) -> int:
+        """Into how many parts the weights are cut. It is 1 if each worker holds them whole."""
+        return int(self.shard_size or self.max_workers) if self.strategy == "fsdp" else 1
 
     @property
     def precision_name(self) -> str:
@@ -172,6 +179,13 @@ class Settings:
             check_count("config[BATCH_SIZE], the global batch size,", size, self.max_workers)
             copied[BATCH_SIZE] = int(size)
         return copied
+
+    def check_shard_size(self) -> None:
+        """Not before the number of workers is known, which may be a launcher's choice."""
+        if self.max_workers % self.num_shards:
+            raise ArgumentError(
+                f"shard_size={self.shard_size} must divide the {self.max_workers} worker(s)."
+            )
 
     def _check_functions(self) -> None:
         for name in _REQUIRED + _OPTIONAL:
@@ -241,6 +255,35 @@ class Settings:
         if self.ddp_args is not None and not self.wrap_ddp:
             raise ArgumentError("ddp_args has no effect with wrap_ddp=False. Drop one of them.")
 
+    def _check_sharding(self) -> None:
+        classes, keywords = self.block_classes, self.fsdp_args
+        is_list = isinstance(classes, list | tuple | set) and classes
+        if classes is not None and not (is_list and all(map(_names_a_module, classes))):
+            raise ArgumentError(
+                f"block_classes must be a list of module classes or their names, not {classes!r}."
+            )
+        if self.strategy != "fsdp":
+            for name in ("shard_size", "fsdp_args"):
+                if getattr(self, name) is not None:
+                    raise ArgumentError(f'{name} has no effect without strategy="fsdp".')
+            return
+        if self.shard_size is not None:
+            check_count("shard_size", self.shard_size, 1)
+        if not isinstance(keywords, Mapping | None):
+            raise ArgumentError(f"fsdp_args must be a dict, not {keywords!r}.")
+        for name, value in (keywords or {}).items():
+            if name not in _FSDP_ARGS:
+                raise ArgumentError(f"fsdp_args may have {', '.join(_FSDP_ARGS)}, not `{name}`.")
+            if name == "reshard_after_forward" and not isinstance(value, bool):
+                raise ArgumentError(f"reshard_after_forward must be True or False, not {value!r}.")
+        conflicts = {
+            "wrap_ddp=False": not self.wrap_ddp,
+            "ddp_args": self.ddp_args is not None,
+            "num_workers=(min, max)": self.min_workers < self.max_workers,
+        }
+        for name in filter(conflicts.get, conflicts):
+            raise ArgumentError(f'strategy="fsdp" cannot be combined with {name}.')
+
 
 KEYWORDS = [field.name for field in fields(Settings) if field.name != "placement"] + [
     "scaling_config"
@@ -258,6 +301,10 @@ def config_as_dict(config: Any) -> Config:
 def check_count(name: str, value: Any, minimum: int) -> None:
     if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < minimum:
         raise ArgumentError(f"{name} must be an integer of at least {minimum}, not {value!r}.")
+
+
+def _names_a_module(kind: Any) -> bool:
+    return isinstance(kind, str) or (isinstance(kind, type) and issubclass(kind, torch.nn.Module))
 
 
 def _check_amount(name: str, value: Any) -> None:

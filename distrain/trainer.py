@@ -10,7 +10,6 @@ from torch import nn
 from distrain import raysgd
 from distrain.callbacks import Callback
 from distrain.checkpoint import PathLike
-from distrain.checkpoint.export import export
 from distrain.config import Config, merge, name_keys
 from distrain.engine.creators import check_signature
 from distrain.errors import ArgumentError
@@ -412,8 +411,7 @@ class TorchTrainer:
             ema: ``False`` writes the latest weights, even with ``ema_decay``.
         """
         _check_folder("folder", folder)
-        controller = self._controller
-        controller.group.write_once(lambda: export(controller.copy_models(True, ema), folder))
+        self._controller.export(folder, ema)
         return folder
 
     def state_dict(self) -> dict[str, Any]:
@@ -429,17 +427,18 @@ class TorchTrainer:
         """
         self._controller.load(state, "the state")
 
-    def save(self, path: PathT) -> PathT:
+    def save(self, path: PathT, *, sharded: bool = False) -> PathT:
         """Write the state to one file, atomically, and return ``path``.
 
         Args:
             path: A local path or an fsspec URL.
+            sharded: Write a folder instead, with a file from each worker. All must see it.
         """
-        self._controller.save(path)
+        self._controller.save(path, sharded=sharded)
         return path
 
     def load(self, path: PathLike, *, weights_only: bool = True) -> None:
-        """Resume from a file that ``save``, ``fit``, a Tune trial or RaySGD wrote.
+        """Resume from a file or a folder that ``save``, ``fit``, a Tune trial or RaySGD wrote.
 
         Args:
             path: A local path or an fsspec URL.

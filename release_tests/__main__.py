@@ -35,6 +35,7 @@ NUM_LOCAL_NODES, CPUS_PER_LOCAL_NODE = 3, 2
 TESTS: dict[str, tuple[Callable[[Context], None], tuple[str, ...]]] = {
     "launchers": (equality.launchers, ("cpu",)),
     "ddp_equality": (equality.by_ddp, ("cpu", "cuda")),
+    "sharding": (equality.by_fsdp, ("cpu", "cuda")),
     "recovery": (equality.recovery, ("cpu", "cuda")),
     "precision_speed": (speed.precisions, ("cpu", "cuda")),
     "fractions": (exploits.fractions, ("cpu", "cuda")),

@@ -3,17 +3,19 @@
 torchrun starts this module as a script.
 """
 
+import contextlib
 import os
 import signal
 import subprocess
 import sys
 import tempfile
+import uuid
 import warnings
 from typing import Any
 
 import torch
 
-from distrain import TorchTrainer, TrainingOperator
+from distrain import TorchTrainer, TrainingOperator, WorkerError, checkpoint
 from release_tests import fashion
 from release_tests.context import Context, expect, largest_gap
 
@@ -38,25 +40,25 @@ def weights_after_two_epochs(**keywords: Any) -> Weights:
     return weights
 
 
-def in_ray_train(context: Context) -> Weights:
+def in_ray_train(context: Context, **keywords: Any) -> Weights:
     import ray.train.torch
 
     result = ray.train.torch.TorchTrainer(
-        TorchTrainer.as_train_loop(**PARTS),
+        TorchTrainer.as_train_loop(**PARTS, **keywords),
         train_loop_config={"epochs": 2},
         scaling_config=ray.train.ScalingConfig(num_workers=2),
         run_config=ray.train.RunConfig(storage_path=context.storage),
     ).fit()
     assert result.checkpoint is not None
     with result.checkpoint.as_directory() as folder:
-        weights: Weights = torch.load(os.path.join(folder, "checkpoint.pt"))["models"][0]
-    return weights
+        weights = checkpoint.read(os.path.join(folder, "checkpoint.pt"))["models"][0]
+        return {name: tensor.clone() for name, tensor in weights.items()}
 
 
-def under_torchrun() -> Weights:
+def under_torchrun(strategy: str = "replicated") -> Weights:
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
     with tempfile.NamedTemporaryFile() as file:
-        subprocess.run([*torchrun, "-m", "release_tests.equality", file.name], check=True)
+        subprocess.run([*torchrun, "-m", "release_tests.equality", file.name, strategy], check=True)
         weights: Weights = torch.load(file.name)
     return weights
 
@@ -87,6 +89,35 @@ def by_ddp(context: Context) -> None:
     gap = largest_gap(alone, weights_after_two_epochs(num_workers=num_workers, **keywords))
     context.figures |= {"backend": backend, "workers": num_workers, "gap": gap}
     expect(gap <= TOLERANCE, "the weights differ")
+
+
+def by_fsdp(context: Context) -> None:
+    """One copy over all nodes, which writes a folder; two copies, of which one loses a worker."""
+    from ray.train import ScalingConfig
+
+    context.need_gpus(4)
+    figures, use_gpu = context.figures, context.use_gpu
+    alone = context.on_one_worker(lambda: weights_after_two_epochs(use_gpu=use_gpu))
+    spread = ScalingConfig(num_workers=3, use_gpu=use_gpu, placement_strategy="SPREAD")
+    path = f"{context.storage}/sharded-{uuid.uuid4().hex}"
+    with TorchTrainer(**PARTS, strategy="fsdp", scaling_config=spread) as trainer:
+        trainer.train()
+        trainer.save(path, sharded=True)
+    with TorchTrainer(
+        **PARTS, strategy="fsdp", num_workers=4, shard_size=2, use_gpu=use_gpu
+    ) as trainer:
+        trainer.load(path)
+        trainer.train(5)
+        with contextlib.suppress(WorkerError):
+            trainer.apply_all_operators(lambda operator: operator.world_rank or os._exit(1))
+        trainer.train()
+        figures["3 workers, then 2 x 2 with a kill"] = largest_gap(
+            alone, trainer.get_model().state_dict()
+        )
+    if not use_gpu:
+        figures["torchrun"] = largest_gap(alone, under_torchrun("fsdp"))
+        figures["Ray Train"] = largest_gap(alone, in_ray_train(context, strategy="fsdp"))
+    expect(all(gap <= TOLERANCE for gap in figures.values()), "the weights differ")
 
 
 def recovery(context: Context) -> None:
@@ -121,6 +152,6 @@ def recovery(context: Context) -> None:
 
 
 if __name__ == "__main__":
-    final = weights_after_two_epochs(use_gpu=False)
+    final = weights_after_two_epochs(use_gpu=False, strategy=sys.argv[2])
     if os.environ["RANK"] == "0":
         torch.save(final, sys.argv[1])

@@ -17,6 +17,8 @@ from xml.etree import ElementTree
 
 import torch
 
+from distrain import DistrainError
+from release_tests import sharding
 from release_tests.benchmark import pairs
 
 Row = tuple[str, str, str]  # the check, its result, and its figures or reason
@@ -64,6 +66,21 @@ def benchmark_rows(device: str, models: list[str], num_rounds: int) -> Iterator[
             )
 
 
+def sharding_rows(device: str, num_rounds: int) -> Iterator[Row]:
+    size = min(torch.cuda.device_count(), _MAX_RANKS) if device == "cuda" else 2
+    if size < 2 or torch.__version__ < "2.13":
+        yield "FSDP", "skip", "needs 2 GPU(s), and torch 2.13"
+        return
+    config = sharding.LARGE if device == "cuda" else sharding.SMALL
+    try:
+        ratios, by_hand_ms = sharding.speed_ratios(config, size, 10, num_rounds, device == "cuda")
+    except DistrainError as error:
+        yield "FSDP", "fail", str(error).partition("\n")[0]
+        return
+    speed = f"{statistics.median(ratios):.2f} of a hand-written FSDP2 loop's speed"
+    yield "FSDP", "pass", f"{speed}, which takes {by_hand_ms:.2f} ms a step"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
@@ -76,6 +93,7 @@ def main() -> None:
 
     start = time.monotonic()
     rows = [*test_rows(), *benchmark_rows(args.device, args.models, args.rounds)]
+    rows += sharding_rows(args.device, args.rounds)
     machine = "the CPU"
     if args.device == "cuda":
         machine = f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}"

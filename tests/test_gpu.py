@@ -15,6 +15,7 @@ from tests.engine.test_precision import NotesTypes, Overflows
 from tests.parts import PARTS, SEED, PlainLoop, assert_same, learned
 from tests.runtime.test_failures import Faulty, divide_by_zero
 from tests.runtime.test_recovery import everything, run_twice
+from tests.sharding.parts import HSDP, SHARDED, Net, assert_weights, needs_fsdp, plain_run
 
 
 def needs_gpus(count):
@@ -87,6 +88,35 @@ def test_two_workers_match_a_plain_loop_through_an_exception(make_trainer, gpus,
 def test_a_run_that_loses_a_worker_has_the_same_bits(make_trainer, tmp_path, gpus, backend):
     keywords = {"use_gpu": "auto", "num_gpus_per_worker": gpus, "deterministic": True}
     trainer = make_trainer(**everything(tmp_path), **keywords, num_workers=2, ddp_args={})
+    with pytest.warns(UserWarning, match="Worker 0 died"):
+        (_, expected), (_, state) = run_twice(trainer, tmp_path, ["0 3 forward"])
+    assert_same(state, expected)
+
+
+@needs_fsdp
+@TWO_WORKERS
+def test_sharded_workers_match_a_plain_loop_and_resume(make_trainer, tmp_path, gpus, backend):
+    keywords = {"use_gpu": "auto", "num_gpus_per_worker": gpus, "deterministic": True}
+    keywords |= {"clip_grad_norm": 0.3, "ema_decay": 0.7, "activation_checkpointing": True}
+    trainer = make_trainer(**SHARDED | keywords, training_operator_cls=Faulty)
+    with pytest.raises(WorkerError, match="Worker 1 raised"):
+        trainer.train(info={"fault": divide_by_zero, "when": "before"})
+    paths = trainer.save(tmp_path / "file.pt"), trainer.save(tmp_path / "folder", sharded=True)
+    trainer.train(), trainer.validate()
+    assert_weights(trainer, plain_run(clip=0.3)[1], atol=1e-4)
+    expected = learned(trainer.state_dict())
+    for path in paths:
+        trainer.load(path)
+        trainer.reconfigure({"lr": 0.01})
+        trainer.train()
+        assert_same(learned(trainer.state_dict()), expected)
+
+
+@needs_fsdp
+@pytest.mark.parametrize("use_gpu", [False, pytest.param(True, marks=needs_gpus(4))])
+def test_a_lost_shard_comes_from_its_twin_in_fp16(make_trainer, tmp_path, use_gpu):
+    keywords = {"use_gpu": use_gpu, "deterministic": True, "use_fp16": True}
+    trainer = make_trainer(**HSDP | everything(tmp_path) | keywords | {"model_creator": Net})
     with pytest.warns(UserWarning, match="Worker 0 died"):
         (_, expected), (_, state) = run_twice(trainer, tmp_path, ["0 3 forward"])
     assert_same(state, expected)

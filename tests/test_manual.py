@@ -19,7 +19,7 @@ def blocks(path, language):
 
 
 def with_python(page):
-    is_slow = page.stem in ("clusters", "recipes", "sweeps", "tuning")
+    is_slow = page.stem in ("clusters", "recipes", "sharding", "sweeps", "tuning")
     return pytest.param(page, id=page.stem, marks=[pytest.mark.slow] * is_slow)
 
 

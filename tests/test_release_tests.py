@@ -71,3 +71,4 @@ def test_the_gpu_check_runs_with_the_cpu_as_its_device_and_without_ray(tmp_path)
     rows = [line.split(" | ")[:2] for line in (tmp_path / "table.md").read_text().splitlines()]
     assert ["| test_one_worker_matches_a_plain_loop_on_the_cpu[cpu]", "pass"] in rows
     assert ["| DDP path: small in bf16", "pass"] in rows
+    assert ["| FSDP", "pass"] in rows

@@ -5,7 +5,7 @@ import os
 import re
 import uuid
 from collections.abc import Iterator
-from typing import IO
+from typing import IO, Any
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
@@ -41,6 +41,14 @@ def resolve_url(url: str) -> tuple[fsspec.AbstractFileSystem, str]:
     return found
 
 
+def opened(location: str) -> Any:
+    """A local file or a URL, for reading."""
+    if "://" not in location:
+        return open(location, "rb")
+    filesystem, name = resolve_url(location)
+    return filesystem.open(name, "rb")
+
+
 @contextlib.contextmanager
 def _replacing_local(path: str) -> Iterator[IO[bytes]]:
     path = os.path.realpath(path)
@@ -56,7 +64,7 @@ def _replacing_local(path: str) -> Iterator[IO[bytes]]:
         with contextlib.suppress(FileNotFoundError):
             os.remove(partial)
     # Without this a power cut could undo the rename. Not every file system can sync a folder.
-    with contextlib.suppress(OSError), _opened(folder) as descriptor:
+    with contextlib.suppress(OSError), _descriptor_of(folder) as descriptor:
         os.fsync(descriptor)
 
 
@@ -90,13 +98,13 @@ def _named_when_closed(path: str) -> Iterator[IO[bytes]]:
         with open(path, "wb") as file:
             yield file
         return
-    with open(nameless, "wb") as file, _opened(folder) as descriptor:
+    with open(nameless, "wb") as file, _descriptor_of(folder) as descriptor:
         yield file
         os.link(f"/proc/self/fd/{nameless}", name, dst_dir_fd=descriptor)
 
 
 @contextlib.contextmanager
-def _opened(folder: str) -> Iterator[int]:
+def _descriptor_of(folder: str) -> Iterator[int]:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         yield descriptor

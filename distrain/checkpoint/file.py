@@ -10,7 +10,8 @@ from typing import IO, Any
 import numpy as np
 import torch
 
-from distrain.checkpoint.atomic import PathLike, replacing, resolve_url
+from distrain.checkpoint.atomic import PathLike, opened, replacing
+from distrain.checkpoint.shard_file import StoredTensor
 from distrain.errors import ArgumentError, CheckpointError
 
 _ARRAY = "__ndarray__"
@@ -20,8 +21,8 @@ _PLAIN = (type(None), bool, int, float, str, torch.Tensor)
 
 def write(state: dict[str, Any], path: PathLike) -> None:
     """Write atomically, so that ``path`` never holds half a checkpoint."""
-    location = _location(path)
-    stored = _encode(state, "state")
+    location = location_of(path)
+    stored = storable(state, "state")
     try:
         with replacing(location) as file:
             torch.save(stored, file)
@@ -32,9 +33,9 @@ def write(state: dict[str, Any], path: PathLike) -> None:
 
 def read(path: PathLike, weights_only: bool = True) -> Any:
     """A local file is mapped and not read, so that its tensors take no memory of their own."""
-    location = _location(path)
+    location = location_of(path)
     try:
-        with _open(location) as file:
+        with opened(location) as file:
             # torch maps a file only by a name that is valid UTF-8.
             is_mapped = _verify(file) and "://" not in location and location.isprintable()
             source = location if is_mapped else file
@@ -52,17 +53,10 @@ def read(path: PathLike, weights_only: bool = True) -> Any:
         raise CheckpointError(f"Cannot read {location}: {error}") from error
 
 
-def _location(path: Any) -> str:
+def location_of(path: Any) -> str:
     if not isinstance(path, str | os.PathLike):
         raise ArgumentError(f"path must be a file's path or URL, not {type(path).__name__}.")
     return os.path.expanduser(os.fspath(path))
-
-
-def _open(location: str) -> Any:
-    if "://" not in location:
-        return open(location, "rb")
-    filesystem, name = resolve_url(location)
-    return filesystem.open(name, "rb")
 
 
 def _verify(file: IO[bytes]) -> bool:
@@ -75,8 +69,10 @@ def _verify(file: IO[bytes]) -> bool:
     return is_archive
 
 
-def _encode(value: Any, where: str) -> Any:
+def storable(value: Any, where: str) -> Any:
     """Refuse now what ``weights_only=True`` would refuse later, when it is too late to mend."""
+    if isinstance(value, StoredTensor):
+        return value.read()
     if isinstance(value, np.number | np.bool_ | np.str_):
         return value.item()
     if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
@@ -84,21 +80,21 @@ def _encode(value: Any, where: str) -> Any:
     if isinstance(value, float):
         return float(value)
     if type(value) in (list, tuple):
-        return type(value)(_encode(item, f"{where}[{i}]") for i, item in enumerate(value))
+        return type(value)(storable(item, f"{where}[{i}]") for i, item in enumerate(value))
     if isinstance(value, dict):
         encoded = copy.copy(value)  # keeps the type, and the versions on a module's state
         encoded.clear()
         if type(value) is not dict and not _loads_safely(encoded):
-            raise _refusal(value, where)
+            raise refusal(value, where)
         for key, item in value.items():
-            encoded[_encode(key, where)] = _encode(item, f"{where}[{key!r}]")
+            encoded[storable(key, where)] = storable(item, f"{where}[{key!r}]")
         return encoded
     if type(value) in _PLAIN or _loads_safely(value):
         return value
-    raise _refusal(value, where)
+    raise refusal(value, where)
 
 
-def _refusal(value: Any, where: str) -> CheckpointError:
+def refusal(value: Any, where: str) -> CheckpointError:
     return CheckpointError(
         f"{where} is a {type(value).__name__}, which a checkpoint cannot hold. "
         "Use tensors, NumPy arrays, numbers, strings, lists, tuples and dicts."

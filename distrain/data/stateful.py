@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
-from distrain.checkpoint.file import _encode
+from distrain.checkpoint.file import storable
 from distrain.data.reader import Position
 from distrain.errors import CheckpointError
 
@@ -115,7 +115,7 @@ class StatefulStream:
 
     def _first_state(self) -> Any:
         try:
-            _encode(state := self._state(), "Its state")
+            storable(state := self._state(), "Its state")
         except (CheckpointError, NotImplementedError) as error:
             self._is_usable = False
             name = type(self._source).__name__

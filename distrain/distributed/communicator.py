@@ -32,6 +32,7 @@ class Rendezvous:
     port: int
     backend: str
     timeout_s: float
+    shard_size: int | None = None  # under FSDP, how many ranks share one copy
 
 
 class Communicator:
@@ -44,12 +45,24 @@ class Communicator:
         self.rank, self.size, self.local_rank = rank, 1, 0
         self.share_a_host = True
         self.num_batches = 0  # taken so far, which tells a watchdog that there is progress
+        self.num_gathers = 0  # of sharded weights, which tells that a model has been run
         self.group: Any = None  # for gradients: NCCL's or gloo's
         self._cpu_group: Any = None  # gloo's, which takes CPU tensors
+        self._subgroups: list[Communicator] = []  # with several copies: `shards` and `twins`
         self._server: dist.TCPStore | None = None
         self._timeout = _JOIN_TIMEOUT
         self._owns_default_group = self._is_aborted = False
         self._gloo_listeners: set[tuple[str, int]] = set()
+
+    @property
+    def shards(self) -> "Communicator":
+        """Under FSDP, the ranks that hold one copy of the model between them."""
+        return self._subgroups[0] if self._subgroups else self
+
+    @property
+    def twins(self) -> "Communicator":
+        """Under FSDP, the ranks that hold the same shard as this one."""
+        return self._subgroups[1] if self._subgroups else Communicator()
 
     def open_store(self, host: str) -> int:
         """Serve the next rendezvous on a free port of ``host``, and return the port."""
@@ -85,11 +98,14 @@ class Communicator:
             self._cpu_group = (
                 self.group if is_gloo else dist.new_group(backend="gloo", timeout=_JOIN_TIMEOUT)
             )
-        self._cpu_group.set_timeout(self._timeout)
+        self._split(rendezvous.shard_size, rendezvous.backend, _JOIN_TIMEOUT)
+        self.set_collective_timeout(True)
         store.set_timeout(self._timeout)
         self._finish_joining(listeners_before)
 
-    def join_beside_default(self, backend: str, timeout: timedelta) -> None:
+    def join_beside_default(
+        self, backend: str, timeout: timedelta, shard_size: int | None = None
+    ) -> None:
         """Form groups of its own, since a launcher's default group must outlast a failure."""
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self._timeout, self._is_aborted, listeners_before = timeout, False, _listeners()
@@ -98,13 +114,15 @@ class Communicator:
             self.group = self._cpu_group = dist.new_group(backend="gloo", timeout=timeout)
             if backend != "gloo":
                 self.group = dist.new_group(backend=backend, timeout=timeout)
+        self._split(shard_size, backend, timeout)
         self._finish_joining(listeners_before)
         self._take_place(self.rank, self.all_gather_object(socket.gethostname()))
 
     def set_collective_timeout(self, has_timeout: bool) -> None:
         """Outside training and validation a rank may take long, as when it downloads its data."""
-        if self._cpu_group is not None:
-            self._cpu_group.set_timeout(self._timeout if has_timeout else max(self._timeout, _LONG))
+        timeout = self._timeout if has_timeout else max(self._timeout, _LONG)
+        for comm in (self, *self._subgroups) if self._cpu_group is not None else ():
+            comm._cpu_group.set_timeout(timeout)
 
     def abort_waits(self) -> None:
         """For another thread to call, when a rank is gone and cannot say so itself."""
@@ -121,11 +139,28 @@ class Communicator:
     def leave(self) -> None:
         """Free all ranks that wait for this one."""
         self._break_groups()
-        groups = [None] if self._owns_default_group else {self.group, self._cpu_group} - {None}
+        own = {g for comm in (self, *self._subgroups) for g in (comm.group, comm._cpu_group)}
+        groups = [None] if self._owns_default_group else own - {None}
         self.group = self._cpu_group = None
+        self._subgroups = []
         self._owns_default_group, self._gloo_listeners = False, set()
         for group in groups if dist.is_initialized() else ():
             dist.destroy_process_group(group)
+
+    def _split(self, shard_size: int | None, backend: str, join_timeout: timedelta) -> None:
+        """Neighbouring ranks share a copy, since they tend to share a host."""
+        if shard_size is None or not 1 < shard_size < self.size:
+            return
+        ranks = torch.arange(self.size).view(-1, shard_size)
+        for lists in (ranks.tolist(), ranks.T.tolist()):
+            own = next(members for members in lists if self.rank in members)
+            comm = Communicator(own.index(self.rank))
+            with blame_peers():
+                comm.group, _ = dist.new_subgroups_by_enumeration(lists, join_timeout, "gloo")
+                comm._cpu_group, comm.size = comm.group, len(own)
+                if backend != "gloo":
+                    comm.group, _ = dist.new_subgroups_by_enumeration(lists, self._timeout, backend)
+            self._subgroups.append(comm)
 
     def _finish_joining(self, listeners_before: set[tuple[str, int]]) -> None:
         self._gloo_listeners = set().union(*self.all_gather_object(_listeners() - listeners_before))
@@ -134,13 +169,15 @@ class Communicator:
             # here, where the gather has just shown that all ranks are present.
             device = "cuda" if torch.cuda.is_initialized() else "cpu"
             with blame_peers():
-                dist.all_reduce(torch.zeros(1, device=device), group=self.group)
+                for comm in (self, *self._subgroups):
+                    dist.all_reduce(torch.zeros(1, device=device), group=comm.group)
 
     def _break_groups(self) -> None:
         if self._gloo_listeners:
             _cut_connections(self._gloo_listeners)
-        if (group := self.group) not in (None, self._cpu_group):  # NCCL notices no closed socket
-            group.abort()
+        for comm in (self, *self._subgroups):
+            if (group := comm.group) not in (None, comm._cpu_group):
+                group.abort()  # NCCL notices no closed socket
 
     def _take_place(self, rank: int, hosts: Sequence[str]) -> None:
         self.rank, self.size = rank, len(hosts)
@@ -158,7 +195,7 @@ class Communicator:
         values = [value]
         if self.size > 1:
             with blame_peers():
-                dist.broadcast_object_list(values, source, group=self._cpu_group)
+                dist.broadcast_object_list(values, group=self._cpu_group, group_src=source)
         return value if self.rank == source else values[0]
 
     def all_gather_bytes(self, message: bytes) -> list[bytes]:
@@ -196,7 +233,7 @@ class Communicator:
             return
         dense = tensor.detach().contiguous()
         with blame_peers():
-            dist.broadcast(dense, source, group=self.group_for(tensor))
+            dist.broadcast(dense, group=self.group_for(tensor), group_src=source)
         tensor.detach().copy_(dense)
 
 

@@ -10,6 +10,7 @@ from distrain.context import Components, WorkerContext
 from distrain.data.loader import DistributedLoader
 from distrain.data.reader import Position
 from distrain.distributed.rng import derive, seed_globals
+from distrain.distributed.shards import is_sharded, local
 from distrain.engine import reuse
 from distrain.engine.config_tracker import ConfigTracker, NeedsPlainConfig, needs_plain, untracked
 from distrain.engine.creators import Creators
@@ -66,27 +67,33 @@ class SessionBuilder:
             module.training = mode
         config_before = creators.config
         components = self._create_components(creators, models)
+        strategy.check_optimizers(components.optimizers)
         loop = TrainLoop(context, components, strategy, self._seed, self._updates_per_epoch)
+        num_gathers = context.comm.num_gathers
         try:
-            if registration is not None:
-                blank = TrainingOperator(config, loop, self._local(loop))
-                operator = registration.finished_operator(blank)
-                models.first_operator_hook_id = registration.first_operator_hook_id
-                models.always_in_eval = [m for m, mode in models.modes.items() if not mode]
-                models.is_entangled = True
-            elif kept is not None and kept.operator is not None:
-                operator = self._take_over_operator(creators, kept, loop)
-            else:
-                operator = self._create_operator(creators, models, loop, tracks_setup)
+            with strategy.running_models(components.models):
+                if registration is not None:
+                    blank = TrainingOperator(config, loop, self._local(loop))
+                    operator = registration.finished_operator(blank)
+                    models.first_operator_hook_id = registration.first_operator_hook_id
+                    models.always_in_eval = [m for m, mode in models.modes.items() if not mode]
+                    models.is_entangled = True
+                elif kept is not None and kept.operator is not None:
+                    operator = self._take_over_operator(creators, kept, loop)
+                else:
+                    operator = self._create_operator(creators, models, loop, tracks_setup)
         except BaseException:
             loop.close()
             raise
+        models.ran_collectives |= context.comm.num_gathers != num_gathers
         inventory = Inventory(loop.components, operator, context.device)
         loop.schedulers.record(
             [s for name, s in inventory.schedulers.items() if name in inventory.held]
         )
         loop.schedulers.load_history([])  # the steps that setup takes, it takes each time
         self._agree_on_order(inventory)
+        if strategy.is_sharded:
+            loop.guard_shards([o for k, o in inventory.optimizers.items() if k in inventory.held])
         # A second optimizer must not allocate beside the first, and setup must not have seen
         # what the later creators wrote.
         models.is_entangled |= (
@@ -104,9 +111,9 @@ class SessionBuilder:
             created = creators.models()
         new_modules.update(creators.registration.new_modules if creators.registration else {})
         ran_collectives = reuse.count_collectives(comm) != num_collectives
+        strategy.check_models(created.items)
         wrapped = [strategy.setup_model(model, not self._is_recovery) for model in created.items]
         modules = nn.ModuleList(created.items)
-        owners = [m for m in modules.modules() if any(True for _ in m.parameters(recurse=False))]
         return BuiltModels(
             created,
             wrapped,
@@ -114,7 +121,7 @@ class SessionBuilder:
             place=(comm.rank, comm.size),
             trackers={"model": creators.trackers["model"]},
             written=_changes(config, creators.config),
-            are_new=all(id(module) in new_modules for module in owners),
+            are_new=reuse.are_among(created.items, new_modules),
             requires_grad=reuse.requires_grad_of(modules.parameters()),
             ran_collectives=ran_collectives,
             modes={module: module.training for module in modules.modules()},
@@ -218,8 +225,10 @@ def _changes(old: Config, new: Config) -> dict[Key, Any]:
 
 
 def _digests(models: nn.Module) -> dict[torch.Tensor, int]:
-    plain = (p for p in models.parameters() if type(p) is nn.Parameter and not p.is_meta)
-    return {p: tensor_digest(p) for p in plain if p.layout == torch.strided}
+    plain = (p for p in models.parameters() if type(p) is nn.Parameter or is_sharded(p))
+    return {
+        p: tensor_digest(local(p)) for p in plain if p.layout == torch.strided and not p.is_meta
+    }
 
 
 def _sample_of_weights(models: BuiltModels) -> str:

@@ -5,26 +5,65 @@ import inspect
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from types import CodeType
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from distrain.checkpoint.shard_file import read_if_stored
 from distrain.config import Config, Key, to_storable
+from distrain.distributed.communicator import Communicator
+from distrain.distributed.shards import is_sharded, local
 from distrain.engine.config_tracker import untracked
 
+K = TypeVar("K")
+
+_CRC_POLYNOMIAL = 0xEDB88320
 _MAX_DEPTH = 8
 _MAX_ITEMS = 1000  # a longer sequence or a larger array is data, and not a setting
 
 
 def tensor_digest(tensor: Tensor) -> int:
-    shape = zlib.crc32(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
+    """Of a sharded tensor it takes in only the shape. ``tensor_digests`` takes in the values."""
+    tensor = read_if_stored(tensor)
+    return _checksum(tensor, zlib.crc32(f"{tensor.dtype}{tuple(tensor.shape)}".encode()))
+
+
+def tensor_digests(tensors: Mapping[K, Tensor], comm: Communicator) -> dict[K, int]:
+    """What the whole tensors would have. Collective if any is sharded, and then in one order."""
+    digests = {key: tensor_digest(tensor) for key, tensor in tensors.items()}
+    if sharded := {key: local(tensor) for key, tensor in tensors.items() if is_sharded(tensor)}:
+        own = [(_checksum(rows, 0), rows.nbytes) for rows in sharded.values()]
+        for parts in comm.shards.all_gather_object(own):
+            for key, (checksum, num_bytes) in zip(sharded, parts, strict=True):
+                digests[key] = _multiply(digests[key], _shift_by(8 * num_bytes)) ^ checksum
+    return digests
+
+
+def _checksum(tensor: Tensor, start: int) -> int:
     is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
     if not is_plain or tensor.is_quantized or tensor.is_meta or not tensor.numel():
-        return shape
+        return start
     flat = tensor.detach().cpu().resolve_conj().contiguous().as_strided((tensor.numel(),), (1,))
-    return zlib.crc32(flat.view(torch.uint8).numpy().data, shape)
+    return zlib.crc32(flat.view(torch.uint8).numpy().data, start)
+
+
+@functools.cache
+def _shift_by(num_bits: int) -> int:
+    """x to that power. It joins two checksums, as zlib's ``crc32_combine``, which Python lacks."""
+    if num_bits < 2:
+        return 1 << (31 - num_bits)
+    return _multiply(_shift_by(num_bits // 2), _shift_by(num_bits - num_bits // 2))
+
+
+def _multiply(first: int, second: int) -> int:
+    """Two polynomials modulo CRC-32's, each with its constant term in the highest bit."""
+    product = 0
+    for bit in reversed(range(32)):
+        product ^= second if first >> bit & 1 else 0
+        second = second >> 1 ^ (_CRC_POLYNOMIAL if second & 1 else 0)
+    return product
 
 
 def digest(value: Any) -> int:
@@ -71,7 +110,9 @@ def _describe(value: Any, depth: int, seen: set[int]) -> Iterator[str]:
 def _is_small(array: Any) -> bool:
     if isinstance(array, np.ndarray):
         return array.dtype != object and array.size <= _MAX_ITEMS
-    if torch.nn.parameter.is_lazy(array) or array.is_meta or array.is_quantized:
+    if torch.nn.parameter.is_lazy(array) or is_sharded(array):
+        return False
+    if array.is_meta or array.is_quantized:
         return False
     return bool(array.layout == torch.strided and array.numel() <= _MAX_ITEMS)
 

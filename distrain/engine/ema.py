@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
+from distrain.distributed.shards import local
 from distrain.engine.weights import plain_name
 
 
@@ -28,8 +29,8 @@ class WeightAverage:
     def update(self, parameters: Sequence[Tensor]) -> None:
         """After an update. The first one is copied."""
         if known := [p for p in parameters if p in self.averages]:
-            averages = [self.averages[p] for p in known]
-            weights = [p.to(average.dtype) for p, average in zip(known, averages, strict=True)]
+            averages = [local(self.averages[p]) for p in known]
+            weights = [local(p).to(a.dtype) for p, a in zip(known, averages, strict=True)]
             self._lerp(averages, weights, None)
         self._start(self._new(parameters))
 
@@ -38,7 +39,7 @@ class WeightAverage:
         """The models hold the averages in this block. They change places, to need no more room."""
         with ExitStack() as undo:
             for parameter, average in self.averages.items():
-                weights = parameter.detach()
+                weights, average = local(parameter).detach(), local(average)
                 if weights.dtype == average.dtype:
                     _swap(weights, average)
                     undo.callback(_swap, weights, average)

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -10,8 +11,10 @@ from torch import Tensor, nn
 from distrain.checkpoint.format import State
 from distrain.config import Config, from_storable, merge
 from distrain.distributed.rng import seed_globals
+from distrain.distributed.shards import local
 from distrain.engine.creators import Creators
-from distrain.engine.digest import tensor_digest
+from distrain.engine.digest import tensor_digest, tensor_digests
+from distrain.engine.models import models_on_host
 from distrain.engine.session import TrainingSession
 from distrain.engine.weights import plain_name
 from distrain.errors import CheckpointError
@@ -26,10 +29,12 @@ def without_frozen(session: TrainingSession, state: State) -> State:
         {
             name: made[p]
             for name, p in _parameters(model).items()
-            if not p.requires_grad and p in made and tensor_digest(p) == made[p]
+            if not p.requires_grad and p in made and tensor_digest(local(p)) == made[p]
         }
         for model in session.components.models
     ]
+    if session.loop.strategy.is_sharded:
+        frozen = list(map(partial(_of_whole_weights, session), session.components.models, frozen))
     models = list(map(copy.copy, state["models"]))
     for weights, left_out in zip(models, frozen, strict=True):
         for name in left_out:
@@ -45,9 +50,10 @@ def with_frozen(session: TrainingSession, state: State) -> State:
     models = list(map(copy.copy, state["models"]))
     for candidates in _sources(session, state):
         for model, weights, wanted in zip(candidates, models, missing, strict=False):
-            for name, parameter in _parameters(model).items():
-                if name in wanted and tensor_digest(parameter) == wanted[name]:
-                    weights[name] = parameter
+            found = {name: p for name, p in _parameters(model).items() if name in wanted}
+            for name, digest in tensor_digests(found, session.context.comm).items():
+                if digest == wanted[name]:
+                    weights[name] = found[name]
                     del wanted[name]
         if not any(missing):
             return state | {"models": models, "frozen": None}
@@ -70,8 +76,18 @@ def _sources(session: TrainingSession, state: State) -> Iterator[Sequence[nn.Mod
         saved = from_storable(merge(origin["config"], origin["written"]), configs[0])
         configs.insert(0, saved)
     for config in configs:
-        seed_globals(state["seed"], session.context.device)
-        yield Creators(session.context.settings, config).models().items
+        settings, device = session.context.settings, session.context.device
+        seed_globals(state["seed"], device)
+        yield models_on_host(Creators(settings, config), settings, device).items
+
+
+def _of_whole_weights(
+    session: TrainingSession, model: nn.Module, unchanged: dict[str, int]
+) -> dict[str, int]:
+    """The digests of the weights whose shards are ``unchanged`` on all ranks. Collective."""
+    comm = session.context.comm
+    names = set.intersection(*comm.all_gather_object(set(unchanged)))
+    return tensor_digests({n: p for n, p in _parameters(model).items() if n in names}, comm)
 
 
 def _parameters(model: nn.Module) -> dict[str, Tensor]:

@@ -15,6 +15,7 @@ from distrain.context import Components, WorkerContext
 from distrain.data.loader import DistributedLoader
 from distrain.data.reader import LocalBatch, Position
 from distrain.distributed.rng import derive, seed_globals
+from distrain.distributed.shards import is_sharded
 from distrain.engine.closures import UpdateBackup, needs_closure, with_global_loss
 from distrain.engine.ema import WeightAverage
 from distrain.engine.extras import Extras
@@ -169,7 +170,7 @@ class TrainLoop:
                 call.batches = loader.reader.read(self.seed, call.start).batches
             for index, (batch, data) in enumerate(fetch(self.context, call), call.start.batch):
                 # A loop that gets no batch at all tends to divide by zero, so it gets one dummy.
-                if not (batch.num_samples or index == 0 or self.strategy.is_forward_collective):
+                if not (batch.num_samples or index == 0):
                     continue
                 self._seed(method, self.global_step, index)
                 self._step = StepState(batch.num_samples, device_and_host=(data, batch.data))
@@ -177,6 +178,7 @@ class TrainLoop:
                 call.num_batches += 1
                 call.num_samples += batch.num_samples
                 yield data
+            self.strategy.end_batches(self.components.models)
 
         self._evaluation = call
         try:
@@ -184,6 +186,7 @@ class TrainLoop:
                 self._running(operator, "validate", "validate_batch"),
                 BatchIterator(batches, call.length) as iterator,
                 self.strategy.no_sync(),
+                self.strategy.running_models(self.components.models),
             ):
                 yield iterator
         finally:
@@ -230,7 +233,7 @@ class TrainLoop:
             self._end_step()
             self.strategy.set_step(StepInfo(self.global_step))
             if step.num_updates:  # otherwise one rank alone may have looked at its loader
-                self.strategy.broadcast_buffers(source=self.strategy.replica_ranks[0])
+                self.strategy.broadcast_buffers(source=0)
 
     def _commit(self, is_custom: bool) -> None:
         """Count the current batch as done, and leave all ranks with the same buffers."""
@@ -509,6 +512,18 @@ class TrainLoop:
     def num_uncommitted_updates(self) -> int:
         return self._step.num_updates
 
+    @property
+    def weights_version(self) -> tuple[int, int]:
+        """The step at which the coming update began, and the updates made in an open batch."""
+        accumulation = self.optimizer_step.accumulation
+        start = accumulation.start if accumulation.num_batches else self.position
+        return start.global_step, self.num_uncommitted_updates
+
+    def finish_doubtful_update(self) -> None:
+        """Only the shards are then up to date. The rest must come from a rank that is ahead."""
+        if optimizers := self.optimizer_step.finish_doubtful_update(self.strategy):
+            self._count_update(optimizers)
+
     def seek(self, seed: int, position: Position) -> None:
         self.seed, self.position, self.drift = seed, position, None
         self.monitor.forget_non_finite()
@@ -525,12 +540,23 @@ class TrainLoop:
             self.components.models, extras.parameters, self._buffers
         )
 
+    def guard_shards(self, held: Sequence[Optimizer]) -> None:
+        """The operator's own optimizers, too, must update all shards or none. Collective."""
+
+        def agree(*_: Any) -> None:
+            self.strategy.wait_for_reduction()
+            self.strategy.agree_on_update()
+
+        held = [optimizer for optimizer in held if any(map(is_sharded, parameters_of([optimizer])))]
+        self.strategy.check_optimizers(held)
+        self._hooks += [StepHooks(optimizer, agree, lambda *_: None) for optimizer in held]
+
     def reconnect(self, extras: Extras) -> None:
         """Connect after a failure, which may have kept a commit from broadcasting the buffers."""
-        self.strategy = create_strategy(self.context)
+        self.strategy, self.optimizer_step.in_doubt = create_strategy(self.context), None
         self.connect(extras)
         self._step = StepState(self.num_samples)
-        self.strategy.broadcast_buffers(source=self.strategy.replica_ranks[0])
+        self.strategy.broadcast_buffers(source=0)
 
     def disconnect(self) -> None:
         self.strategy.disconnect()
@@ -583,10 +609,15 @@ class TrainLoop:
             self._is_vetoed = not self.monitor.allows_update(
                 self.strategy, parameters, self._steps_in_update()
             )
+            if self.strategy.is_sharded:
+                agreed = [] if self._is_vetoed else [optimizer]
+                self.optimizer_step.agree_on_update(self.strategy, agreed)
             if self._is_vetoed:  # a hook cannot cancel the step, but it leaves it nothing to do
                 self.zero_grad([optimizer])
             return None
         self.optimizer_step.check_closure()
+        if self.strategy.is_sharded:
+            raise ArgumentError('With strategy="fsdp", optimizer.step() cannot take a closure.')
         if not self.strategy.is_syncing:
             return None
         closure = with_global_loss(closure, optimizer, self.strategy)

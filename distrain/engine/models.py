@@ -9,18 +9,50 @@ from torch import nn
 
 from distrain.config import Config
 from distrain.distributed.rng import globals_preserved
-from distrain.engine.creators import Creators
-from distrain.engine.weights import load_weights
+from distrain.distributed.shards import is_sharded
+from distrain.engine.creators import Created, Creators
+from distrain.engine.reuse import are_among, noting_new_modules
+from distrain.engine.weights import load_weights, plain_name
+from distrain.errors import ArgumentError
 from distrain.fast_paths import hooks
+from distrain.parallel import blocks, meta_init
 from distrain.settings import Settings
 
 
-def rebuild_models(settings: Settings, config: Config, weights: list[Any]) -> list[nn.Module]:
-    with globals_preserved(torch.device("cpu")):
-        models: list[nn.Module] = Creators(settings, config).models().items
-    for model, saved in zip(models, weights, strict=True):
-        load_weights(model, saved, lambda module, state: module.load_state_dict(state))
+def recipe_of(model: nn.Module, weights: dict[str, Any]) -> dict[str, Any]:
+    """The weights, and what else may differ from a model that comes fresh from its creator."""
+    return {
+        "weights": weights,
+        "buffers": {plain_name(n): b for n, b in model.named_buffers() if n not in weights},
+        "training": {plain_name(n): module.training for n, module in model.named_modules()},
+        "requires_grad": {plain_name(n): p.requires_grad for n, p in model.named_parameters()},
+    }
+
+
+def rebuild_models(settings: Settings, config: Config, recipes: list[Any]) -> list[nn.Module]:
+    cpu = torch.device("cpu")
+    with globals_preserved(cpu), noting_new_modules() as new_modules:
+        models: list[nn.Module] = models_on_host(Creators(settings, config), settings, cpu).items
+    if any(map(is_sharded, nn.ModuleList(models).parameters())):
+        raise ArgumentError("To copy a sharded model, model_creator must build a new one.")
+    if not are_among(models, new_modules):  # they are the caller's own
+        models = copy.deepcopy(models)
+    for model, recipe in zip(models, recipes, strict=True):
+        load_weights(model, recipe["weights"], lambda module, state: module.load_state_dict(state))
+        for name, buffer in model.named_buffers():
+            buffer.data = recipe["buffers"].get(plain_name(name), buffer.data).clone()
+        for name, module in model.named_modules():
+            module.training = recipe["training"].get(plain_name(name), module.training)
+        for name, p in model.named_parameters():
+            p.requires_grad = recipe["requires_grad"].get(plain_name(name), p.requires_grad)
     return models
+
+
+def models_on_host(creators: Creators, settings: Settings, device: torch.device) -> Created:
+    """Whole ones. Those on the meta device get the values that they would get on ``device``."""
+    created = creators.models()
+    meta_init.initialize_on_host(created.items, settings.block_classes, device)
+    return created
 
 
 def copy_without_hooks(models: list[nn.Module], first_dropped_id: int) -> list[nn.Module]:
@@ -34,7 +66,8 @@ def copy_without_hooks(models: list[nn.Module], first_dropped_id: int) -> list[n
                 memo[id(value)] = value.detach().clone()
         hook_tables += hooks.tables_of(module)
     memo |= {id(table): OrderedDict() for table in hook_tables}
-    copies = copy.deepcopy(models, memo)
+    with blocks.unwrapped(models):
+        copies = copy.deepcopy(models, memo)
     for table in hook_tables:
         earlier = {number: hook for number, hook in table.items() if number < first_dropped_id}
         memo[id(table)].update(copy.deepcopy(earlier, memo))

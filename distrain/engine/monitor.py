@@ -11,6 +11,7 @@ from torch import Tensor
 
 from distrain.context import WorkerContext
 from distrain.distributed.communicator import HostCopy
+from distrain.distributed.shards import local
 from distrain.errors import RunError
 from distrain.metrics.log_buffer import Entry
 from distrain.metrics.notes import NonFinite, Notes, describe_non_finite
@@ -54,13 +55,15 @@ class StepMonitor:
         """Look at the reduced, unscaled gradients of these steps, before they are clipped."""
         step, every, norm = steps.stop, self._log_every, None
         if every and step // every > steps.start // every:
-            self._note(_LOGGED, step, norm := _gradient_norm(parameters))
+            self._note(_LOGGED, step, norm := strategy.gradient_norm(_gradients(parameters)))
         if self._policy == "warn":
             if self._first is None:
-                self._note(_GRADIENT, step, self._probe(parameters) if norm is None else norm)
+                probe = self._probe(strategy, parameters) if norm is None else norm
+                self._note(_GRADIENT, step, probe)
             return True
         strategy.wait_for_reduction()
-        if cmath.isfinite(self._probe(parameters) if norm is None else norm):
+        probe = self._probe(strategy, parameters) if norm is None else norm
+        if not strategy.any_shard(not cmath.isfinite(probe)):
             return True
         self._act(strategy, NonFinite(step, True, self._context.comm.rank))
         return False
@@ -103,11 +106,14 @@ class StepMonitor:
                 raise RunError(f"{describe_non_finite(found)} The update was not made.")
             self._first = self._first or own or min(found)
 
-    def _probe(self, parameters: Sequence[Tensor]) -> Any:
-        """A number that is finite if the gradients are. On the CPU, sums are the quickest."""
+    def _probe(self, strategy: ParallelStrategy, parameters: Sequence[Tensor]) -> Any:
+        """A number that is finite if this rank's gradients are. On a CPU, sums are the quickest."""
+        gradients = _gradients(parameters)
+        if strategy.is_sharded:
+            gradients = [rows for rows in map(local, gradients) if rows.numel()]
         if self._is_late:
-            return _gradient_norm(parameters)
-        return sum(gradient.sum().item() for gradient in _gradients(parameters))
+            return torch.nn.utils.get_total_norm(gradients)
+        return sum(gradient.sum().item() for gradient in gradients)
 
     def _note(self, kind: int, step: int, value: Any) -> None:
         if not isinstance(value, Tensor):
@@ -141,7 +147,3 @@ def _gradients(parameters: Sequence[Tensor]) -> list[Tensor]:
     found = [gradient for p in parameters if (gradient := p.grad) is not None]
     dense = [g.coalesce().values() if g.is_sparse else g for g in found]
     return [g.float() if g.dtype is torch.float16 else g for g in dense]  # whose range is small
-
-
-def _gradient_norm(parameters: Sequence[Tensor]) -> Tensor:
-    return torch.nn.utils.get_total_norm(_gradients(parameters))

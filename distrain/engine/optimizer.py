@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -15,7 +15,7 @@ from distrain.engine.accumulation import Accumulation
 from distrain.engine.monitor import StepMonitor
 from distrain.engine.precision import Precision
 from distrain.engine.step import StepState
-from distrain.errors import ArgumentError
+from distrain.errors import ArgumentError, RunError
 from distrain.fast_paths.fused_optimizer import FusedOptimizers, only_reads_gradients
 from distrain.parallel import ParallelStrategy
 from distrain.parallel.strategy import UpcomingReduction
@@ -28,6 +28,13 @@ class Outcome(Enum):
     DEFERRED = auto()  # the gradients were added to the accumulation
 
 
+class DoubtfulUpdate(NamedTuple):
+    """One that was ready when contact was lost. Other ranks may have made it, or not."""
+
+    optimizers: Sequence[Optimizer]  # none, if it was to be skipped
+    gradients: dict[Tensor, Tensor | None]
+
+
 class OptimizerStep:
     """Owns the loss scale, the accumulation and the monitor. It only reads a ``StepState``."""
 
@@ -38,6 +45,7 @@ class OptimizerStep:
         self.accumulation = Accumulation()
         self.fused = FusedOptimizers(optimizers if context.settings.fast_paths else [])
         self.is_stepping = self._has_warned = False
+        self.in_doubt: DoubtfulUpdate | None = None
 
     def begin_batch(self, position: Position, is_last: bool) -> tuple[bool, bool]:
         """Return whether the batch's gradients are accumulated, and whether it is the last such."""
@@ -65,6 +73,9 @@ class OptimizerStep:
                     "With accumulate_batches, all calls of self.backward before a self.step must "
                     "have the same count."
                 )
+            if strategy.is_sharded:  # where local gradients would be whole ones
+                strategy.backward(loss, count, is_sum)
+                return count, is_sum
             is_due = step.ends_accumulation and strategy.is_syncing
             strategy.backward_locally(loss, self._upcoming(count, is_sum) if is_due else None)
             return count, is_sum
@@ -85,6 +96,7 @@ class OptimizerStep:
         parameters = parameters_of(optimizers)
         if step.accumulates:
             count, is_sum = step.weight or (step.num_samples, False)
+            count = strategy.accumulation_count(count)
             total = self.accumulation.count(parameters) + count
             add_factor, release_factor = self._factors(count, total, is_sum)
             self.accumulation.add(parameters, count, add_factor)
@@ -97,15 +109,38 @@ class OptimizerStep:
         with self._context.timers.record("optimizer"):
             if self.precision.are_gradients_scaled:  # a failure must not pass for an overflow
                 strategy.wait_for_reduction()
-            outcome = Outcome.SKIPPED
-            if not self.precision.unscale(parameters):
+            if not (is_allowed := self.precision.unscale(parameters, strategy)):
                 self.monitor.on_overflow(strategy)
-            elif self.monitor.allows_update(strategy, parameters, steps):
-                if (max_norm := self._context.settings.clip_grad_norm) is not None:
-                    strategy.clip_grad_norm(parameters, max_norm)
+            is_allowed = is_allowed and self.monitor.allows_update(strategy, parameters, steps)
+            if is_allowed and (max_norm := self._context.settings.clip_grad_norm) is not None:
+                strategy.clip_grad_norm(parameters, max_norm)
+            if strategy.is_sharded:
+                self.agree_on_update(strategy, optimizers if is_allowed else [])
+            outcome = Outcome.SKIPPED
+            if is_allowed:
                 outcome = self._update(strategy, optimizers, on_update)
             self.zero_grad(optimizers)
         return outcome
+
+    def agree_on_update(self, strategy: ParallelStrategy, optimizers: Sequence[Optimizer]) -> None:
+        """No rank updates its shards before all can. One that misses the word keeps the means."""
+        strategy.wait_for_reduction()
+        try:
+            strategy.agree_on_update()
+        except RunError:
+            gradients = {parameter: parameter.grad for parameter in parameters_of(optimizers)}
+            self.in_doubt = DoubtfulUpdate(optimizers, gradients)
+            raise
+
+    def finish_doubtful_update(self, strategy: ParallelStrategy) -> Sequence[Optimizer]:
+        """Another rank has made it. Returns the optimizers that have now stepped."""
+        assert self.in_doubt is not None
+        (optimizers, gradients), self.in_doubt = self.in_doubt, None
+        for parameter, gradient in gradients.items():
+            parameter.grad = gradient
+        self._update_shards(strategy, optimizers)
+        self.zero_grad(optimizers)
+        return optimizers
 
     def step_with_closure(self, optimizers: Sequence[Optimizer], closure: Any) -> None:
         settings = self._context.settings
@@ -200,6 +235,9 @@ class OptimizerStep:
         optimizers: Sequence[Optimizer],
         on_update: Callable[[Optimizer], None],
     ) -> Outcome:
+        if strategy.is_sharded:
+            self._update_shards(strategy, optimizers)
+            return Outcome.UPDATED
         kernels = [self.fused.prepare(optimizer) for optimizer in optimizers]
         if None in kernels:
             strategy.wait_for_reduction()
@@ -215,6 +253,15 @@ class OptimizerStep:
         finally:
             self.is_stepping = False
         return Outcome.UPDATED if has_failed is None else Outcome.QUEUED
+
+    def _update_shards(self, strategy: ParallelStrategy, optimizers: Sequence[Optimizer]) -> None:
+        self.is_stepping = True
+        try:
+            for optimizer in optimizers:
+                with strategy.updating(optimizer):
+                    optimizer.step()
+        finally:
+            self.is_stepping = False
 
 
 def parameters_of(optimizers: Sequence[Optimizer]) -> list[Tensor]:

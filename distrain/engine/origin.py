@@ -7,7 +7,8 @@ from torch import Tensor, nn
 from distrain.config import Config, Key, changed_keys, to_storable
 from distrain.distributed.rng import seed_globals
 from distrain.engine.creators import Creators
-from distrain.engine.digest import digest, tensor_digest
+from distrain.engine.digest import digest, tensor_digests
+from distrain.engine.models import models_on_host
 from distrain.engine.schedulers import scheduler_state
 from distrain.engine.session import TrainingSession
 from distrain.engine.state import class_names
@@ -33,7 +34,7 @@ def origin_of(session: TrainingSession, constants: dict[str, int] | None = None)
                 for name, item in inventory.attributes.items()
             },
             "schedulers": _schedulers_digest(list(inventory.schedulers.values())),
-            "constants": _digests(constants_of(inventory.modules()))
+            "constants": tensor_digests(constants_of(inventory.modules()), session.context.comm)
             if constants is None
             else constants,
         },
@@ -44,7 +45,7 @@ def built_by_creators(session: TrainingSession, config: Config) -> dict[str, Any
     """An origin's ``built`` for a state of format 1, which has none. It runs on the host."""
     creators = Creators(session.context.settings, config)
     seed_globals(session.loop.seed, session.context.device)
-    models = creators.models()
+    models = models_on_host(creators, session.context.settings, session.context.device)
     optimizers = creators.optimizers(models)
     modules = {f"models.{i}": model for i, model in enumerate(models.items)}
     return {
@@ -52,7 +53,7 @@ def built_by_creators(session: TrainingSession, config: Config) -> dict[str, Any
             creators.schedulers(optimizers, session.loop.updates_per_epoch)
         ),
         "options": {f"optimizers.{i}": options_of(o) for i, o in enumerate(optimizers.items)},
-        "constants": _digests(constants_of(modules)),
+        "constants": tensor_digests(constants_of(modules), session.context.comm),
     }
 
 
@@ -85,10 +86,6 @@ def constants_of(modules: dict[str, nn.Module]) -> dict[str, Tensor]:
         and not nn.parameter.is_lazy(value)
         and (prefix.startswith("operator.") or not value.requires_grad)
     }
-
-
-def _digests(tensors: dict[str, Tensor]) -> dict[str, int]:
-    return {name: tensor_digest(tensor) for name, tensor in tensors.items()}
 
 
 def _schedulers_digest(schedulers: list[Any]) -> int:

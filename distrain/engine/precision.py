@@ -1,11 +1,15 @@
 """Autocast and loss scaling, with the same code for CUDA and the CPU."""
 
+import math
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, cast
 
 import torch
 from torch.optim import Optimizer
+
+from distrain.distributed.shards import local
+from distrain.parallel import ParallelStrategy
 
 _DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 _FULL_PRECISION = nullcontext()
@@ -51,10 +55,21 @@ class Precision:
     def current_scale(self) -> float:
         return self._scaler.get_scale() if self.are_gradients_scaled else 1.0
 
-    def unscale(self, parameters: Sequence[torch.Tensor]) -> bool:
+    def unscale(self, parameters: Sequence[torch.Tensor], strategy: ParallelStrategy) -> bool:
         """Unscale the gradients in place. Return False if they have overflowed."""
         if not self.are_gradients_scaled or all(p.grad is None for p in parameters):
             return True
+        if not strategy.is_sharded:
+            return self._unscale(parameters)
+        rows = [local(p.grad) for p in parameters if p.grad is not None]
+        # With a zero, since the scaler refuses a rank that has no rows at all.
+        rows = [*filter(torch.Tensor.numel, rows), rows[0].new_zeros(1)]
+        is_finite = self._unscale(list(map(_with_gradient, rows)))
+        if strategy.any_shard(not is_finite) and is_finite:  # so that all lower their scale
+            return self._unscale([_with_gradient(rows[-1].fill_(math.inf))])
+        return is_finite
+
+    def _unscale(self, parameters: Sequence[torch.Tensor]) -> bool:
         probe = _OverflowProbe(parameters)
         self._probes.append(probe)
         self._scaler.step(cast(Optimizer, probe))
@@ -73,3 +88,10 @@ class Precision:
         self._scaler = torch.amp.GradScaler(self._device_type, enabled=self._scaler.is_enabled())
         if state:
             self._scaler.load_state_dict(dict(state))
+
+
+def _with_gradient(gradient: torch.Tensor) -> torch.Tensor:
+    """A stand-in for a parameter, which takes no memory."""
+    owner = gradient.detach()
+    owner.grad = gradient
+    return owner

@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 
 from distrain.config import MISSING, Config, Key, from_storable, merge, name_keys, overlapping, same
 from distrain.data.reader import Position
-from distrain.engine.digest import digest, tensor_digest
+from distrain.engine.digest import digest, tensor_digests
 from distrain.engine.origin import Origin, built_by_creators, constants_of, options_of, origin_of
 from distrain.engine.scheduler_history import SchedulerHistory, replay, rescale_history
 from distrain.engine.schedulers import load_scheduler, scheduler_state
@@ -220,14 +220,14 @@ class Reconfiguration:
             drawn = comm.broadcast_object(drawn, 0)
             old = {name: value for name, value in old.items() if name not in drawn}
         fresh = constants_of(self._session.inventory.modules())
+        changed = {name for name in old.keys() & new.keys() if old[name] != new[name]}
 
         def updated(prefix: str, saved: Any) -> Any:
             weights = copy.copy(with_plain_names(saved))
-            for key, value in list(weights.items()):
-                name = f"{prefix}.{key}"
-                is_changed = name in old and name in new and old[name] != new[name]
-                if is_changed and tensor_digest(value) == old[name]:
-                    weights[key] = fresh[name]
+            found = {key: value for key, value in weights.items() if f"{prefix}.{key}" in changed}
+            for key, now in tensor_digests(found, comm).items():
+                if now == old[f"{prefix}.{key}"]:
+                    weights[key] = fresh[f"{prefix}.{key}"]
             return weights
 
         state, modules = self._state, self._session.inventory.modules()

@@ -19,6 +19,15 @@ from distrain.metrics.step_log import Records
 RankProgress = tuple[int, int, int]
 
 
+class ShardStatus(NamedTuple):
+    """What one rank has of a sharded model."""
+
+    num_shards: int
+    version: tuple[int, int]  # see `TrainLoop.weights_version`
+    is_in_doubt: bool = False  # whether it can still make an update that others may have made
+    can_go_back: bool = False  # whether it failed between two updates, and has an earlier state
+
+
 class WorkerStatus(NamedTuple):
     """How far one rank got before a failure, and the metrics that it holds of the failed call."""
 
@@ -26,6 +35,7 @@ class WorkerStatus(NamedTuple):
     records: Records
     common_result: Result
     sole_optimizers: tuple[str, ...] = ()  # the classes of those whose state no other rank has
+    shard: ShardStatus | None = None
 
 
 @dataclass(frozen=True)
@@ -34,6 +44,7 @@ class RecoveryState:
     state: dict[str, Any]
     loader_info: LoaderInfo
     progress: RankProgress | None  # None if the last step was half applied, so the state is older
+    weights_version: tuple[int, int] | None = None  # if so, the state is an outline without shards
 
 
 @dataclass(frozen=True)

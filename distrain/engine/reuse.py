@@ -4,7 +4,7 @@ The models are taken over only if building them again would give the same, apart
 """
 
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from distrain.config import Key, overlapping
 from distrain.containers import leaves
 from distrain.distributed.communicator import Communicator
+from distrain.distributed.shards import is_sharded
 from distrain.engine.config_tracker import ConfigTracker
 from distrain.engine.creators import Created
 from distrain.fast_paths import hooks
@@ -112,6 +113,12 @@ def noting_new_modules() -> Iterator[weakref.WeakValueDictionary[int, nn.Module]
         yield found
 
 
+def are_among(models: list[nn.Module], new_modules: Mapping[int, nn.Module]) -> bool:
+    """Whether all modules that have parameters are. Otherwise the creator has found them made."""
+    modules = nn.ModuleList(models).modules()
+    return all(id(m) in new_modules for m in modules if any(True for _ in m.parameters(False)))
+
+
 @contextmanager
 def noting_replaced_reads(operator: TrainingOperator) -> Iterator[set[str]]:
     """Collects which of its optimizers, loaders and the like the operator uses in the block."""
@@ -136,9 +143,12 @@ def noting_replaced_reads(operator: TrainingOperator) -> Iterator[set[str]]:
 
 
 def move_to_host(tensors: Iterable[Tensor]) -> None:
-    """In place, so that whatever refers to a tensor no longer holds the device's memory."""
+    """In place, so that whatever refers to a tensor no longer holds the device's memory.
+
+    Shards stay, since FSDP refers to their memory.
+    """
     for tensor in tensors:
-        if not nn.parameter.is_lazy(tensor) and not tensor.is_cpu:
+        if not (nn.parameter.is_lazy(tensor) or tensor.is_cpu or is_sharded(tensor)):
             tensor.data = tensor.data.cpu()
 
 

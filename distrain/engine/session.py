@@ -14,6 +14,7 @@ from distrain.context import WorkerContext
 from distrain.data import order
 from distrain.data.loader import DistributedLoader
 from distrain.data.reader import Position
+from distrain.distributed.shards import local
 from distrain.engine import reuse
 from distrain.engine.attributes import inner_optimizers
 from distrain.engine.builder import SessionBuilder
@@ -195,7 +196,7 @@ class TrainingSession:
         models = nn.ModuleList(self.components.models)
         named = (*models.named_parameters(), *models.named_buffers())
         return {
-            name.removeprefix("0.") for name, tensor in named if not _is_finite(tensor)
+            name.removeprefix("0.") for name, tensor in named if not _is_finite(local(tensor))
         } - self._non_finite_as_built
 
     def fast_paths(self) -> dict[str, bool]:

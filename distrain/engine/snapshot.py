@@ -31,14 +31,14 @@ def _copied(value: Any, move: Callable[[Tensor], Tensor]) -> Any:
 
     def copy_leaf(leaf: Any) -> Any:
         if isinstance(leaf, TrackedConfig):  # copying it directly would count as reading every key
-            return map_leaves(copy_leaf, untracked(leaf), _is_state_container)
+            return map_leaves(copy_leaf, untracked(leaf), is_state_container)
         if not isinstance(leaf, Tensor) or nn.parameter.is_lazy(leaf):
             return copy.deepcopy(leaf)
         if (key := _identity(leaf)) not in seen:
             seen[key] = move(leaf)
         return seen[key]
 
-    return map_leaves(copy_leaf, value, _is_state_container)
+    return map_leaves(copy_leaf, value, is_state_container)
 
 
 def _identity(tensor: Tensor) -> Any:
@@ -48,5 +48,5 @@ def _identity(tensor: Tensor) -> Any:
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
-def _is_state_container(kind: type) -> bool:
+def is_state_container(kind: type) -> bool:
     return kind in (list, tuple) or (issubclass(kind, dict) and kind is not TrackedConfig)

@@ -9,16 +9,18 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from distrain.checkpoint.folder import RANK_STATES
 from distrain.checkpoint.format import FORMAT_VERSION, State
 from distrain.config import same, to_storable
 from distrain.data.reader import Position
 from distrain.engine import optimizer_state
 from distrain.engine.accumulation import Accumulation, merge_ranks
 from distrain.engine.digest import tensor_digest
+from distrain.engine.resharding import SHARDED, for_this_worker, paths_of_shards
 from distrain.engine.reuse import set_requires_grad
 from distrain.engine.schedulers import load_scheduler, scheduler_state
 from distrain.engine.session import TrainingSession
-from distrain.engine.snapshot import snapshot
+from distrain.engine.snapshot import device_view, snapshot
 from distrain.engine.weights import load_weights, plain_name, with_plain_names
 from distrain.errors import CheckpointError
 
@@ -69,7 +71,8 @@ def capture(session: TrainingSession, origin: dict[str, Any]) -> State:
     parts = parts_of(session, [*inventory.optimizers, *inventory.schedulers, *inventory.held])
     for name, entries in state["by_rank"].items():
         entries[comm.rank] = parts.get(name)
-    return with_parts(state, parts)
+    state = with_parts(state, parts)
+    return state | {SHARDED: paths_of_shards(state)} if loop.strategy.is_sharded else state
 
 
 def parts_of(session: TrainingSession, names: Sequence[str]) -> dict[str, Any]:
@@ -112,6 +115,12 @@ def rank_state_of(session: TrainingSession) -> RankState:
     )
 
 
+def rank_state_in(state: State, rank: int) -> RankState:
+    """From a state that this rank has captured."""
+    parts = {name: entries[rank] for name, entries in state["by_rank"].items()}
+    return RankState(state["accumulation"], state["operator"], parts, state["position"]["stream"])
+
+
 def with_rank_states(state: State, by_rank: Sequence[RankState]) -> State:
     """Add what each rank holds for itself, where that differs."""
     accumulations, operators, parts, streams = zip(*by_rank, strict=True)
@@ -125,7 +134,8 @@ def with_rank_states(state: State, by_rank: Sequence[RankState]) -> State:
         # After a load each rank has all bookmarks, until its first batch leaves only its own.
         bookmarks = {key: mark for stream in streams for key, mark in (stream or {}).items()}
         state["position"] = state["position"] | {"stream": bookmarks}
-    if state["accumulation"] is not None:
+    # Sharded ranks have one accumulation between them.
+    if state["accumulation"] is not None and len(state["accumulation"]["workers"]) > 1:
         state["accumulation"] = state["accumulation"] | {"workers": merge_ranks(accumulations)}
     return state
 
@@ -143,6 +153,8 @@ def restore(session: TrainingSession, state: State, take: Callable[[Any], Any] =
     loop, components = session.loop, session.components
     check_kinds(session, state)
     state = _for_this_rank(session, state)
+    if RANK_STATES in state or loop.strategy.is_sharded:
+        state, take = for_this_worker(session, state, take), device_view
     for model, saved in zip(components.models, state["models"], strict=True):
         with _loading("model"):
             load_weights(model, saved, loop.strategy.load_model_state)
@@ -294,6 +306,8 @@ def _parameters_and_rank(session: TrainingSession) -> tuple[list[torch.Tensor], 
         *nn.ModuleList(session.components.models).parameters(),
         *session.extras.parameters,
     ]
+    if session.loop.strategy.is_sharded:  # its sums are of gradients that have been reduced
+        return parameters, 0, 1
     return parameters, session.context.comm.rank, session.context.comm.size
 
 

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from distrain.checkpoint import folder
 from distrain.checkpoint.format import State, migrated
 from distrain.checkpoint.raysgd import completed, is_from_raysgd
 from distrain.config import (
@@ -29,6 +30,8 @@ from distrain.constants import BATCH_SIZE
 from distrain.context import WorkerContext
 from distrain.data.reader import Position
 from distrain.distributed.communicator import Communicator
+from distrain.distributed.shards import local
+from distrain.engine import outline
 from distrain.engine.accumulation import rewind_if_incomplete
 from distrain.engine.builder import refresh_configs
 from distrain.engine.class_creators import near_misses
@@ -36,6 +39,7 @@ from distrain.engine.commands import command
 from distrain.engine.config_tracker import untracked
 from distrain.engine.digest import config_digests
 from distrain.engine.effects import KeyEffects
+from distrain.engine.folder_writer import FolderWriter
 from distrain.engine.frozen import with_frozen, without_frozen
 from distrain.engine.loaders import (
     GivenData,
@@ -44,7 +48,7 @@ from distrain.engine.loaders import (
     create_loaders,
     create_own_loaders,
 )
-from distrain.engine.models import copy_without_hooks
+from distrain.engine.models import copy_without_hooks, recipe_of
 from distrain.engine.origin import Origin, keys_that_differ, origin_of
 from distrain.engine.prediction import Piece, Prediction
 from distrain.engine.preload import preload_optimizers
@@ -53,14 +57,23 @@ from distrain.engine.recovery_state import (
     OwnState,
     RankProgress,
     RecoveryState,
+    ShardStatus,
     WorkerStatus,
     restore_with,
 )
 from distrain.engine.reuse import BuiltModels
 from distrain.engine.schedule_length import warning_of_long_schedule
 from distrain.engine.session import TrainingSession
+from distrain.engine.shard_recovery import OwnShards, restore_shards
 from distrain.engine.snapshot import device_view, host_view, snapshot
-from distrain.engine.state import RankState, capture, rank_state_of, restore
+from distrain.engine.state import (
+    RankState,
+    capture,
+    rank_state_in,
+    rank_state_of,
+    restore,
+    with_rank_states,
+)
 from distrain.metrics.log_buffer import Entry, LogBuffer
 from distrain.metrics.progress import ProgressCallback
 from distrain.metrics.reduction import Result
@@ -106,6 +119,8 @@ class Worker:
         self._origin: Origin = {}
         self._effects = KeyEffects()
         self._own_state: OwnState | None = None  # during a recovery
+        self._own_shards: OwnShards | None = None  # likewise
+        self._writer = FolderWriter(comm)
         self._state_before_call: State | None = None
         self._preloaded: tuple[Config, Loaders] | None = None
         self._prediction: Prediction | None = None
@@ -119,9 +134,13 @@ class Worker:
     @command(replaces_state=True)
     def start(self, config: Config, seed: int, changed: set[Key]) -> SessionInfo:
         """Start from scratch. The loaders are kept, unless they depend on a key in ``changed``."""
+        self._writer.wait()  # since a checkpoint may be read next
+        self._own_shards = None
         for reference, initial in self._initial_weights:
             if (tensor := reference()) is not None:
-                tensor.detach().copy_(initial)
+                local(tensor).detach().copy_(initial)
+        if self._session is not None and self._is_sharded:
+            self._session.drop_optimizer_state()
         with self._replacing(config, seed, self._loaders(config, seed, changed)) as session:
             origin = origin_of(session)
         self._origin, self._state_before_call = origin, None
@@ -129,9 +148,11 @@ class Worker:
 
     def remember_initial_weights(self) -> None:
         """Save them for the next ``start``, since a creator may return the same module again."""
+        if self._is_sharded and self.session.models.are_new:
+            return
         models = nn.ModuleList(self.session.components.models)
         tensors = [t for t in (*models.parameters(), *models.buffers()) if not is_lazy(t)]
-        self._initial_weights = [(weakref.ref(t), t.detach().to("cpu", copy=True)) for t in tensors]
+        self._initial_weights = [(weakref.ref(t), snapshot(local(t))) for t in tensors]
 
     @command(has_timeout=True)
     def train(
@@ -198,7 +219,8 @@ class Worker:
 
     @command(has_timeout=True)
     def apply_to_operator(self, fn: Callable[[Any], Any]) -> Any:
-        result = fn(self.session.operator)
+        with self.session.loop.strategy.running_models(self.session.components.models):
+            result = fn(self.session.operator)
         self.session.loop.compare_replicas()
         return result
 
@@ -225,8 +247,34 @@ class Worker:
         state |= {"models": [], "optimizers": [], "attributes": {}, "held": {}, "extras": {}}
         state |= {"ema": None, "non_finite": sorted(self.session.non_finite_weights())}
         state["by_rank"] = {name: [None] * len(found) for name, found in state["by_rank"].items()}
-        outline: State = host_view(state)
-        return outline
+        view: State = host_view(state)
+        return view
+
+    @command(carries_state=True)
+    def checkpoint_part(self) -> outline.Part:
+        """This rank's share of what ``checkpoint_view`` is for whole models."""
+        return self._part_of(host_view(self._to_save()))
+
+    def non_finite_weights(self) -> list[str]:
+        by_rank = self.context.comm.all_gather_object(self.session.non_finite_weights())
+        return sorted(set().union(*by_rank))
+
+    def write_folders(
+        self, locations: list[str], metadata: State, in_background: bool, is_shared: bool
+    ) -> None:
+        """Write this rank's file into each sharded folder. ``finish_writing`` must follow."""
+        state, rank = device_view(self._to_save()) | metadata, self.context.comm.rank
+        own = list(rank_state_in(state, rank))
+        contents = folder.contents_of(state, own, rank, self.context.settings.num_shards)
+        self._writer.write(contents, locations, in_background, is_shared)
+
+    def finish_writing(self) -> bool:
+        """Return false if a worker was replaced before it had written its file."""
+        return self._writer.finish()
+
+    @command(collective=False)
+    def sees(self, location: str) -> bool:
+        return folder.sees(location)
 
     def state_dict(self) -> State:
         state: State = snapshot(capture(self.session, self._origin))
@@ -256,10 +304,16 @@ class Worker:
 
     @command(collective=False)
     def model_recipe(self, ema: bool) -> tuple[Config, list[Any]]:
-        session = self.session
+        session, weights_of = self.session, self.session.loop.strategy.model_state
+        copied = snapshot if ema else host_view
         with session.averaged(ema):
-            weights = snapshot([*map(session.loop.strategy.model_state, session.components.models)])
-        return merge(session.config, session.loaders.written), weights
+            recipes = copied([recipe_of(m, weights_of(m)) for m in session.components.models])
+        return merge(session.config, session.loaders.written), recipes
+
+    @command(carries_state=True)
+    def model_recipe_part(self, ema: bool) -> tuple[Config, outline.Part]:
+        config, recipes = self.model_recipe(ema)
+        return config, self._part_of(recipes)
 
     @command(carries_state=True, replaces_state=True)
     def load(self, state: State) -> None:
@@ -318,24 +372,33 @@ class Worker:
 
     @command(collective=False)
     def recovery_status(self) -> WorkerStatus:
+        loop = self.session.loop
+        shard = ShardStatus(
+            self.context.settings.num_shards,
+            loop.weights_version,
+            loop.optimizer_step.in_doubt is not None,
+            loop.failed_mid_update and self._state_before_call is not None,
+        )
         return WorkerStatus(
             self._rank_progress(),
             self.context.step_log.records(self.context.comm.rank),
             self.session.common_result(),
             tuple(self.session.rank_differences.optimizers),
+            shard if self._is_sharded else None,
         )
 
     @command(collective=False, carries_state=True)
     def recovery_state(self) -> RecoveryState:
         """Everything that a new process group needs in order to continue."""
         session = self.session
-        if session.loop.failed_mid_update and self._state_before_call is not None:
-            return RecoveryState(
-                session.config, self._state_before_call, session.loaders.info, progress=None
-            )
-        return RecoveryState(
-            session.config, self.state_view(), session.loaders.info, self._rank_progress()
-        )
+        state, progress = self._state_before_call, None
+        if state is None or not session.loop.failed_mid_update:
+            state, progress = capture(session, self._origin), self._rank_progress()
+        if not self._is_sharded:
+            return RecoveryState(session.config, host_view(state), session.loaders.info, progress)
+        state = host_view(OwnShards.of(state).outline)
+        version = session.loop.weights_version
+        return RecoveryState(session.config, state, session.loaders.info, progress, version)
 
     @command(collective=False)
     def warm_up(self, config: Config, seed: int) -> None:
@@ -368,7 +431,31 @@ class Worker:
             restore_with(self._own_state, session, state)
         self._origin, self._preloaded, self._own_state = state["origin"], None, None
 
+    @command(carries_state=True)
+    def restore_shards(self, recovery_state: RecoveryState, holders: set[int]) -> None:
+        """Continue from the leader's outline. Ranks that are no ``holders`` ask their twins."""
+        config, seed = recovery_state.config, recovery_state.state["seed"]
+        comm, loaders, kept = self.context.comm, self._loaders_for(recovery_state), None
+        if comm.rank not in holders:
+            self._own_shards = None
+        elif self._own_shards is None:  # and otherwise this is a second attempt
+            self._own_shards = self._shards_for(recovery_state)
+        if (old := self._session) is not None:
+            fits = same(old.config, config) and old.models.fit(set(), seed, comm)
+            if fits and not old.models.ran_collectives:
+                kept = old.models
+            else:
+                self._own_shards = self._own_shards and self._own_shards.copied()
+                old.close()
+                old, self._session, self._preloaded = None, None, (config, loaders)
+                gc.collect()
+        with self._replacing(config, seed, loaders, kept, is_recovery=True) as session:
+            restore_shards(session, recovery_state.state, self._own_shards, holders)
+        self._origin = snapshot(recovery_state.state["origin"])
+        self._preloaded = self._own_shards = None
+
     def close(self) -> None:
+        self._writer.wait()
         self.context.comm.leave()
         self._prediction = None
         if self._session is not None:
@@ -402,7 +489,33 @@ class Worker:
             restore(self.session, rewind_if_incomplete(state))
         self.session.loop.reconnect(self.session.extras)
 
+    @property
+    def _is_sharded(self) -> bool:
+        return self.context.settings.num_shards > 1
+
+    def _to_save(self) -> State:
+        state = without_frozen(self.session, capture(self.session, self._origin))
+        return outline.with_plain_replicas(state) | {"non_finite": self.non_finite_weights()}
+
+    def _part_of(self, value: Any) -> outline.Part:
+        part = outline.split(value)
+        is_first_copy = self.context.comm.rank < self.context.settings.num_shards
+        return part if is_first_copy else part._replace(rows={})
+
+    def _shards_for(self, recovery_state: RecoveryState) -> OwnShards:
+        loop = self.session.loop
+        if recovery_state.progress is None:
+            assert self._state_before_call is not None
+            return OwnShards.of(self._state_before_call, is_level=True)
+        is_level = self._is_level(recovery_state.progress, recovery_state.state)
+        if loop.optimizer_step.in_doubt and loop.weights_version != recovery_state.weights_version:
+            loop.finish_doubtful_update()
+        return OwnShards.of(capture(self.session, self._origin), is_level)
+
     def _completed(self, state: State) -> State:
+        if by_rank := state.get(folder.RANK_STATES):
+            state = with_rank_states(state, [RankState(*own) for own in by_rank])
+            state[folder.RANK_STATES] = None  # which is left to say that it is from a folder
         return with_frozen(self.session, rewind_if_incomplete(migrated(state)))
 
     def _info(self) -> SessionInfo:

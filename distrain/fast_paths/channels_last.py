@@ -28,6 +28,7 @@ class ChannelsLast:
         settings = context.settings
         is_eager_cpu = context.device.type == "cpu" and not settings.compile
         is_enabled = settings.fast_paths and is_eager_cpu and settings.precision_name == "fp32"
+        is_enabled &= settings.num_shards == 1
         self._sequences = [
             module
             for module in nn.ModuleList(models if is_enabled else []).modules()

@@ -55,6 +55,7 @@ class Fit:
         self._saved_step: int | None = None
         self._keeps_logs = self._folder is not None or bool(options.loggers)
         self._has_finite_checkpoint = self._has_diverged = False
+        self._writes_folders = controller.settings.strategy == "fsdp"
 
     def run(self) -> list[Result]:
         self._options.check_metrics(self._controller.settings, self._controller.validation_sets)
@@ -66,13 +67,12 @@ class Fit:
                         first_step = self._position().global_step
                     self._attempt()
                     break
-                except StateLost:
+                except StateLost as loss:
                     folder = self._folder
                     if not (folder and restarts_left and (first_step == 0 or folder.has_last())):
                         raise
-                    message = "All workers have died. Going on from the last checkpoint."
-                    warnings.warn(message, stacklevel=3)
                     self._controller.restart()
+                    warnings.warn(_describe_loss(loss, folder), stacklevel=3)
                     self._history, self._calls = History(), []
             if self._interrupts.received is None:
                 for callback in self._options.callbacks:
@@ -86,12 +86,15 @@ class Fit:
             self._resume()
             self._run_intervals()
             if self._folder is not None:
+                while self._writes_folders and not checkpointer.finish_writing():
+                    self._save()
                 controller.group.write_once(checkpointer.finish_writing)
                 if self._saved_step is not None and not self._has_diverged:
                     self._console.print(self._folder.describe(self._saved_step, self._best))
         except (ResourceError, WorkerFailure):  # it cannot go on, but the state is whole
             with contextlib.suppress(StateLost):
-                self._save()
+                if not (controller.settings.num_shards > 1 and controller.group.awaits_workers):
+                    self._save()
             raise
         except Exception as error:
             controller.announce(error)
@@ -100,6 +103,7 @@ class Fit:
             if self._folder is not None:
                 with contextlib.closing(self._folder):  # which holds the lock until then
                     self._logs.close_files()
+                    checkpointer.settle_folders()
                     checkpointer.finish_writing()
 
     def _run_intervals(self) -> None:
@@ -248,11 +252,17 @@ class Fit:
     def _save(self, best_names: list[str] | None = None) -> None:
         if (folder := self._folder) is None:
             return
-        with self._controller.checkpointer.for_writing():
-            state = self._trainer.state_dict()
-        # From the state, which can be had while no worker can be asked.
-        self._saved_step = step = state["position"]["global_step"]
-        is_final = self._options.limit.is_reached(Position(state["epoch"], global_step=step))
+        checkpointer = self._controller.checkpointer
+        # While no worker can be asked, the driver has a state, but only for a file.
+        if in_folders := self._writes_folders and not self._controller.group.awaits_workers:
+            state: dict[str, Any] = {"non_finite": self._controller.non_finite_weights()}
+            position = self._position()
+        else:
+            with checkpointer.for_writing():
+                state = self._trainer.state_dict()
+            position = Position(state["epoch"], global_step=state["position"]["global_step"])
+        self._saved_step = step = position.global_step
+        is_final = self._options.limit.is_reached(position)
         own: Result = {"run_id": self._controller.run_id, "unfinished": list(self._calls)}
         state = state | {"fit": own | self._history.for_checkpoint(is_final or self._is_stopping)}
         if self._is_leader:
@@ -265,9 +275,10 @@ class Fit:
             self._warn_of_divergence(state["non_finite"][0], step, paths[0])
         else:
             self._has_finite_checkpoint, self._has_diverged = not state.get("non_finite"), False
-        self._controller.checkpointer.write_in_background(
-            state, paths, then=lambda: folder.delete(outranked)
-        )
+        if in_folders:
+            checkpointer.write_folders_in_background(state, paths, lambda: folder.delete(outranked))
+        else:
+            checkpointer.write_in_background(state, paths, lambda: folder.delete(outranked))
 
     def _warn_of_divergence(self, name: str, step: int, path: str) -> None:
         if not self._has_diverged:
@@ -287,6 +298,11 @@ class Fit:
                 uuid.uuid4().hex,
             )
         )
+        if folder is not None:
+            # A file cannot take the place of a folder in one move.
+            self._writes_folders |= controller.group.read_once(folder.has_sharded_checkpoints)
+            if self._writes_folders:
+                controller.checkpointer.check_storage(folder.location_of(""))
         if folder is not None and state is not None:
             self._go_on_from(state, folder.location_of("last.pt"))
         is_new = folder is not None and state is None
@@ -328,3 +344,13 @@ class Fit:
 
     def _position(self) -> Position:
         return self._controller.status().position
+
+
+def _describe_loss(loss: StateLost, folder: RunFolder) -> str:
+    if not loss.step:
+        return f"{loss.why} Going on from the last checkpoint."
+    step = folder.last_step()
+    return (
+        f"{loss.why} Going on from the last checkpoint, at step {step}: "
+        f"{loss.step - step} step(s) are lost, and will be repeated."
+    )

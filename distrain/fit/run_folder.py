@@ -11,7 +11,7 @@ from typing import Any
 from fsspec.implementations.local import LocalFileSystem
 
 from distrain import checkpoint
-from distrain.checkpoint import PathLike
+from distrain.checkpoint import PathLike, folder
 from distrain.checkpoint.atomic import resolve_url
 from distrain.checkpoint.format import check_format
 from distrain.checkpoint.lock import locked
@@ -92,6 +92,12 @@ class RunFolder:
     def has_last(self) -> bool:
         return self._has("last.pt")
 
+    def last_step(self) -> int:
+        return self._read("last.pt")["position"]["global_step"] if self.has_last() else 0
+
+    def has_sharded_checkpoints(self) -> bool:
+        return any(folder.is_folder(self.location_of(name)) for name in ("last.pt", "best.pt"))
+
     def open(self) -> Any:
         """Take the lock. Return the state to resume from, or None for a new run."""
         if self._is_local:
@@ -133,8 +139,8 @@ class RunFolder:
                 self._uploaded[path] = size
 
     def delete(self, names: Sequence[str]) -> None:
-        for name in filter(self._has, names):
-            self._filesystem.rm_file(f"{self._root}/{name}")
+        for name in names:
+            folder.delete(self.location_of(name))
 
     def describe(self, step: int, best: BestCheckpoints) -> str:
         line = f"Saved step {step} in {self.location_of('last.pt')}."
@@ -148,8 +154,7 @@ class RunFolder:
         return isinstance(self._filesystem, LocalFileSystem)
 
     def _has(self, name: str) -> bool:
-        self._filesystem.invalidate_cache()
-        return bool(self._filesystem.exists(f"{self._root}/{name}"))
+        return folder.exists(self.location_of(name))
 
     def _download_logs(self) -> None:
         self.logs_dir = Path(self._held.enter_context(tempfile.TemporaryDirectory()))

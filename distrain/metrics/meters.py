@@ -10,6 +10,8 @@ import torch
 
 from distrain.constants import BATCH_COUNT, NUM_SAMPLES
 from distrain.containers import is_dict_or_list, map_leaves
+from distrain.distributed.shards import is_partial
+from distrain.errors import ArgumentError
 
 _MAX_DEFERRED = 512
 
@@ -188,6 +190,11 @@ def _as_metric(value: Any, n: int, count: Any) -> Any:
 def to_plain(value: Any) -> Any:
     """A Python number for a tensor or NumPy value that holds one number."""
     if isinstance(value, torch.Tensor):
+        if type(value) is not torch.Tensor and is_partial(value):
+            raise ArgumentError(
+                "A metric was computed from sharded weights, and holds only this worker's part. "
+                "Report its full_tensor(), which all workers must call."
+            )
         return value.item() if value.numel() == 1 else value.detach().cpu()
     if isinstance(value, np.generic | np.ndarray) and value.size == 1:
         return value.item()

@@ -13,6 +13,10 @@ def create_strategy(context: WorkerContext) -> ParallelStrategy:
     settings, comm = context.settings, context.comm
     if comm.size == 1 or not settings.wrap_ddp:
         return SingleDeviceStrategy(context)
+    if settings.num_shards > 1:
+        from distrain.parallel.fsdp import FSDPStrategy  # torch takes a second to import FSDP
+
+        return FSDPStrategy(context)
     if comm.share_a_host and settings.ddp_args is None:
         return SharedMemoryStrategy(context)
     return DDPStrategy(context)

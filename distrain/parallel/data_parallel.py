@@ -24,12 +24,13 @@ from distrain.parallel.gradients import (
 from distrain.parallel.status import AllGather, Phase, Status, StatusExchange
 from distrain.parallel.strategy import ParallelStrategy, StepInfo
 
-_MAX_RIDING_BYTES = 16 * 1024  # of buffers, which then need no broadcast of their own
 _CHECKED_STEPS = (1, 4, 16)  # after `connect`
 
 
 class DataParallelStrategy(ParallelStrategy):
     """Owns hooks that all-reduce the gradients of any backward pass, with no model wrapper."""
+
+    _max_riding_bytes = 16 * 1024  # of buffers, which then need no broadcast of their own
 
     def __init__(self, context: WorkerContext) -> None:
         super().__init__(context)
@@ -172,7 +173,7 @@ class DataParallelStrategy(ParallelStrategy):
         statuses = self._exchange.on_host(self._status(phase, replicas.digest(self._parameters)))
         if len({status.value for status in statuses}) == 1:
             return None
-        return replicas.find_drift(self._context.comm, self._named, step)
+        return replicas.find_drift(self._context.comm, self._named, step, self.replica_ranks)
 
     def _attach(
         self, models: Sequence[nn.Module], extra: Sequence[Tensor], buffers: Buffers
@@ -183,13 +184,13 @@ class DataParallelStrategy(ParallelStrategy):
         self._buffers, self._batchnorms = buffers, cross_rank.sync_batchnorms(models)
         packed = buffers.pack()
         size = sum(flat.nbytes for flat in packed)
-        may_ride = size <= _MAX_RIDING_BYTES and all(flat.is_cpu for flat in packed)
+        may_ride = size <= self._max_riding_bytes and all(flat.is_cpu for flat in packed)
         may_ride &= not self._context.comm.is_asynchronous
         self._exchange = StatusExchange(
             self._context, len(parameters), size * may_ride, self._all_gather_bytes()
         )
         self._hooks = [
-            _hook_even_if_frozen(parameter, partial(self._on_gradient, index))
+            hook_even_if_frozen(parameter, partial(self._on_gradient, index))
             for index, parameter in enumerate(parameters)
             if parameter.is_floating_point() or parameter.is_complex()
         ]
@@ -273,9 +274,7 @@ class DataParallelStrategy(ParallelStrategy):
     def _agree(self, kinds: bytes, statuses: list[Status]) -> tuple[bytes, list[float]]:
         """The kinds of gradient that the ranks have between them, and each rank's weight."""
         weights = gradient_weights([status.num_items for status in statuses], self._is_sum)
-        is_unbalanced = not self._is_balanced and any(layer.training for layer in self._batchnorms)
-        if is_unbalanced and len(set(weights) - {0}) > 1:
-            self._warn_of_uneven_batchnorm()
+        self._warn_if_unbalanced(weights)
         all_kinds = [status.kinds for status in statuses]
         return agree_on_used(self._parameters, kinds, all_kinds, weights), weights
 
@@ -314,8 +313,10 @@ class DataParallelStrategy(ParallelStrategy):
             if (gradient := self._parameters[index].grad) is not None:
                 self._synced[index] = (gradient, _version_of(gradient))
 
-    def _warn_of_uneven_batchnorm(self) -> None:
-        if not self._has_warned and self._context.comm.rank == 0:
+    def _warn_if_unbalanced(self, weights: list[float]) -> None:
+        is_unbalanced = not self._is_balanced and any(layer.training for layer in self._batchnorms)
+        is_uneven = is_unbalanced and len(set(weights) - {0}) > 1
+        if is_uneven and not self._has_warned and self._context.comm.rank == 0:
             self._has_warned = True
             warnings.warn(
                 "With SyncBatchNorm, a plain loss.backward() gives inexact gradients when the "
@@ -337,7 +338,7 @@ def parameters_to_sync(models: Sequence[nn.Module], extra: Sequence[Tensor]) -> 
     return named
 
 
-def _hook_even_if_frozen(parameter: Tensor, hook: Callable[[Tensor], None]) -> RemovableHandle:
+def hook_even_if_frozen(parameter: Tensor, hook: Callable[[Tensor], None]) -> RemovableHandle:
     """A frozen parameter may be unfrozen later, but torch hooks only trainable ones."""
     was_trainable = parameter.requires_grad
     handle = parameter.requires_grad_().register_post_accumulate_grad_hook(hook)

@@ -25,8 +25,13 @@ def differing(comm: Communicator, tensors: Sequence[Tensor | None]) -> list[int]
     return [place for place, sums in enumerate(zip(*by_rank, strict=True)) if len(set(sums)) > 1]
 
 
-def find_drift(comm: Communicator, weights: Mapping[str, Tensor], step: int) -> str | None:
-    """A message on all ranks, if one's weights differ from rank 0's by more than rounding."""
+def find_drift(
+    comm: Communicator, weights: Mapping[str, Tensor], step: int, workers: Sequence[int]
+) -> str | None:
+    """A message on all ranks, if one's weights differ from the first's by more than rounding.
+
+    ``workers`` has the numbers by which the user knows the ranks of ``comm``.
+    """
     names, tensors = list(weights), list(weights.values())
     for place in differing(comm, tensors):
         own = tensors[place].detach()
@@ -43,11 +48,12 @@ def find_drift(comm: Communicator, weights: Mapping[str, Tensor], step: int) -> 
             if gap > limit:
                 return (
                     f"The workers' weights differ after {step} step(s): `{names[place]}` is up to "
-                    f"{gap:.3g} apart on workers 0 and {rank}. The likely cause is code that "
-                    "changes weights from one worker's own batch, loss, rank or random numbers: "
-                    "an update by hand, an optimizer that draws noise, a learning rate that "
-                    "follows the local loss, or an Embedding with max_norm. Make that change the "
-                    "same on all workers, or pass wrap_ddp=False if they are meant to differ."
+                    f"{gap:.3g} apart on workers {workers[0]} and {workers[rank]}. The likely "
+                    "cause is code that changes weights from one worker's own batch, loss, rank or "
+                    "random numbers: an update by hand, an optimizer that draws noise, a learning "
+                    "rate that follows the local loss, or an Embedding with max_norm. Make that "
+                    "change the same on all workers, or pass wrap_ddp=False if they are meant to "
+                    "differ."
                 )
     return None
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from distrain.context import WorkerContext
-from distrain.parallel import cross_rank
+from distrain.parallel import blocks, cross_rank, meta_init
 from distrain.parallel.buffers import Buffers
 
 
@@ -39,7 +39,7 @@ class ParallelStrategy:
 
     name: str  # the profile's `gradient_sync`
     is_syncing = False  # whether gradients and buffers are being synced between ranks
-    is_forward_collective = False  # if so, ranks that run out of validation batches get dummies
+    is_sharded = False  # whether the models' parameters are DTensors, of which a rank has some rows
     is_default_step = False  # see `training`
     has_used_gradient_views = False
     has_overlapped = False  # whether, in the latest call, a reduction began during backward
@@ -53,12 +53,22 @@ class ParallelStrategy:
         """The ranks that hold the same model and optimizer state as this one, itself included."""
         return range(self._context.comm.size)
 
+    def check_models(self, models: Sequence[nn.Module]) -> None:
+        """Raise if what the creator has returned cannot be set up."""
+        blocks.check_block_classes(models, self._context.settings.block_classes)
+
     def setup_model(self, model: nn.Module, broadcast: bool = True) -> Any:
         """Place, broadcast and compile a model. Return what the operator should call.
 
         Without ``broadcast`` it runs no collective, since in a recovery only some ranks call it.
         """
         settings = self._context.settings
+        has_meta_tensors = meta_init.has_meta_tensors(model)
+        needs_blocks = has_meta_tensors or settings.activation_checkpointing
+        chosen = settings.block_classes
+        found = blocks.find_blocks(model, chosen) if needs_blocks or chosen else {}
+        if has_meta_tensors:
+            meta_init.initialize(model, found, self._context.device)
         has_several_gpus = (settings.num_gpus_per_worker or 0) > 1
         if not (has_several_gpus and any(parameter.is_cuda for parameter in model.parameters())):
             model.to(self._context.device)
@@ -68,7 +78,12 @@ class ParallelStrategy:
         for tensor in (*model.parameters(), *model.buffers()) if broadcast else ():
             if not nn.parameter.is_lazy(tensor) and not tensor.is_sparse:
                 self._context.comm.broadcast(tensor, source=self.replica_ranks[0])
-        return torch.compile(model) if settings.compile else model
+        compiles_blocks = bool(settings.compile and chosen and found)
+        blocks.wrap_blocks(model, found, settings.activation_checkpointing, compiles_blocks)
+        return torch.compile(model) if settings.compile and not compiles_blocks else model
+
+    def check_optimizers(self, optimizers: Sequence[Optimizer]) -> None:
+        """Raise if one cannot train the models as they are spread. Collective."""
 
     def connect(
         self, models: Sequence[nn.Module], extra: Sequence[Tensor], buffers: Buffers
@@ -82,6 +97,13 @@ class ParallelStrategy:
     def training(self, is_default_step: bool) -> AbstractContextManager[None]:
         """Wraps a call of ``train``. A default step is one forward, backward and update."""
         return nullcontext()
+
+    def running_models(self, models: Sequence[nn.Module]) -> AbstractContextManager[None]:
+        """Wraps the user's code outside ``train``, in which each rank may run forward at will."""
+        return nullcontext()
+
+    def end_batches(self, models: Sequence[nn.Module]) -> None:
+        """In ``running_models``: this rank has run out of batches, and others may have more."""
 
     def set_step(self, info: StepInfo) -> None:
         """Called before each batch."""
@@ -97,6 +119,10 @@ class ParallelStrategy:
     def backward_locally(self, loss: Tensor, upcoming: UpcomingReduction | None = None) -> None:
         """Leave this rank's own gradients in ``.grad``. An ``upcoming`` reduction may begin."""
         loss.backward()
+
+    def accumulation_count(self, count: float) -> float:
+        """How many items the gradients of a batch to be accumulated are a mean over."""
+        return count
 
     def no_sync(self) -> AbstractContextManager[None]:
         """Backward passes in this context leave their gradients local, as in DDP."""
@@ -134,6 +160,20 @@ class ParallelStrategy:
 
     def confirm_reduction(self) -> None:
         """As ``wait_for_reduction``, but all ranks call it, and take in the step's metrics."""
+
+    def any_shard(self, flag: bool) -> bool:
+        """Whether it holds for any part of the gradients, given that it does for this rank's."""
+        return flag
+
+    def agree_on_update(self) -> None:
+        """Return once all ranks have their gradients, if they cannot catch up from each other."""
+
+    def updating(self, optimizer: Optimizer) -> AbstractContextManager[None]:
+        """Wraps an ``optimizer.step()`` of distrain's own."""
+        return nullcontext()
+
+    def gradient_norm(self, gradients: Sequence[Tensor]) -> Tensor:
+        return torch.nn.utils.get_total_norm(gradients)
 
     def clip_grad_norm(self, parameters: Sequence[Tensor], max_norm: float) -> None:
         torch.nn.utils.clip_grad_norm_(parameters, max_norm)

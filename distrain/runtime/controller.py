@@ -11,9 +11,11 @@ from typing import Any, TypeVar
 from torch import nn
 
 from distrain.checkpoint import PathLike
+from distrain.checkpoint.export import export
 from distrain.checkpoint.format import State, check_format, run_id_of
 from distrain.config import Config, Key, changed_keys, copy_config
 from distrain.distributed.rng import draw_seed
+from distrain.engine import outline
 from distrain.engine.loaders import GivenData
 from distrain.engine.models import rebuild_models
 from distrain.engine.snapshot import snapshot
@@ -52,6 +54,7 @@ class Controller:
 
     def __init__(self, settings: Settings, config: Any) -> None:
         self.settings = with_launched_size(settings)
+        self.settings.check_shard_size()
         self._config = self.settings.checked_config(config)
         self._seed = self._new_seed()
         self.run_id: str | None = None
@@ -60,7 +63,7 @@ class Controller:
         self._last_saved: str | None = None
         self._group: WorkerGroup | None = None
         owner = weakref.proxy(self)  # no cycle, so that dropping a trainer ends its workers
-        self.checkpointer = Checkpointer(lambda: owner.group)
+        self.checkpointer = Checkpointer(lambda: owner.group, self.settings)
         try:
             self._start_workers(self.settings)
         except RayNeeded:
@@ -148,6 +151,9 @@ class Controller:
     def status(self) -> TrainingStatus:
         return self.group.call_leader(Worker.status)
 
+    def non_finite_weights(self) -> list[str]:
+        return self._call(Worker.non_finite_weights)[0]
+
     def update_scheduler(self, metric: Any) -> None:
         Retries(self.group).once(Worker.update_scheduler, to_plain(metric))
 
@@ -171,17 +177,32 @@ class Controller:
 
     def copy_models(self, to_cpu: bool, ema: bool | None = None) -> list[nn.Module]:
         ema = self._uses_ema(ema)
+        if self.settings.num_shards > 1:
+            if not to_cpu:
+                raise ArgumentError(
+                    "A sharded model is gathered on the CPU, so to_cpu must be True."
+                )
+            configs, parts = zip(*self._call(Worker.model_recipe_part, ema), strict=True)
+            return rebuild_models(self.settings, configs[0], outline.join(parts)[0])
         try:
             return self.group.call_leader(Worker.copy_models, to_cpu, ema)
         except ArgumentError:  # torch refuses to pickle some modules, such as parametrized ones
             return rebuild_models(self.settings, *self.group.call_leader(Worker.model_recipe, ema))
 
+    def export(self, folder: PathLike, ema: bool | None) -> None:
+        # Under a launcher only one process writes, but all must supply their shards.
+        gathered = self.copy_models(True, ema) if self.settings.num_shards > 1 else None
+        self.group.write_once(lambda: export(gathered or self.copy_models(True, ema), folder))
+
     def state_dict(self) -> State:
         state: State = snapshot(self.checkpointer.gather())
         return state
 
-    def save(self, path: PathLike, metadata: Mapping[str, Any] | None = None) -> None:
-        step = self.checkpointer.save(path, metadata or {})
+    def save(
+        self, path: PathLike, metadata: Mapping[str, Any] | None = None, sharded: bool = False
+    ) -> None:
+        save = self.checkpointer.save_folder if sharded else self.checkpointer.save
+        step = save(path, metadata or {})
         self._last_saved = f"step {step}, which is saved in {path}"
 
     def load(self, state: Any, source: PathLike) -> None:
@@ -310,11 +331,13 @@ class Controller:
     def _explaining_lost_state(self) -> Iterator[None]:
         try:
             yield
-        except StateLost:
+        except StateLost as loss:
             since = self._last_saved or "it was built or loaded"
             raise StateLost(
-                f"All workers have died or stalled. What this trainer has learned since {since} is "
-                "lost. Load a checkpoint to go on; fit(run_dir=...) does that by itself."
+                f"{loss.why} What this trainer has learned since {since} is lost. Load a "
+                "checkpoint to go on; fit(run_dir=...) does that by itself.",
+                loss.why,
+                loss.step,
             ) from None
 
 

@@ -16,13 +16,19 @@ class WorkerFailure(WorkerError):
 
 
 class StateLost(RunError):
-    """No worker is left that holds the state."""
+    """No worker is left that holds the state, or some shard of it. The run was at ``step``."""
 
-    def __init__(self, details: str = "") -> None:
-        super().__init__(
-            details
-            or "All workers have died or stalled, and their state is lost. Load a checkpoint."
-        )
+    def __init__(
+        self, details: str = "", why: str = "All workers have died or stalled.", step: int = 0
+    ) -> None:
+        super().__init__(details or f"{why} The state is lost. Load a checkpoint.")
+        self.why, self.step = why, step
+
+    @classmethod
+    def of_shard(cls, shard: int, step: int, has_died: bool) -> "StateLost":
+        what = "has died or stalled" if has_died else "has missed an update"
+        why = f"Worker {shard} {what} at step {step}, and no other has its shard of the model."
+        return cls(why=why, step=step)
 
 
 class RayNeeded(RunError):

@@ -1,6 +1,6 @@
 """Decide how a group goes on after a failure. The functions here are pure."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from enum import Enum, auto
 from typing import NamedTuple, TypeVar
 
@@ -32,9 +32,35 @@ def plan_recovery(statuses: Mapping[int, WorkerStatus], world_size: int) -> Reco
     is_any_lost = len(statuses) < world_size
     if (is_any_lost or is_any_behind) and statuses[source].sole_optimizers:
         return RecoveryPlan(Action.LOAD_CHECKPOINT, source)
+    if (is_any_lost or is_any_behind) and statuses[source].shard is not None:
+        return _plan_for_shards(statuses, source)
     if is_any_lost:
         return RecoveryPlan(Action.REPLACE, source)
     return RecoveryPlan(Action.CATCH_UP if is_any_behind else Action.REJOIN, source)
+
+
+def missing_shards(holders: Iterable[int], num_shards: int) -> list[int]:
+    return sorted(set(range(num_shards)) - {rank % num_shards for rank in holders})
+
+
+def shard_holders(statuses: Mapping[int, WorkerStatus], source: int) -> set[int]:
+    """The ranks whose shards go with the source's state.
+
+    One that is in doubt is at most one update behind, and has the gradients for it. If the source
+    goes back to the state before the call, all have theirs.
+    """
+    shards = {rank: status.shard for rank, status in statuses.items() if status.shard}
+    if not shards or shards[source].can_go_back:
+        return set(shards)
+    newest = shards[source].version
+    return {rank for rank, own in shards.items() if own.version == newest or own.is_in_doubt}
+
+
+def _plan_for_shards(statuses: Mapping[int, WorkerStatus], source: int) -> RecoveryPlan:
+    shards = {rank: status.shard for rank, status in statuses.items() if status.shard}
+    source = min((rank for rank, own in shards.items() if own.can_go_back), default=source)
+    is_lost = missing_shards(shard_holders(statuses, source), shards[source].num_shards)
+    return RecoveryPlan(Action.LOAD_CHECKPOINT if is_lost else Action.REPLACE, source)
 
 
 def assign_ranks(members: Sequence[T | None], spares: Sequence[T], max_workers: int) -> list[T]:

@@ -1,11 +1,12 @@
 """Keep a group of worker processes whole, whichever launcher has started them."""
 
+import copy
 import inspect
 import math
 import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any, NoReturn, cast
 
 from distrain.config import Config
 from distrain.distributed.communicator import Rendezvous, nccl_teardown_s
@@ -21,7 +22,14 @@ from distrain.runtime.failures import Kind, StateLost, WorkerFailure, blame
 from distrain.runtime.group import RecoveryReport, T, WorkerGroup
 from distrain.runtime.launchers.base import Launcher, Request
 from distrain.runtime.pool import WorkerPool, WorkerSlot
-from distrain.runtime.recovery import Action, RecoveryPlan, assign_ranks, plan_recovery
+from distrain.runtime.recovery import (
+    Action,
+    RecoveryPlan,
+    assign_ranks,
+    missing_shards,
+    plan_recovery,
+    shard_holders,
+)
 from distrain.runtime.waits import Waits
 from distrain.settings import Settings
 
@@ -43,9 +51,11 @@ class Supervisor(WorkerGroup):
         self._pool = WorkerPool(settings, launcher, rank_0)
         self._members: dict[int, WorkerSlot] = {}  # by rank
         self._failed: set[WorkerSlot] = set()
-        self._is_broken = self._is_state_lost = False
+        self._is_broken = False
+        self._loss: StateLost | None = None
         # Kept until a new group holds it, so that even the last survivor may die meanwhile.
         self._recovery_state: RecoveryState | None = None
+        self._holders: set[int] = set()  # under FSDP, the ranks that have the shards to go with it
         self._report = RecoveryReport()
         try:
             self._pool.fill()
@@ -77,16 +87,17 @@ class Supervisor(WorkerGroup):
         except StateLost:
             if not replaces_state:
                 raise
-            self._replace_failed(Worker.start, *self._pool.config_and_seed or (), set())
+            self._replace_failed()
+            self._resume_with(Worker.start, *self._pool.config_and_seed or (), set())
         results: list[T] = self._run(self._members, command, *args, on_progress=on_progress)
-        self._is_state_lost = False
+        self._loss = None
         return results
 
     def call_leader(self, command: Callable[..., T], *args: Any) -> T:
         assert not traits_of(command).is_collective
         if self._recovery_state is not None and command is Worker.checkpoint_view:
             return cast(T, self._recovery_state.state)  # so saving needs no new worker
-        if self._recovery_state is not None or self._is_state_lost or not self._launcher.is_live:
+        if self._recovery_state is not None or self._loss or not self._launcher.is_live:
             self.recover()
         while True:  # each round takes one worker out
             leader = self._plan()[0].source if self._is_broken else 0
@@ -98,8 +109,8 @@ class Supervisor(WorkerGroup):
     def recover(self) -> RecoveryReport:
         if not self._launcher.is_live:
             raise RunError("Ray has been shut down, and this trainer's workers with it.")
-        if self._is_state_lost:
-            raise StateLost()
+        if self._loss is not None:
+            raise StateLost(why=self._loss.why, step=self._loss.step)
         for attempts_left in reversed(range(_MAX_FAILURES_IN_A_RECOVERY)):
             try:
                 if self._is_broken:
@@ -160,7 +171,15 @@ class Supervisor(WorkerGroup):
                 return
             (self._recovery_state,) = self._run([plan.source], Worker.recovery_state)
             self._report.went_back = self._recovery_state.progress is None
-        self._replace_failed(Worker.restore_recovery_state, self._recovery_state)
+            self._holders = shard_holders(statuses, plan.source)
+        self._replace_failed()
+        if (num_shards := self._settings.num_shards) == 1:
+            self._resume_with(Worker.restore_recovery_state, self._recovery_state)
+        elif missing := missing_shards(self._holders, num_shards):
+            step = self._recovery_state.state["position"]["global_step"]
+            self._give_up(StateLost.of_shard(missing[0], step, has_died=True))
+        else:
+            self._resume_with(Worker.restore_shards, self._recovery_state, self._holders)
         self._recovery_state = None
 
     def _plan(self) -> tuple[RecoveryPlan, dict[int, WorkerStatus]]:
@@ -173,9 +192,16 @@ class Supervisor(WorkerGroup):
                     "one that has failed. The run can go on only from a checkpoint.",
                     stacklevel=1,
                 )
-            self._is_state_lost = True
-            raise StateLost()
+            if not (holders := shard_holders(statuses, plan.source)):
+                self._give_up(StateLost())
+            shard = missing_shards(holders, self._settings.num_shards)[0]
+            step = statuses[plan.source].progress[0]
+            self._give_up(StateLost.of_shard(shard, step, has_died=shard not in statuses))
         return plan, statuses
+
+    def _give_up(self, loss: StateLost) -> NoReturn:
+        self._loss, self._recovery_state = copy.copy(loss), None  # without a traceback
+        raise loss
 
     def _rejoin(self, plan: RecoveryPlan, source: WorkerStatus) -> None:
         """The same workers in a new process group. They keep what they have built."""
@@ -187,13 +213,16 @@ class Supervisor(WorkerGroup):
         self._run(self._members, Worker.reconnect, state, source.progress)
         self._is_broken = False
 
-    def _replace_failed(self, command: Callable[..., Any], *args: Any) -> None:
-        """Replace the failed workers with spares or new ones, and have all run ``command``."""
+    def _replace_failed(self) -> None:
+        """Form a group in which spares or new workers have taken the failed ones' places."""
         self._ask_survivors(Request(WorkerAgent.leave))
+        self._holders &= self._survivors().keys()
         self._start_replacements()
         members = [self._survivors().get(rank) for rank in self._members]
         spares = [slot for slot in self._require(self._settings.min_workers) if slot not in members]
         self._join(assign_ranks(members, spares, self._settings.max_workers))
+
+    def _resume_with(self, command: Callable[..., Any], *args: Any) -> None:
         self._run(self._members, command, *args)
         self._is_broken = False
         self._pool.fill()  # new spares only now, since a starting process slows the others down
@@ -231,7 +260,8 @@ class Supervisor(WorkerGroup):
         is_one_node = len({member.node_id for member in members}) == 1
         host = "127.0.0.1" if is_one_node else members[0].address
         (port,) = self._ask([0], Request(WorkerAgent.open_store, host))
-        rendezvous = Rendezvous(host, port, self._backend, self._settings.stall_timeout_s)
+        timeout_s, num_shards = self._settings.stall_timeout_s, self._settings.num_shards
+        rendezvous = Rendezvous(host, port, self._backend, timeout_s, num_shards)
         self._ask(self._members, Request(WorkerAgent.join, rendezvous, members))
 
     def _run(

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from distrain import checkpoint
 from distrain.checkpoint import PathLike, atomic
+from distrain.checkpoint.folder import exists
 from distrain.checkpoint.format import State
 from distrain.config import Config, changed_keys, from_storable, merge, name_keys, nested, value_at
 from distrain.constants import CHECKPOINT_FILE
@@ -67,7 +68,8 @@ class Schedule:
         if hasattr(saved, "as_directory"):
             with saved.as_directory() as folder:
                 return cls.of(folder)
-        path = os.path.join(saved, CHECKPOINT_FILE) if os.path.isdir(saved) else saved
+        is_tunes = os.path.isdir(saved) and not exists(os.fspath(saved))  # and no sharded folder
+        path = os.path.join(saved, CHECKPOINT_FILE) if is_tunes else saved
         state = checkpoint.read(path)
         if not isinstance(state, dict) or "stages" not in state:
             raise CheckpointError(f"{path} holds no schedule: no Tune trial has saved it.")

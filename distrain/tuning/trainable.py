@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import tempfile
 import uuid
 import warnings
 from collections.abc import Callable, Mapping
@@ -12,10 +13,12 @@ from typing import Any, ClassVar
 import ray
 from ray import tune
 
+from distrain.checkpoint.shard_file import read_if_stored
 from distrain.config import Config, Key, merge, name_keys, to_storable
 from distrain.constants import CHECKPOINT_FILE
+from distrain.containers import map_leaves
 from distrain.engine.creators import check_signature
-from distrain.errors import ArgumentError, ResourceError
+from distrain.errors import ArgumentError, CheckpointError, ResourceError
 from distrain.fit.interval import num_steps_in, train_and_validate
 from distrain.metrics.meters import to_plain
 from distrain.metrics.reduction import Result
@@ -61,6 +64,7 @@ class TorchTrainable(tune.Trainable):
     _stages: list[Stage]
     _unconfirmed: set[Key]  # mutated keys that no creator or operator is known to read yet
     _origin: Result  # for the next result: whose checkpoint it has loaded, and if it has restarted
+    _uses_folders = False  # for its checkpoints
     _next_config: Config | None = None  # set by reset_config, and applied on the trainer's next use
 
     # Unpickled only in setup, once the actor has the driver's import paths.
@@ -112,6 +116,7 @@ class TorchTrainable(tune.Trainable):
         finally:
             trial_resources.reset(token)
         controller_of(self.trainer).remember_initial_weights()
+        self._uses_folders = self._can_use_folders()
 
     @sendable_errors()
     def train(self) -> Result:
@@ -142,13 +147,16 @@ class TorchTrainable(tune.Trainable):
     def save_checkpoint(self, checkpoint_dir: str) -> None:
         path = os.path.join(checkpoint_dir, CHECKPOINT_FILE)
         stages = [stage.as_dict() for stage in self._stages]
-        controller_of(self.trainer).save(path, {"stages": stages, "trial": self.trial_id})
+        metadata = {"stages": stages, "trial": self.trial_id}
+        controller_of(self.trainer).save(path, metadata, sharded=self._uses_folders)
 
     @sendable_errors()
     def load_checkpoint(self, folder: Any) -> None:
         path = os.path.join(folder, CHECKPOINT_FILE)
         controller = controller_of(self._trainer)
         state = controller.checkpointer.read(path)
+        if not self._uses_folders and os.path.isdir(path):  # it may be a download to this node
+            state = map_leaves(read_if_stored, state)
         # Tune does not flag a PBT exploit. It shows as a checkpoint saved under another config.
         self._unconfirmed = controller.load_under_config(state, path, self._next_config)
         self._next_config = None
@@ -181,6 +189,23 @@ class TorchTrainable(tune.Trainable):
     def _begin(self, config: Config) -> None:
         self._unconfirmed, self._origin = set(), {COPIED_FROM: None, RESTART: None}
         self._stages = [Stage(0, 0.0, to_storable(config))]
+
+    def _can_use_folders(self) -> bool:
+        """Tune has a trial save into a temporary folder, which other nodes seldom see."""
+        controller = controller_of(self._trainer)
+        if controller.settings.strategy != "fsdp":
+            return False
+        try:
+            with tempfile.TemporaryDirectory() as folder:
+                controller.checkpointer.check_storage(folder)
+        except CheckpointError:
+            warnings.warn(
+                f"The trial's workers do not share {tempfile.gettempdir()}, so its checkpoints are "
+                "gathered into one file. To keep them sharded, set TMPDIR to a shared folder.",
+                stacklevel=1,
+            )
+            return False
+        return True
 
     def _merged(self, config: Config) -> Config:
         return merge(config_as_dict(self._spec.keywords.get("config")), config)
@@ -291,7 +316,8 @@ def _place_in_table(name: Any) -> int:
 def _without_user_code(settings: Settings) -> Settings:
     required = dict.fromkeys(("model_creator", "data_creator", "optimizer_creator"), object)
     others = {name: None for name, value in vars(settings).items() if callable(value)}
-    changes: dict[str, Any] = others | required | {"ddp_args": None}
+    changes: dict[str, Any] = others | required
+    changes |= dict.fromkeys(("ddp_args", "fsdp_args", "block_classes"))
     return replace(settings, **changes)
 
 

@@ -26,7 +26,7 @@ from distrain.operator import TrainingOperator
 from distrain.runtime.failures import Failure, Kind, blame
 from distrain.runtime.group import RecoveryReport, T, WorkerGroup
 from distrain.runtime.hardware import set_up_rank
-from distrain.runtime.recovery import Action, plan_recovery
+from distrain.runtime.recovery import Action, plan_recovery, shard_holders
 from distrain.runtime.waits import Waits
 from distrain.runtime.watchdog import reporting_stalls, watching
 from distrain.runtime.worker_setup import kernels_for, new_worker
@@ -46,8 +46,8 @@ class SpmdGroup(WorkerGroup):
         num_gpus = settings.gpus_per_worker(torch.cuda.is_available())
         self._backend = settings.backend_for(num_gpus)
         _join_launcher(self._backend, self._timeout, num_gpus)
-        self._comm = Communicator()
-        self._comm.join_beside_default(self._backend, self._timeout)
+        self._comm, self._num_shards = Communicator(), settings.num_shards
+        self._comm.join_beside_default(self._backend, self._timeout, self._num_shards)
         world: Any = dist.group.WORLD
         name = self._comm.broadcast_object(uuid.uuid4().hex, 0)
         self._mailbox = Mailbox(dist.PrefixStore(f"distrain/{name}", world.get_group_store()))
@@ -85,7 +85,7 @@ class SpmdGroup(WorkerGroup):
         )
 
     def call_leader(self, command: Callable[..., T], *args: Any) -> T:
-        """Each rank has a whole copy of the state, so one may ask without the others."""
+        """Each rank knows all that such a command asks for, so one may ask without the others."""
         with globals_preserved(self._worker.context.device), kernels_for(self._worker):
             return command(self._worker, *args)
 
@@ -136,7 +136,7 @@ class SpmdGroup(WorkerGroup):
             raise RunError("A worker has died or stalled. Start the job again to go on.")
         if self._is_broken:
             self._generation, self._num_calls, self._is_broken = self._generation + 1, 0, False
-            self._comm.join_beside_default(self._backend, self._timeout)
+            self._comm.join_beside_default(self._backend, self._timeout, self._num_shards)
             self._together("recover", self._catch_up)
         return RecoveryReport()
 
@@ -147,6 +147,15 @@ class SpmdGroup(WorkerGroup):
         worker, comm, state = self._worker, self._comm, None
         statuses = dict(enumerate(comm.all_gather_object(worker.recovery_status())))
         action, source = plan_recovery(statuses, comm.size)
+        if self._num_shards > 1 and action is Action.LOAD_CHECKPOINT:
+            self._is_lost = True
+            raise RunError("A worker's shards have missed an update. Start the job again to go on.")
+        if action is Action.REPLACE:  # of shards alone, since no process is ever replaced
+            own = worker.recovery_state() if comm.rank == source else None
+            worker.restore_shards(
+                comm.broadcast_object(own, source), shard_holders(statuses, source)
+            )
+            return
         if action is Action.CATCH_UP:
             state = comm.broadcast_object(
                 worker.state_view() if comm.rank == source else None, source

@@ -11,6 +11,7 @@ from distrain.config import from_storable, merge
 from distrain.distributed.rng import globals_preserved, seed_globals
 from distrain.engine.creators import Creators
 from distrain.engine.digest import tensor_digest
+from distrain.engine.models import models_on_host
 from distrain.engine.weights import load_weights, with_plain_names
 from distrain.errors import CheckpointError
 from distrain.trainer import TorchTrainer, checked_settings
@@ -41,7 +42,8 @@ def rebuilt(keywords: dict[str, Any], state: State) -> list[nn.Module]:
     config = from_storable(merge(origin["config"], origin["written"]), keywords.get("config"))
     with globals_preserved(host):
         seed_globals(state["seed"])
-        models: list[nn.Module] = Creators(checked_settings(keywords), config).models().items
+        settings = checked_settings(keywords)
+        models: list[nn.Module] = models_on_host(Creators(settings, config), settings, host).items
     frozen = state.get("frozen") or [{}] * len(models)
     for model, weights, digests in zip(models, scored_weights(state), frozen, strict=True):
         made = with_plain_names(model.state_dict())

@@ -13,7 +13,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from distrain.checkpoint import atomic
+from distrain.checkpoint import atomic, folder
 from distrain.checkpoint.lock import locked
 from distrain.errors import ArgumentError, CheckpointError, RunError
 from distrain.fit.run_logs import METRICS_FILE, SCALARS_FILE
@@ -248,8 +248,9 @@ class SweepFolder:
             yield file
 
     def copy(self, source: str | Path, name: str) -> None:
-        with self.replacing(name) as file, (self.path / source).open("rb") as original:
-            shutil.copyfileobj(original, file)
+        """A checkpoint, which may be a sharded folder."""
+        with self.writing(name):
+            folder.copy(str(self.path / source), str(self.path / name))
 
     def write_text(self, name: str, text: str) -> None:
         with self.replacing(name) as file:

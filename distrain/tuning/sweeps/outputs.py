@@ -1,7 +1,6 @@
 """A sweep's results: best/, trials.csv and report.html."""
 
 import csv
-import filecmp
 import io
 import json
 import os
@@ -13,6 +12,7 @@ from typing import Any
 
 from distrain import checkpoint
 from distrain.checkpoint.export import as_safetensors, export
+from distrain.checkpoint.folder import are_same
 from distrain.checkpoint.format import State
 from distrain.constants import CHECKPOINT_FILE
 from distrain.tuning.schedule import Schedule, schedule_json
@@ -45,7 +45,7 @@ def write_best(folder: SweepFolder, source: Path, keywords: Keywords) -> list[st
     state, target = checkpoint.read(source), folder.path / BEST / CHECKPOINT_FILE
     config = json.dumps(as_json(state["origin"]["config"]), indent=2, ensure_ascii=False)
     folder.write_text("best/config.json", config + "\n")
-    if not (target.exists() and filecmp.cmp(source, target, shallow=False)):
+    if not are_same(str(source), str(target)):
         shutil.rmtree(folder.path / PRETRAINED, ignore_errors=True)  # it is an earlier best's
         folder.copy(source, f"best/{CHECKPOINT_FILE}")
     if "stages" in state:

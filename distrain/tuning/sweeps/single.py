@@ -5,6 +5,7 @@ from typing import Any
 
 from distrain import checkpoint
 from distrain.callbacks import Callback
+from distrain.checkpoint.folder import exists
 from distrain.checkpoint.format import State, run_id_of
 from distrain.config import from_storable, name_keys
 from distrain.constants import CHECKPOINT_FILE
@@ -50,7 +51,7 @@ def train(
 ) -> None:
     config, last = keywords["config"], folder.path / "last.pt"
     if schedule is not None:
-        step = checkpoint.read(last)["position"]["global_step"] if last.exists() else 0
+        step = checkpoint.read(last)["position"]["global_step"] if exists(str(last)) else 0
         config = config_at(schedule, max(0, step - 1), config)
     with TorchTrainer(**keywords | {"config": config}) as trainer:
         if has_save_pretrained(trainer) and not folder.history.has_save_pretrained:

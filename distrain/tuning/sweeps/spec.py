@@ -51,7 +51,7 @@ MAX_COLUMNS = 12
 # Commands were written before the file had these keys, so --set takes them for the config's first.
 _LATER_KEYS = ("searcher", "steps", "validate_every", "for_each", "columns", "loggers")
 _SECTIONS = ("trainer", "scheduler", "searcher")  # --set reaches into these
-_WORDS = ("launcher", "use_gpu", "backend", "precision", "scheduler_step_freq")
+_WORDS = ("launcher", "use_gpu", "backend", "precision", "scheduler_step_freq", "strategy")
 
 
 @dataclass(frozen=True)

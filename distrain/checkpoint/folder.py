@@ -1,0 +1,248 @@
+"""A sharded checkpoint: a folder into which each worker writes a file. See docs/sharding.md.
+
+Each save has a subfolder of its own. The manifest names the one that counts, and is replaced only
+once that has all its files. So a kill at any time leaves the old checkpoint or the new one.
+"""
+
+import contextlib
+import filecmp
+import json
+import os
+import re
+import shutil
+import uuid
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from fsspec import AbstractFileSystem
+from fsspec.implementations.local import LocalFileSystem
+
+from distrain.checkpoint import tree
+from distrain.checkpoint.atomic import opened, replacing, resolve_url
+from distrain.checkpoint.format import State
+from distrain.checkpoint.shard_file import Piece, Rows, ShardFile, read_header, read_if_stored
+from distrain.containers import map_leaves
+from distrain.distributed.shards import is_sharded, local, rows_of
+from distrain.errors import CheckpointError
+
+FOLDER_FORMAT = 1
+MANIFEST = "checkpoint.json"
+RANK_STATES = "rank_states"  # in a state that was read: what each worker held for itself
+
+# The entries whose tensors stay in the files until they are used.
+_BULK = ("models", "optimizers", "ema", "attributes", "accumulation", "held", "operator", "by_rank")
+_EARLIER_FILE = "earlier.pt"
+_SUBFOLDER = re.compile(r"shards-[0-9a-f]{12}")
+
+
+class Save(NamedTuple):
+    """One save into one folder."""
+
+    location: str
+    subfolder: str
+    num_files: int
+
+    def file_of(self, rank: int) -> str:
+        return f"{self.location}/{self.subfolder}/{rank:05}-of-{self.num_files:05}.safetensors"
+
+
+def new_subfolder() -> str:
+    return f"shards-{uuid.uuid4().hex[:12]}"
+
+
+def absolute(location: str) -> str:
+    """As workers need it, which may have another working directory."""
+    return location.rstrip("/") if "://" in location else os.path.abspath(location)
+
+
+def is_folder(location: str) -> bool:
+    try:
+        filesystem, path = _resolve(location)
+        return bool(filesystem.isdir(path))
+    except (OSError, ImportError, ValueError):  # which reading or writing it will explain
+        return False
+
+
+def exists(location: str) -> bool:
+    """Whether there is a checkpoint, of either kind. A first save that was cut short is none."""
+    filesystem, path = _resolve(location)
+    names = (f"{path}/{MANIFEST}", f"{path}/{_EARLIER_FILE}") if is_folder(location) else (path,)
+    return any(map(filesystem.exists, names))
+
+
+def make_room(location: str) -> None:
+    """Move a one-file checkpoint into a folder of its name, where it counts until the commit."""
+    with _writing(location):
+        filesystem, path = _resolve(location)
+        if filesystem.isfile(path):
+            aside = f"{path}.{uuid.uuid4().hex[:8]}.earlier"
+            filesystem.mv(path, aside)
+            filesystem.makedirs(path, exist_ok=True)
+            filesystem.mv(aside, f"{path}/{_EARLIER_FILE}")
+
+
+def earlier_file(location: str) -> str | None:
+    filesystem, path = _resolve(location)
+    is_last = filesystem.exists(f"{path}/{_EARLIER_FILE}")
+    if is_last and not filesystem.exists(f"{path}/{MANIFEST}"):
+        return f"{location}/{_EARLIER_FILE}"
+    return None
+
+
+def contents_of(state: State, rank_state: Any, rank: int, num_shards: int) -> ShardFile:
+    """Rank 0 has all whole tensors, and the ranks of the first copy have their shards."""
+    encoder = tree.Encoder()
+    contents = {"state": encoder.encode(state, "")}
+    if rank:
+        contents = {}
+        encoder.forget_whole_tensors()
+    contents["rank_state"] = encoder.encode(rank_state, f"{RANK_STATES}.{rank}")
+    tensors = {
+        key: Rows(local(tensor), rows_of(tensor).start if is_sharded(tensor) else 0)
+        for key, tensor in encoder.tensors.items()
+        if not is_sharded(tensor) or (rank < num_shards and rows_of(tensor))
+    }
+    return ShardFile(contents, tensors)
+
+
+def write_file(save: Save, rank: int, contents: ShardFile) -> None:
+    with _writing(save.location), replacing(save.file_of(rank)) as file:
+        contents.write_to(file)
+
+
+def is_whole(save: Save) -> bool:
+    with _writing(save.location):
+        filesystem, path = _resolve(f"{save.location}/{save.subfolder}")
+        found = {os.path.basename(name) for name in filesystem.find(path)}
+    return all(os.path.basename(save.file_of(rank)) in found for rank in range(save.num_files))
+
+
+def is_committed(save: Save) -> bool:
+    with contextlib.suppress(OSError, ValueError):
+        return _committed(save.location) == save
+    return False
+
+
+def commit(save: Save) -> None:
+    """Make it the one that counts, and delete the others. Several workers may do so at once."""
+    manifest = {"format": FOLDER_FORMAT, "subfolder": save.subfolder, "num_files": save.num_files}
+    with _writing(save.location):
+        with replacing(f"{save.location}/{MANIFEST}") as file:
+            file.write(json.dumps(manifest).encode() + b"\n")
+        filesystem, path = _resolve(save.location)
+        for entry in filesystem.ls(path, detail=False):
+            name = os.path.basename(entry.rstrip("/"))
+            if name == _EARLIER_FILE or (_SUBFOLDER.fullmatch(name) and name != save.subfolder):
+                _remove(filesystem, f"{path}/{name}")
+
+
+def copy(source: str, target: str) -> None:
+    """A checkpoint of either kind. Until the copy is whole, ``target`` keeps one of that kind."""
+    source = earlier_file(source) or source
+    if not is_folder(source):
+        if is_folder(target):
+            delete(target)
+        _copy_file(source, target)
+        return
+    save = _committed(source)
+    copied = save._replace(location=target)
+    make_room(target)
+    for rank in range(save.num_files):
+        _copy_file(save.file_of(rank), copied.file_of(rank))
+    commit(copied)
+
+
+def are_same(first: str, second: str) -> bool:
+    """For local checkpoints of either kind. A manifest names one save, and no other."""
+    paths = [f"{path}/{MANIFEST}" if is_folder(path) else path for path in (first, second)]
+    return all(map(os.path.exists, paths)) and filecmp.cmp(paths[0], paths[1], shallow=False)
+
+
+def delete(location: str) -> None:
+    """A checkpoint of either kind. The manifest goes first, so that no part of one is left."""
+    filesystem, path = _resolve(location)
+    if is_folder(location):
+        _remove(filesystem, f"{path}/{MANIFEST}")
+    _remove(filesystem, path)
+
+
+def new_probe(location: str) -> str:
+    """A new file, to be deleted soon. Whoever ``sees`` it shares this storage."""
+    probe = f"{location}/.probe-{uuid.uuid4().hex[:8]}"
+    with _writing(location), replacing(probe) as file:
+        file.write(b".")
+    return probe
+
+
+def sees(location: str) -> bool:
+    filesystem, path = _resolve(location)
+    return bool(filesystem.exists(path))
+
+
+def read(location: str) -> State:
+    """The weights and moments are not read, until they are used."""
+    try:
+        save = _committed(absolute(location))
+        headers = [read_header(save.file_of(rank)) for rank in range(save.num_files)]
+        pieces: dict[str, list[Piece]] = defaultdict(list)
+        for _, found in headers:
+            for key, piece in found.items():
+                pieces[key].append(piece)
+        decode = tree.decoder(pieces)
+        state: State = decode(headers[0][0]["state"])
+        state |= {k: map_leaves(read_if_stored, v) for k, v in state.items() if k not in _BULK}
+        return state | {RANK_STATES: [decode(contents["rank_state"]) for contents, _ in headers]}
+    except CheckpointError:
+        raise
+    except (OSError, ValueError, KeyError, TypeError, RuntimeError) as error:
+        raise CheckpointError(f"Cannot read {location}: {error}") from error
+
+
+def _committed(location: str) -> Save:
+    try:
+        with opened(f"{location}/{MANIFEST}") as file:
+            manifest = json.load(file)
+        version, save = manifest["format"], Save(location, "", 0)
+        if version <= FOLDER_FORMAT:
+            save = Save(location, manifest["subfolder"], manifest["num_files"])
+            if not (_SUBFOLDER.fullmatch(save.subfolder) and save.num_files > 0):
+                raise ValueError
+    except FileNotFoundError:
+        raise ValueError(
+            f"it is a folder with no {MANIFEST}, so no save has ended in it."
+        ) from None
+    except (ValueError, KeyError, TypeError):
+        raise ValueError(f"its {MANIFEST} is damaged.") from None
+    if version > FOLDER_FORMAT:
+        raise ValueError(f"it has folder format {version}. Upgrade distrain.")
+    return save
+
+
+def _copy_file(source: str, target: str) -> None:
+    with opened(source) as original, replacing(target) as file:
+        shutil.copyfileobj(original, file)
+
+
+def _resolve(location: str) -> tuple[AbstractFileSystem, str]:
+    if "://" not in location:
+        return LocalFileSystem(), os.path.abspath(location)
+    filesystem, path = resolve_url(location)
+    return filesystem, path.rstrip("/")
+
+
+def _remove(filesystem: AbstractFileSystem, path: str) -> None:
+    """Not with ``rm``, which reads `?` and `[` as a pattern. Another worker may be at it too."""
+    with contextlib.suppress(OSError):
+        entries = {path: filesystem.info(path)} | filesystem.find(path, withdirs=True, detail=True)
+        for name, entry in sorted(entries.items(), reverse=True):
+            with contextlib.suppress(OSError):
+                (filesystem.rmdir if entry["type"] == "directory" else filesystem.rm_file)(name)
+
+
+@contextlib.contextmanager
+def _writing(location: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, RuntimeError, ImportError, ValueError) as error:
+        raise CheckpointError(f"Cannot write {location}: {error}") from error

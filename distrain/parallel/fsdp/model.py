@@ -1,0 +1,233 @@
+"""Apply ``fully_shard`` to a model, block by block."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule, fully_shard
+
+from distrain.containers import leaves, map_leaves
+from distrain.context import WorkerContext
+from distrain.distributed.shards import is_sharded, local
+from distrain.errors import ArgumentError
+from distrain.parallel import blocks, meta_init
+from distrain.parallel.data_parallel import hook_even_if_frozen
+from distrain.parallel.fsdp import collectives, lockstep
+from distrain.parallel.gradients import gradient_weights
+
+_UNIT = "_distrain_unit"
+
+
+class Unit:
+    """One module under ``fully_shard``. Owns its collectives, and knows which weights were used."""
+
+    def __init__(self, context: WorkerContext, name: str, module: Any, is_root: bool) -> None:
+        self.module, self.is_root, self._comm = module, is_root, context.comm
+        self.gather_action, self._name = f"runs {name}", name
+        # The strategy's: given this unit, it returns each rank's weight in the reduction.
+        self.before_reduce: Callable[[Unit, str], list[float]] | None = None
+        self.used: set[int] = set()  # the ids of the parameters that backward has reached
+        self.is_prepared = self._is_helping = self._is_dry_run = False
+        earlier = {p for p in module.parameters() if is_sharded(p)}
+        scalars = {p for p in module.parameters() if not p.ndim}  # which have no rows to share out
+        module.register_forward_hook(_after_forward)
+        fully_shard(
+            module,
+            mesh=collectives.current_mesh(context.comm, context.device),
+            ignored_params=scalars,
+            **{"reshard_after_forward": True, **(context.settings.fsdp_args or {})},
+        )
+        self._named = {
+            name: p for name, p in module.named_parameters() if is_sharded(p) and p not in earlier
+        }
+        self.parameters = list(self._named.values())
+        self.first_values = self.sample()
+        module.set_custom_all_gather(collectives.Collective(self._all_gather))
+        module.set_custom_reduce_scatter(collectives.Collective(self._reduce_scatter))
+        module.set_gradient_divide_factor(1.0)  # the reduce-scatter weighs each rank itself
+        module.set_force_sum_reduction_for_comms(True)
+        module.set_reduce_scatter_unused_params(True, recurse=False)
+        self._whole: list[Tensor] = []
+        setattr(module, _UNIT, self)
+
+    def prepare(self) -> None:
+        """Have FSDP make the whole parameters that forward will see, with no collective.
+
+        That shows them to the hooks, and keeps them from being made under ``inference_mode``.
+        """
+        if self.is_prepared:
+            return
+        if len(kinds := {str(p.dtype) for p in self.parameters if p.requires_grad}) > 1:
+            raise ArgumentError(
+                f"FSDP needs one dtype for the trained weights of a block, but {self._name} has "
+                f"{' and '.join(sorted(kinds))}."
+            )
+        self._is_dry_run = True
+        try:
+            self.module.unshard()
+            self._whole = [self.module.get_parameter(name) for name in self._named]
+            self.module.reshard()
+        finally:
+            self._is_dry_run = False
+        for parameter, whole in zip(self.parameters, self._whole, strict=True):
+            if whole.is_floating_point() or whole.is_complex():
+                hook_even_if_frozen(whole, partial(self._note_use, id(parameter)))
+        self.is_prepared = True
+
+    def sample(self) -> dict[str, list[float]]:
+        """The first few values of each shard."""
+        return {name: local(p).view(-1)[:8].tolist() for name, p in self._named.items()}
+
+    def help_gather(self) -> None:
+        """Join an all-gather that only other ranks need."""
+        self._is_helping = True
+        try:
+            self.module.unshard()
+            self.module.reshard()
+        finally:
+            self._is_helping = False
+
+    def reset(self) -> None:
+        """Forget a forward or backward pass that has failed."""
+        # torch raises for a unit that has never run, and for one that its root has just reset.
+        with suppress(AttributeError, RuntimeError):
+            self.module.reset_iter_state()
+        self.module.reshard()
+        self.used.clear()
+        for whole in self._whole:
+            whole.grad = None
+
+    def _note_use(self, key: int, _: Tensor) -> None:
+        self.used.add(key)
+
+    def _all_gather(self, output: Tensor, own: Tensor) -> None:
+        if self._is_dry_run:
+            return
+        if not self._is_helping:
+            lockstep.agree_to_gather(self._comm, self.gather_action)
+        collectives.all_gather(self._comm, output, own)
+
+    def _reduce_scatter(self, output: Tensor, own: Tensor) -> None:
+        action = f"reduces the gradients of {self._name}"
+        # Ranks may differ in which weights they have frozen.
+        if frozen := [name for name, p in self._named.items() if not p.requires_grad]:
+            action += f", except {', '.join(frozen)}"
+        if self.before_reduce is None:
+            weights = gradient_weights(lockstep.agree(self._comm, action, 1), is_sum=False)
+        else:
+            weights = self.before_reduce(self, action)
+        collectives.reduce_scatter(self._comm, output, own, weights)
+
+
+def units_of(models: Any) -> list[Unit]:
+    """Each root comes before its blocks."""
+    return [vars(m)[_UNIT] for m in nn.ModuleList(models).modules() if _UNIT in vars(m)]
+
+
+def shard(context: WorkerContext, model: nn.Module, number: int, broadcast: bool) -> None:
+    """At no time does the device hold more than the shards and one whole block."""
+    if units_of([model]):  # the creator has returned the same model as before
+        return
+    settings, owner = context.settings, f"model {number}" if number else "the model"
+    for prefix, root in _roots(model, ""):
+        found = blocks.find_blocks(root, settings.block_classes)
+        for name, part in meta_init.block_by_block(root, found, context.device):
+            _place(context, part, broadcast)
+            path = ".".join(filter(None, (prefix, name)))
+            Unit(context, f"`{path}` of {owner}" if path else owner, part, is_root=part is root)
+        blocks.wrap_blocks(root, found, settings.activation_checkpointing, settings.compile)
+        if settings.compile and not found:
+            blocks.wrap_blocks(root, {"": root}, recomputes=False, compiles=True)
+    if not blocks.has_forward(model):  # what a container holds itself stays whole
+        meta_init.initialize(model, {}, context.device)
+        _place(context, model, broadcast)
+
+
+def check_shardable(models: Sequence[nn.Module]) -> None:
+    if not hasattr(FSDPModule, "reset_iter_state"):  # without which no failure is survived
+        raise ArgumentError(f'strategy="fsdp" needs torch 2.13 or later, not {torch.__version__}.')
+    owners: dict[Tensor, nn.Module] = {}
+    for model in models:
+        is_known = _UNIT in vars(model) or (not blocks.has_forward(model) and units_of([model]))
+        if not is_known:
+            _refuse_unshardable(model)
+        for prefix, root in _roots(model, ""):
+            for name, parameter in root.named_parameters(prefix):
+                if parameter in owners:
+                    raise ArgumentError(
+                        f"`{name}` belongs to two models, or to two members of a container, and "
+                        "FSDP would untie it. Put both into one module that has a forward."
+                    )
+                owners[parameter] = root
+
+
+def _roots(module: nn.Module, name: str) -> Iterator[tuple[str, nn.Module]]:
+    """A container such as a ``ModuleDict`` is never called, so each of its members is a root."""
+    if blocks.has_forward(module):
+        yield name, module
+        return
+    for child_name, child in module.named_children():
+        yield from _roots(child, f"{name}.{child_name}".lstrip("."))
+
+
+def _place(context: WorkerContext, part: nn.Module, broadcast: bool) -> None:
+    """Move what is not yet sharded to the device, and give it the values of rank 0."""
+    tensors = [t for t in (*part.parameters(), *part.buffers()) if not is_sharded(t)]
+    for tensor in tensors:
+        if isinstance(tensor, nn.Parameter):
+            tensor.data = tensor.data.to(context.device).contiguous()
+        else:
+            tensor.data = tensor.data.to(context.device)
+        if broadcast and not tensor.is_sparse:
+            context.comm.broadcast(tensor, source=0)
+
+
+def _refuse_unshardable(model: nn.Module) -> None:
+    for name, parameter in model.named_parameters():
+        if is_sharded(parameter):
+            raise ArgumentError(
+                f"`{name}` is sharded already. Do not call fully_shard in model_creator, and "
+                "build a new model each time."
+            )
+        if nn.parameter.is_lazy(parameter):
+            raise ArgumentError(
+                f"`{name}` is lazy, so it cannot be sharded. Run one forward pass in model_creator."
+            )
+    for name, module in model.named_modules():
+        is_embedding = isinstance(module, nn.Embedding | nn.EmbeddingBag)
+        for option in ("sparse", "max_norm") if is_embedding else ():
+            if getattr(module, option):
+                raise ArgumentError(f"FSDP cannot shard `{name}`, an embedding with {option}.")
+
+
+def _after_forward(_: nn.Module, __: Any, output: Any) -> Any:
+    outputs = [leaf for leaf in leaves(output) if isinstance(leaf, Tensor) and leaf.grad_fn]
+    for tensor in outputs:
+        tensor.register_hook(_refuse_second_order)
+    # An in-place operation on a view drops the hook from which FSDP gathers for backward.
+    if views := {id(tensor) for tensor in outputs if tensor._base is not None}:
+        return map_leaves(lambda leaf: _NoView.apply(leaf) if id(leaf) in views else leaf, output)
+    return None
+
+
+def _refuse_second_order(_: Tensor) -> None:
+    if torch.is_grad_enabled():  # that graph would refer to weights that have been freed
+        raise ArgumentError(
+            'With strategy="fsdp", backward through a model cannot take create_graph=True, as '
+            "a gradient penalty needs it."
+        )
+
+
+class _NoView(torch.autograd.Function):
+    """The same memory, in a tensor that autograd takes for one of its own."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        return tensor.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Tensor:
+        return gradients[0]

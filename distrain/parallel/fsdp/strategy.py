@@ -1,0 +1,268 @@
+"""The step of a sharded model. Buffers, metrics and whole parameters go as in data parallelism."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from distrain.context import WorkerContext
+from distrain.distributed.shards import is_sharded, local
+from distrain.errors import ArgumentError
+from distrain.parallel import replicas
+from distrain.parallel.buffers import Buffers
+from distrain.parallel.data_parallel import DataParallelStrategy
+from distrain.parallel.fsdp import collectives, lockstep, optimizers
+from distrain.parallel.fsdp.model import Unit, check_shardable, shard, units_of
+from distrain.parallel.gradients import DENSE, UNUSED, agree_on_used, gradient_weights
+from distrain.parallel.status import AllGather, Phase
+
+_MIXED_TENSORS = "mixed torch.Tensor and DTensor"
+_MIXED_TENSORS_ADVICE = (
+    'With strategy="fsdp" a weight is whole only while its block, or else the model, is being '
+    "called. Call the model itself and not a part of it, choose larger blocks with block_classes, "
+    "or pass the method to torch.distributed.fsdp.register_fsdp_forward_method in setup. "
+    "Of a term that is computed from the weights, such as a penalty, take full_tensor()."
+)
+
+
+class FSDPStrategy(DataParallelStrategy):
+    """Owns the weighting of each backward pass, and the agreement before each update."""
+
+    name = "fsdp"
+    is_sharded = True
+    _max_riding_bytes = 0
+
+    def __init__(self, context: WorkerContext) -> None:
+        super().__init__(context)
+        self._units: list[Unit] = []
+        self._num_models = 0
+        self._total_count = 0.0  # of all ranks, in the latest backward pass
+        self._awaited: set[int] = set()  # the ids of parameters whose gradients FSDP is reducing
+        self._had_no_gradient: set[int] = set()
+        self._used_directly: set[int] = set()  # as shards, in a term such as a weight penalty
+        collectives.current_mesh(context.comm, context.device)
+
+    @property
+    def replica_ranks(self) -> Sequence[int]:
+        comm = self._context.comm
+        return range(comm.shards.rank, comm.size, comm.shards.size)
+
+    def check_models(self, models: Sequence[nn.Module]) -> None:
+        super().check_models(models)
+        check_shardable(models)
+
+    def setup_model(self, model: nn.Module, broadcast: bool = True) -> Any:
+        shard(self._context, model, self._num_models, broadcast)
+        self._num_models += 1
+        if any(parameter.requires_grad for parameter in model.parameters()):
+            model.train()  # pretrained models often arrive in eval mode
+        return model
+
+    def check_optimizers(self, found: Sequence[Optimizer]) -> None:
+        for optimizer in found:
+            optimizers.check_optimizer(self._context.comm, optimizer)
+
+    def connect(
+        self, models: Sequence[nn.Module], extra: Sequence[Tensor], buffers: Buffers
+    ) -> Self:
+        self._units = units_of(models)
+        self._refuse_equal_shards()
+        for unit in self._units:
+            unit.prepare()
+            unit.before_reduce = self._before_reduce
+        self._attach(models, extra, buffers)
+        self._whole = {name: p for name, p in self._named.items() if not is_sharded(p)}
+        return self
+
+    def disconnect(self) -> None:
+        super().disconnect()
+        self._reset()
+        for unit in self._units:
+            unit.before_reduce = None
+        self._units = []
+
+    @contextmanager
+    def training(self, is_default_step: bool) -> Iterator[None]:
+        # Where backward follows forward at once, the root need not be gathered a second time.
+        is_free = "reshard_after_forward" not in (self._context.settings.fsdp_args or {})
+        roots = [unit.module for unit in self._units if unit.is_root and is_free]
+        for root in roots:
+            root.set_reshard_after_forward(not is_default_step, recurse=False)
+        try:
+            with super().training(is_default_step), self._guarded(self._units):
+                yield
+        finally:
+            for root in roots:
+                root.set_reshard_after_forward(True, recurse=False)
+
+    @contextmanager
+    def running_models(self, models: Sequence[nn.Module]) -> Iterator[None]:
+        units = units_of(models)
+        with self._guarded(units):
+            yield
+            self._wait_for_others(units, ends_call=True)
+
+    def end_batches(self, models: Sequence[nn.Module]) -> None:
+        """Here already, since the user's code may go on to a collective of its own."""
+        self._wait_for_others(units_of(models), ends_call=False)
+
+    def end_call(self) -> None:
+        self._wait_for_others(self._units, ends_call=True)
+
+    def accumulation_count(self, count: float) -> float:
+        return self._total_count
+
+    def all_reduce_gradients(
+        self, parameters: Sequence[Tensor], count: float, is_sum: bool
+    ) -> None:
+        self._refuse_unknown(parameters)
+
+    def sync_changed_gradients(self, parameters: Sequence[Tensor]) -> None:
+        self._refuse_unknown(parameters)
+        if whole := [p for p in parameters if not is_sharded(p)]:
+            super().sync_changed_gradients(whole)
+
+    def any_shard(self, flag: bool) -> bool:
+        return any(lockstep.agree(self._context.comm, "checks its gradients", flag))
+
+    def gradient_norm(self, gradients: Sequence[Tensor]) -> Tensor:
+        comm = self._context.comm
+        counted = [local(g) for g in gradients if is_sharded(g) or comm.shards.rank == 0]
+        own = float(torch.nn.utils.get_total_norm([g for g in counted if g.numel()]))
+        squares = lockstep.agree(comm, "measures its gradients", own * own)[: comm.shards.size]
+        return torch.tensor(sum(squares) ** 0.5, dtype=torch.float64, device="cpu")
+
+    def clip_grad_norm(self, parameters: Sequence[Tensor], max_norm: float) -> None:
+        gradients = [p.grad for p in parameters if p.grad is not None]
+        factor = (max_norm / (self.gradient_norm(gradients) + 1e-6)).clamp(max=1).item()
+        for gradient in gradients if factor != 1 else ():
+            local(gradient).mul_(factor)
+
+    def agree_on_update(self) -> None:
+        for unit in self._units:  # one that stayed whole would miss the update
+            unit.module.reshard()
+        lockstep.agree(self._context.comm, "updates its weights")
+
+    def wait_for_reduction(self) -> None:
+        collectives.wait_for_device(self._context.comm, self._context.device)
+
+    def updating(self, optimizer: Optimizer) -> AbstractContextManager[None]:
+        return optimizers.on_local_rows(optimizer)
+
+    def find_drift(self, step: int, ends_call: bool = False) -> str | None:
+        if not self.is_syncing:
+            return None
+        comm, phase = self._context.comm, Phase.END_OF_CALL if ends_call else Phase.REPLICAS
+        self._exchange.on_host(self._status(phase))
+        found = None
+        if self._whole:
+            found = replicas.find_drift(comm, self._whole, step, range(comm.size))
+        if comm.twins.size > 1 and not found:
+            shards = {name: local(p) for name, p in self._named.items() if is_sharded(p)}
+            own = replicas.find_drift(comm.twins, shards, step, self.replica_ranks)
+            found = next(filter(None, comm.all_gather_object(own)), None)
+        return found
+
+    def model_state(self, model: nn.Module) -> dict[str, Any]:
+        """With the parameters themselves, by which tied ones are known to be the same."""
+        state = model.state_dict(keep_vars=True)
+        for name, value in state.items():
+            if isinstance(value, Tensor) and not is_sharded(value):
+                state[name] = value.detach()
+        return state
+
+    def _all_gather_bytes(self) -> AllGather:
+        comm = self._context.comm
+
+        def after_a_check(message: bytes) -> list[bytes]:
+            lockstep.agree(comm, "has ended a forward or a backward pass")
+            return comm.all_gather_bytes(message)
+
+        return after_a_check
+
+    def _before_reduce(self, unit: Unit, action: str) -> list[float]:
+        counts = lockstep.agree(self._context.comm, action, self._count)
+        trained = [p for p in unit.parameters if p.requires_grad]
+        self._awaited.update(map(id, trained))
+        self._had_no_gradient.update(id(p) for p in trained if p.grad is None)
+        return gradient_weights(counts, self._is_sum)
+
+    def _on_gradient(self, index: int, parameter: Tensor) -> None:
+        if id(parameter) not in self._awaited:
+            self._used_directly.add(id(parameter))
+        self._awaited.discard(id(parameter))
+        super()._on_gradient(index, parameter)
+
+    def _reduce(self, kinds: bytes, may_alias: bool) -> bytes:
+        """FSDP has reduced the shards, with zeros for unused ones. Drop those that no rank used."""
+        pairs = list(zip(self._parameters, kinds, strict=True))
+        reduced = {id(p) for p, kind in pairs if kind}
+        used = self._used_directly.union(*(unit.used for unit in self._units))
+        own = bytes(kind if id(p) in used or not is_sharded(p) else UNUSED for p, kind in pairs)
+        statuses = self._exchange_after_backward(self._status(Phase.BACKWARD)._replace(kinds=own))
+        self._total_count = sum(status.num_items for status in statuses)
+        weights = gradient_weights([status.num_items for status in statuses], self._is_sum)
+        self._warn_if_unbalanced(weights)
+        counted = {s.kinds for s, weight in zip(statuses, weights, strict=True) if weight}
+        for (parameter, kind), *theirs in zip(pairs, *counted, strict=True):
+            if kind == DENSE and not any(theirs) and id(parameter) in self._had_no_gradient:
+                parameter.grad = None
+        for found in (self._used_directly, self._had_no_gradient, *(u.used for u in self._units)):
+            found -= reduced
+        if not self._whole:
+            return bytes(len(kinds))
+        of_whole = partial(_only_whole, self._parameters)
+        by_rank = [of_whole(status.kinds) for status in statuses]
+        agreed = agree_on_used(self._parameters, of_whole(own), by_rank, weights)
+        self._reduce_others(agreed, weights)
+        return agreed
+
+    @contextmanager
+    def _guarded(self, units: list[Unit]) -> Iterator[None]:
+        collectives.current_mesh(self._context.comm, self._context.device)
+        try:
+            yield
+        except BaseException as error:
+            if _MIXED_TENSORS in str(error):
+                error.add_note(_MIXED_TENSORS_ADVICE)
+            self._reset(units)
+            raise
+
+    def _reset(self, units: list[Unit] | None = None) -> None:
+        for unit in self._units if units is None else units:
+            unit.reset()
+        self._awaited, self._had_no_gradient, self._used_directly = set(), set(), set()
+
+    def _wait_for_others(self, units: list[Unit], ends_call: bool) -> None:
+        for unit in units:
+            unit.module.reshard()
+        comm = self._context.comm
+        gathers = {unit.gather_action: unit.help_gather for unit in units}
+        lockstep.wait_for_others(comm, gathers, ends_call)
+        collectives.wait_for_device(comm, self._context.device)
+
+    def _refuse_equal_shards(self) -> None:
+        """On the CPU, a random initialiser gives every rank the same rows."""
+        own = {
+            (unit.gather_action, name): values
+            for unit in self._units
+            if not unit.is_prepared
+            for name, values in unit.sample().items()
+            if values != unit.first_values[name] and len(set(values)) > 2
+        }
+        first, second, *_ = self._context.comm.all_gather_object(own)
+        if equal := [key[1] for key, values in first.items() if values == second.get(key)]:
+            raise ArgumentError(
+                f"`{equal[0]}` was initialised after it had been sharded, which has given each "
+                "worker the same rows. Initialise it in model_creator, or in reset_parameters."
+            )
+
+
+def _only_whole(parameters: Sequence[Tensor], kinds: bytes) -> bytes:
+    return bytes(
+        UNUSED if is_sharded(p) else kind for p, kind in zip(parameters, kinds, strict=True)
+    )

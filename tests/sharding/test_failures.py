@@ -1,0 +1,197 @@
+"""An exception costs nothing, a dead worker's twin has its shard, and one copy needs fit."""
+
+import os
+import signal
+
+import pytest
+import torch
+
+from distrain import RunError, TrainingOperator, WorkerError, checkpoint
+from distrain.checkpoint import folder
+from distrain.distributed.communicator import PeerError
+from distrain.engine.recovery_state import ShardStatus, WorkerStatus
+from distrain.parallel.fsdp import lockstep
+from distrain.runtime.recovery import Action, plan_recovery, shard_holders
+from tests.parts import assert_same
+from tests.runtime.test_recovery import die, doom, once
+from tests.scripts import run_python
+from tests.sharding.parts import (
+    CONFIG,
+    HSDP,
+    SHARDED,
+    assert_weights,
+    learned,
+    needs_fsdp,
+    plain_run,
+)
+from tests.sharding.test_training import PAIR, Pair
+
+pytestmark = needs_fsdp
+
+
+def fail():
+    raise ZeroDivisionError("by the user's code")
+
+
+def lose_contact():
+    raise PeerError("The last word has not come.")
+
+
+class Unlucky(TrainingOperator):
+    """A file named "<rank> <step> <moment> <fate>" in config["folder"] has that happen, once."""
+
+    def setup(self, config):
+        self.check("setup")
+        last = self.models[-1].blocks[1]
+        last.up.register_forward_hook(lambda m, *_: self.check("forward" if m.training else "eval"))
+        last.up.register_full_backward_hook(lambda *_: self.check("backward"))
+        agree = getattr(lockstep.agree, "real", lockstep.agree)
+
+        def agree_and_check(comm, action, *args):
+            numbers = agree(comm, action, *args)
+            if action == "updates its weights":
+                self.check("agreed")
+            return numbers
+
+        agree_and_check.real, lockstep.agree = agree, agree_and_check
+
+    def check(self, moment):
+        for fate in (die, fail, lose_contact):
+            name = f"{self.world_rank} {self.global_step} {moment} {fate.__name__}"
+            once(self.config["folder"] / name, fate)
+
+
+def unlucky(tmp_path, **config):
+    (tmp_path / "fates").mkdir()
+    return {
+        "training_operator_cls": Unlucky,
+        "config": CONFIG | {"folder": tmp_path / "fates"} | config,
+    }
+
+
+def test_after_an_exception_the_trainer_goes_on(make_trainer, tmp_path):
+    trainer = make_trainer(**SHARDED | unlucky(tmp_path) | {"num_workers": 3}, ema_decay=0.7)
+    doom(tmp_path / "fates", "1 0 forward fail", "2 2 backward fail", "0 2 eval fail")
+    for rank, call in ((1, trainer.train), (2, trainer.train), (0, trainer.validate)):
+        with pytest.raises(WorkerError, match=f"Worker {rank} raised ZeroDivisionError"):
+            call()
+    assert trainer.train()["num_samples"] == 25
+    model, average = plain_run()
+    assert_weights(trainer, model, ema=False)
+    assert_weights(trainer, average)
+    # A DTensor's own collective, in the group that has replaced the first.
+    whole = trainer.apply_all_operators(lambda o: o.model.head.weight.detach().full_tensor())
+    assert_same(whole, [model.head.weight] * 3, 1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:Worker")
+@pytest.mark.parametrize("accumulate_batches", [1, 2])
+def test_with_two_copies_no_step_is_lost(make_trainer, tmp_path, accumulate_batches):
+    trainer = make_trainer(
+        **HSDP | unlucky(tmp_path, dropout=0.2, shuffle=True, gamma=0.9),
+        scheduler_creator=torch.optim.lr_scheduler.ExponentialLR,
+        scheduler_step_freq="batch",
+        accumulate_batches=accumulate_batches,
+        ema_decay=0.7,
+    )
+    start = trainer.state_dict()
+    expected = [trainer.train()["train_loss"] for _ in range(2)], learned(trainer)
+    trainer.load_state_dict(start)
+    # At step 6, the only other holder of the dead worker's shard has not heard that all agree.
+    fates = ["0 1 backward die", "3 6 agreed die", "1 6 agreed lose_contact"]
+    doom(tmp_path / "fates", *fates, "2 0 setup die", "2 8 forward die")
+    losses = [trainer.train()["train_loss"] for _ in range(2)]
+    assert not os.listdir(tmp_path / "fates")
+    assert_same(learned(trainer), expected[1])
+    assert losses == pytest.approx(expected[0])
+
+
+@pytest.mark.filterwarnings("ignore:Worker")
+def test_one_copy_survives_a_worker_that_misses_the_word_to_update(make_trainer, tmp_path):
+    trainer = make_trainer(**SHARDED | unlucky(tmp_path))
+    doom(tmp_path / "fates", "1 0 agreed lose_contact", "0 3 agreed lose_contact")
+    assert trainer.train()["num_samples"] == 49
+    assert not os.listdir(tmp_path / "fates")
+    assert_weights(trainer, plain_run()[0])
+
+
+class UnluckyPair(Unlucky, Pair):
+    pass
+
+
+def test_a_death_between_two_updates_goes_back_to_the_start_of_the_call(make_trainer, tmp_path):
+    parts = HSDP | PAIR | unlucky(tmp_path) | {"training_operator_cls": UnluckyPair}
+    trainer = make_trainer(**parts)
+    trainer.train(1)
+    start = trainer.state_dict()
+    trainer.train()
+    expected = learned(trainer)
+    trainer.load_state_dict(start)
+    doom(tmp_path / "fates", "1 3 backward die")
+    with pytest.warns(UserWarning, match="from the start of this call"):
+        trainer.train()
+    assert_same(learned(trainer), expected)
+
+
+def test_with_one_copy_fit_goes_on_from_its_checkpoint_and_says_so(make_trainer, tmp_path):
+    trainer = make_trainer(**SHARDED | unlucky(tmp_path))
+    doom(tmp_path / "fates", "1 9 forward die", "0 12 forward die")
+    message = r"Worker 1 has died or stalled at step 9.*at step 5: 4 step\(s\) are lost"
+    with pytest.warns(UserWarning, match=message):
+        history = trainer.fit(2, run_dir=tmp_path / "run")
+    assert [row["num_samples"] for row in history] == [49, 49]
+    assert_weights(trainer, plain_run(2)[0])
+
+    with pytest.raises(RunError, match=r"Worker 0 has died.*no other has its shard.*Load a check"):
+        trainer.train()
+    with pytest.raises(RunError, match="The state is lost"):
+        trainer.get_model()
+    trainer.load(tmp_path / "run/last.pt")
+    trainer.train()
+    assert_weights(trainer, plain_run(3)[0])
+
+
+def test_a_death_in_fits_last_save_is_made_up_for(make_trainer, tmp_path):
+    def die_in_second_save(operator):
+        write, saves = folder.write_file, []
+
+        def write_or_die(*args):
+            saves.append(1)
+            if (operator.world_rank, len(saves)) == (1, 2):
+                os.kill(os.getpid(), signal.SIGKILL)
+            write(*args)
+
+        folder.write_file = write_or_die
+
+    trainer = make_trainer(**HSDP)
+    trainer.apply_all_operators(die_in_second_save)
+    with pytest.warns(UserWarning, match="Worker 1 died|has died while it wrote"):
+        trainer.fit(1, run_dir=tmp_path)
+    assert checkpoint.read(tmp_path / "last.pt")["position"]["global_step"] == 5
+    assert len(list(tmp_path.glob("last.pt/shards-*"))) == 1
+
+
+@pytest.mark.parametrize(
+    ("steps", "in_doubt", "action", "holders"),
+    [
+        ({0: 5, 1: 5, 2: 5, 3: 5}, (1,), Action.REJOIN, {0, 1, 2, 3}),
+        ({0: 5, 1: 5, 2: 5}, (), Action.REPLACE, {0, 1, 2}),
+        ({0: 5, 1: 4, 2: 4, 3: 5}, (), Action.REPLACE, {0, 3}),
+        ({0: 5, 1: 4, 2: 5}, (1,), Action.REPLACE, {0, 1, 2}),
+        ({0: 5, 1: 4, 2: 5}, (), Action.LOAD_CHECKPOINT, {0, 2}),
+        ({0: 5, 2: 5}, (), Action.LOAD_CHECKPOINT, {0, 2}),
+    ],
+)
+def test_the_plan_needs_a_holder_of_each_shard(steps, in_doubt, action, holders):
+    statuses = {
+        rank: WorkerStatus((step, 0, 0), {}, {}, shard=ShardStatus(2, (step, 0), rank in in_doubt))
+        for rank, step in steps.items()
+    }
+    assert plan_recovery(statuses, 4) == (action, 0)
+    assert shard_holders(statuses, 0) == holders
+
+
+def test_under_torchrun(tmp_path):
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone"]
+    run_python(*torchrun, "-m", "tests.sharding.under_torchrun", tmp_path)
+    assert (tmp_path / "export/model.safetensors").exists()
