@@ -206,6 +206,9 @@ class Registration:
         for module in (*_as_list(models), criterion):
             if isinstance(module, nn.Module) and not any(p.is_cuda for p in module.parameters()):
                 module.to(self.context.device)
+        for model in _as_list(models):
+            if any(parameter.requires_grad for parameter in model.parameters()):
+                model.train()  # now, so that the rest of setup can leave modules in eval mode
         self._parts |= {"model": models, "optimizer": optimizers, "loss": criterion}
         self._parts["scheduler"] = _as_list(schedulers) or None
         self.first_operator_hook_id = next_hook_id()

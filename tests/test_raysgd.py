@@ -229,6 +229,24 @@ def test_a_model_that_setup_shares_and_resets_keeps_its_training_through_a_chang
     assert trainer.train()["lr"] == 0.5
 
 
+def test_a_module_that_setup_leaves_in_eval_mode_stays_there(make):
+    class FrozenStatistics(TrainingOperator):
+        def setup(self, config):
+            model = model_creator(config).eval()  # as a pretrained one arrives
+            optimizer = optimizer_creator(model, config)
+            self.register(models=model, optimizers=optimizer, criterion=nn.CrossEntropyLoss())
+            self.register_data(train_loader=data_creator(config)[0])
+            model[1].eval()
+
+    trainer = make(FrozenStatistics, config={"batch_norm": True})
+    trainer.train()
+    trainer.reconfigure({"lr": 0.5})
+    trainer.train()
+    assert trainer.get_model()[1].num_batches_tracked == 0
+    modes = trainer.apply_all_operators(lambda operator: [m.training for m in operator.model])
+    assert modes == [[True, False, True, True, True]]
+
+
 def test_what_is_missing_or_gone_says_what_to_use(make, make_trainer):
     class NoData(TrainingOperator):
         def setup(self, config):

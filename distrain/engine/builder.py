@@ -112,7 +112,11 @@ class SessionBuilder:
         new_modules.update(creators.registration.new_modules if creators.registration else {})
         ran_collectives = reuse.count_collectives(comm) != num_collectives
         strategy.check_models(created.items)
+        built = nn.ModuleList(created.items).modules() if creators.registration else ()
+        left_in_eval = [module for module in built if not module.training]
         wrapped = [strategy.setup_model(model, not self._is_recovery) for model in created.items]
+        for module in left_in_eval:
+            module.training = False
         modules = nn.ModuleList(created.items)
         return BuiltModels(
             created,
