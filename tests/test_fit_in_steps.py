@@ -9,8 +9,9 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from distrain import BATCH_SIZE, TrainingOperator, WorkerError
+from distrain import BATCH_SIZE, ArgumentError, TrainingOperator, WorkerError
 from distrain.callbacks import Callback, EarlyStopping
+from distrain.loggers import Logger
 from tests import parts
 from tests.parts import PlainLoop, assert_same, assert_trained_like, learned, mean_loss
 from tests.test_fitting import RANDOM, Logs, untimed
@@ -122,3 +123,17 @@ def test_early_stopping_counts_validations_and_each_hook_has_its_moments(make_tr
         ("validation", 18),
         ("end", 3),
     ]
+
+
+def test_a_loop_that_takes_no_steps_is_refused_where_steps_count(make_trainer, tmp_path):
+    class OwnLoader(TrainingOperator):
+        def train_epoch(self, iterator, info):
+            return [self.train_batch(batch, {}) for batch in self.train_loader][-1]
+
+    for name in ("max_steps", "validate_every", "keep_best"):
+        trainer = make_trainer(training_operator_cls=OwnLoader)
+        with pytest.raises(ArgumentError, match=f"{name} goes by steps.*`iterator`"):
+            trainer.fit(3, run_dir=tmp_path / name, **{name: 2})
+        assert torch.load(tmp_path / name / "last.pt")["epoch"] == 1
+    with pytest.warns(UserWarning, match="Loggers keep one value for each step"):
+        assert len(trainer.fit(3, loggers=[Logger()])) == 2

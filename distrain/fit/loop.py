@@ -150,6 +150,8 @@ class Fit:
 
         def is_trained() -> bool:
             now = self._position()
+            if now.epoch > position.epoch and now.global_step == position.global_step:
+                self._refuse_epoch_without_steps(position)
             if end.is_reached(now) or options.limit.is_reached(now):
                 return True
             if len(calls) > num_saved:
@@ -170,6 +172,21 @@ class Fit:
             return None
         self._calls = []
         return self._timed(result, calls)
+
+    def _refuse_epoch_without_steps(self, start: Position) -> None:
+        """A limit in steps would never come, and all rows would have the same step."""
+        if start.batch:  # it had its steps before
+            return
+        options = self._options
+        cause = "train_epoch takes no batch from its `iterator`, and only those are steps"
+        names = [name for name in ("max_steps", "validate_every") if getattr(options, name)]
+        if names := names + ["keep_best"] * (options.keep_best > 1):
+            self._save()
+            raise ArgumentError(f"{names[0]} goes by steps, but the operator's {cause}.")
+        if options.loggers:
+            warnings.warn(
+                f"Loggers keep one value for each step, but the operator's {cause}.", stacklevel=1
+            )
 
     def _train(self, end: Limit) -> Result | None:
         controller, every = self._controller, self._options.checkpoint_every
