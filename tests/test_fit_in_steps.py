@@ -137,3 +137,11 @@ def test_a_loop_that_takes_no_steps_is_refused_where_steps_count(make_trainer, t
         assert torch.load(tmp_path / name / "last.pt")["epoch"] == 1
     with pytest.warns(UserWarning, match="Loggers keep one value for each step"):
         assert len(trainer.fit(3, loggers=[Logger()])) == 2
+
+
+def test_a_mode_that_the_name_does_not_tell_is_not_guessed_in_silence(make_trainer, tmp_path):
+    assert EarlyStopping("val_accuracy/label_error").mode == EarlyStopping("val/f1").mode == "max"
+    with pytest.warns(UserWarning, match="`val_iou` does not tell"):
+        assert EarlyStopping("val_iou").mode == "min"
+    with pytest.warns(UserWarning, match="`lr` does not tell"):
+        make_trainer().fit(1, run_dir=tmp_path, metric="lr")

@@ -10,7 +10,7 @@ from distrain.data.reader import Position
 from distrain.engine.creators import check_signature
 from distrain.errors import ArgumentError
 from distrain.loggers import Logger
-from distrain.metrics.best import check_mode, mode_of, unknown_metric
+from distrain.metrics.best import check_mode, mode_or_min, unknown_metric
 from distrain.metrics.meters import to_plain
 from distrain.metrics.reduction import Result
 from distrain.settings import Settings, check_count
@@ -101,7 +101,7 @@ class FitOptions:
         losses = (name for name in ("val_loss", "train_loss") if name in result)
         if (metric := self.metric or next(losses, None)) is None:
             return None
-        return metric, self.mode or mode_of(metric) or "min"
+        return metric, self.mode or mode_or_min(metric)
 
 
 @dataclass(frozen=True)

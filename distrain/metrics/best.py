@@ -2,6 +2,7 @@
 
 import math
 import re
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
@@ -52,12 +53,24 @@ class BestMetric:
 
 def mode_of(metric: str) -> str | None:
     """Whether "min" or "max" is better, if the metric's name tells."""
-    words = set(re.split(r"[^a-z0-9]+", str(metric).lower()))
-    if words & {"loss", "error", "perplexity", "mse", "mae", "rmse"}:
-        return "min"
-    if words & {"accuracy", "acc", "f1", "auc", "auroc", "precision", "recall"}:
-        return "max"
+    for part in str(metric).lower().split("/"):  # a validation set's name comes last
+        words = set(re.split(r"[^a-z0-9]+", part))
+        if words & {"loss", "error", "perplexity", "mse", "mae", "rmse"}:
+            return "min"
+        if words & {"accuracy", "acc", "f1", "auc", "auroc", "precision", "recall"}:
+            return "max"
     return None
+
+
+def mode_or_min(metric: str) -> str:
+    """For a mode that is left out. Released programs rely on "min", so that is no error."""
+    if (mode := mode_of(metric)) is None:
+        warnings.warn(
+            f"The name `{metric}` does not tell whether more or less is better, so the lowest "
+            'counts as best. Pass mode="max" or mode="min".',
+            stacklevel=3,
+        )
+    return mode or "min"
 
 
 def check_mode(mode: str) -> None:
