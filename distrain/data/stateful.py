@@ -8,6 +8,7 @@ from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from distrain.checkpoint.file import storable
+from distrain.config import same
 from distrain.data.reader import Position
 from distrain.errors import CheckpointError
 
@@ -64,6 +65,8 @@ class StatefulStream:
                 num_read = 0 if items is None else mark.num_read
         elif mark and mark.epoch + 1 == epoch and mark.next_item is None:
             start = mark.state
+        elif mark and mark.epoch + 1 == epoch:
+            items = self._after_unfinished_epoch(open_at, mark)
         if items is None:
             is_in_place &= not self._has_loaded
             items = open_at(0) if is_in_place else self._restart(open_at, start, epoch)
@@ -87,6 +90,17 @@ class StatefulStream:
             stacklevel=1,
         )
         return None
+
+    def _after_unfinished_epoch(self, open_at: Open, mark: Bookmark) -> Iterator[Any]:
+        """Leave a pass at the bookmark again, so that a resumed source is where a live one is."""
+        self._load(mark.state)
+        list(islice(open_at(0), 1))
+        left_at = self._state()
+        first = list(islice(items := open_at(0), 1))
+        if first and not same(left_at, self._state()):
+            return chain(first, items)
+        self._load(self._initial)  # each of its passes begins at the state that was last loaded
+        return open_at(0)
 
     def _restart(self, open_at: Open, start: Any, epoch: int) -> Iterator[Any]:
         """Given its state from the end of an epoch, a source may first yield an empty rest."""

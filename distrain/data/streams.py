@@ -149,8 +149,16 @@ class RoundRobinReader(BatchReader):
         return EpochStream(self._round_robin(items), seen)
 
     def _round_robin(self, items: Iterator[Any]) -> Iterator[LocalBatch]:
-        for pairs, is_last in marking_last(groups_of(items, self._num_workers, self._drop_last)):
-            group, stream = [batch for batch, _ in pairs], pairs[-1][1]
+        latest = None  # the bookmark after the epoch's last group lies behind any dropped batches
+
+        def noted(item: Any) -> Any:
+            nonlocal latest
+            latest = item[1]
+            return item
+
+        groups = groups_of(map(noted, items), self._num_workers, self._drop_last)
+        for pairs, is_last in marking_last(groups):
+            group, stream = [batch for batch, _ in pairs], latest if is_last else pairs[-1][1]
             sizes = [count_samples(batch) for batch in group]  # what saved positions count
             if self._rank < len(group):
                 own = group[self._rank]

@@ -140,3 +140,59 @@ def test_a_state_that_does_not_work_is_noticed(make_trainer):
     with pytest.warns(UserWarning, match="Lagging does not go on with the batch that was next"):
         resumed.train()
     assert_same(resumed.state_dict()["models"], unbroken.state_dict()["models"])
+
+
+class Endless(Restarting):
+    def __iter__(self):
+        while True:
+            self.index += 1
+            yield self.samples[(self.index - 1) % len(self.samples)]
+
+
+class ThreeSteps(TrainingOperator):
+    def train_epoch(self, iterator, info):
+        return [self.train_batch(batch, {}) for batch in itertools.islice(iterator, 3)][-1]
+
+
+class Rotating(Restarting):
+    """Ready-made batches, which begin one later in each epoch."""
+
+    drop_last, turn = True, 0
+
+    def __iter__(self):
+        while self.index < len(self.samples):
+            self.index += 1
+            yield self.samples[(self.index + self.turn) % len(self.samples)]
+        self.index, self.turn = 0, self.turn + 1
+
+    def state_dict(self):
+        return {"index": self.index, "turn": self.turn}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+@pytest.mark.parametrize(
+    "keywords",
+    [
+        {"data_creator": samples_of(Endless), "training_operator_cls": ThreeSteps},
+        {"data_creator": lambda _: Rotating(list(DataLoader(dataset(60), 12))), "num_workers": 2},
+    ],
+)
+def test_it_resumes_after_an_epoch_that_left_batches_over(make_trainer, keywords):
+    unbroken, resumed = (make_trainer(**keywords) for _ in range(2))
+    unbroken.train()
+    resumed.load_state_dict(unbroken.state_dict())
+    for trainer in (unbroken, resumed):
+        trainer.train(), trainer.train()
+    assert_same(resumed.state_dict()["models"], unbroken.state_dict()["models"])
+
+
+@pytest.mark.parametrize("kind", [Restarting, Sticky])
+def test_a_source_that_starts_over_does_so_after_an_unfinished_epoch(make_trainer, kind):
+    trainer = make_trainer(data_creator=samples_of(kind), training_operator_cls=ThreeSteps)
+    plain, loader = PlainLoop(), samples_of(kind)({BATCH_SIZE: 12})
+    for _ in range(3):
+        trainer.train()
+        plain.train(itertools.islice(loader, 3))
+    assert_trained_like(trainer, plain.model)
