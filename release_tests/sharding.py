@@ -27,15 +27,20 @@ from torch.utils.data import DataLoader, TensorDataset
 from distrain import RunError, TorchTrainer
 
 MAX_GROWTH_MIB, MIN_SPEED, NUM_KILLS = 1100, 0.95, 20
-LARGE = {"layers": 24, "width": 2048, "batch": 32}  # 100.7M parameters
-MEDIUM = {"layers": 8, "width": 1024, "batch": 32}
-SMALL = {"layers": 4, "width": 256, "batch": 32}
+BATCH = 32  # on each worker
+LARGE = {"layers": 24, "width": 2048}  # 100.7M parameters
+MEDIUM = {"layers": 8, "width": 1024}
+SMALL = {"layers": 4, "width": 256}
 
 _held: dict[str, Any] = {}  # in a worker
 
 
 def _mib(name: str) -> float:
     return int(re.findall(rf"{name}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
+
+
+def _growth() -> float:
+    return float(_mib("VmHWM") - _held["resident"])
 
 
 def model_creator(config: dict[str, Any]) -> nn.Module:
@@ -52,8 +57,8 @@ def model_creator(config: dict[str, Any]) -> nn.Module:
 
 def data_creator(config: dict[str, Any]) -> DataLoader[Any]:
     generator = torch.Generator().manual_seed(0)
-    inputs = torch.randn(config["batch"] * 40, config["width"], generator=generator)
-    return DataLoader(TensorDataset(inputs, inputs.tanh()), config["batch"], shuffle=True)
+    inputs = torch.randn(BATCH * config.get("batches", 40), config["width"], generator=generator)
+    return DataLoader(TensorDataset(inputs, inputs.tanh()), BATCH, shuffle=True)
 
 
 def trainer_of(config: dict[str, Any], num_workers: int, **keywords: Any) -> TorchTrainer:
@@ -77,7 +82,7 @@ def memory(folder: Path) -> None:
     """From the resident size before the model is built to the kernel's high-water mark."""
 
     def growth(trainer: TorchTrainer) -> float:
-        return max(trainer.apply_all_workers(lambda: _mib("VmHWM") - _held["resident"]))
+        return max(trainer.apply_all_workers(_growth))
 
     print("| Workers | Creator's device | Built | Trained | Saved, changed, trained | Loaded |")
     for num_workers, is_meta in ((2, False), (2, True), (4, True)):
@@ -108,7 +113,7 @@ def _by_hand(operator: Any, num_steps: int) -> None:
             fully_shard(module, mesh=mesh)
         _held["model"] = model, torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
     model, optimizer = _held["model"]
-    inputs = torch.randn(config["batch"] // operator.world_size, config["width"], device=device)
+    inputs = torch.randn(BATCH, config["width"], device=device)
     for _ in range(num_steps):
         optimizer.zero_grad()
         loss = nn.functional.mse_loss(model(inputs), inputs)
@@ -121,14 +126,15 @@ def speed_ratios(
     config: dict[str, Any], num_workers: int, num_steps: int, num_rounds: int, use_gpu: bool
 ) -> tuple[list[float], float]:
     """Each round's speed beside the hand-written loop, and that loop's milliseconds a step."""
+    config = config | {"batches": num_workers * num_steps}
     with trainer_of(config, num_workers, use_gpu=use_gpu) as trainer:
 
         def seconds(is_by_hand: bool) -> float:
             start = time.perf_counter()
             if is_by_hand:
                 trainer.apply_all_operators(lambda operator: _by_hand(operator, num_steps))
-            else:
-                trainer.train(num_steps)
+            elif trainer.train()["batch_count"] != num_steps:
+                raise SystemExit("The two loops have not taken the same steps.")
             return time.perf_counter() - start
 
         rounds = [(seconds(True), seconds(False)) for _ in range(num_rounds + 1)][1:]
@@ -142,7 +148,8 @@ def speed(folder: Path) -> None:
         ratios, by_hand_ms = speed_ratios(config, 2, steps, 7, use_gpu=False)
         median = statistics.median(ratios)
         print(
-            f"| {name} | {by_hand_ms:.0f} | {median:.2f} | {min(ratios):.2f} | {max(ratios):.2f} |"
+            f"| {name} | {by_hand_ms:.0f} | {median:.2f} | {min(ratios):.2f} | {max(ratios):.2f} |",
+            flush=True,
         )
     if median < MIN_SPEED:
         raise SystemExit(f"The speed is below {MIN_SPEED} of the hand-written loop's.")

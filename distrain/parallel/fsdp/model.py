@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -13,12 +13,16 @@ from distrain.containers import leaves, map_leaves
 from distrain.context import WorkerContext
 from distrain.distributed.shards import is_sharded, local
 from distrain.errors import ArgumentError
+from distrain.fast_paths.allocator import HeapLimit
 from distrain.parallel import blocks, meta_init
 from distrain.parallel.data_parallel import hook_even_if_frozen
 from distrain.parallel.fsdp import collectives, lockstep
 from distrain.parallel.gradients import gradient_weights
 
 _UNIT = "_distrain_unit"
+_LARGE_BYTES = 2**20
+
+_heap_limit = cache(HeapLimit)  # one for the process
 
 
 class Unit:
@@ -109,6 +113,7 @@ class Unit:
         if not self._is_helping:
             lockstep.agree_to_gather(self._comm, self.gather_action)
         collectives.all_gather(self._comm, output, own)
+        _limit_heap(output)
 
     def _reduce_scatter(self, output: Tensor, own: Tensor) -> None:
         action = f"reduces the gradients of {self._name}"
@@ -120,6 +125,7 @@ class Unit:
         else:
             weights = self.before_reduce(self, action)
         collectives.reduce_scatter(self._comm, output, own, weights)
+        _limit_heap(own)
 
 
 def units_of(models: Any) -> list[Unit]:
@@ -162,6 +168,11 @@ def check_shardable(models: Sequence[nn.Module]) -> None:
                         "FSDP would untie it. Put both into one module that has a forward."
                     )
                 owners[parameter] = root
+
+
+def _limit_heap(buffer: Tensor) -> None:
+    if buffer.is_cpu and buffer.nbytes >= _LARGE_BYTES:
+        _heap_limit().enforce()
 
 
 def _roots(module: nn.Module, name: str) -> Iterator[tuple[str, nn.Module]]:
