@@ -120,6 +120,12 @@ class RegisteringOperator:
             }
             return type("CreatorOperator", (cls,), {"_distrain_keywords": keywords})
 
+        if isinstance(optimizer_creator, type) or isinstance(scheduler_creator, type):
+            raise ArgumentError(
+                "Without a data_creator, from_creators needs functions for the optimizer and the "
+                "scheduler, and not classes."
+            )
+
         def setup(self: Any, config: Config) -> None:
             models = model_creator(config)
             optimizers = optimizer_creator(models, config)

@@ -216,3 +216,13 @@ def test_outputs_keep_their_nesting():
     assert join_outputs([(("a", "b"), 2), (("c",), 1)]) == ["a", "b", "c"]
     with pytest.raises(ArgumentError, match=r"output\[1\] has shape \(1, 3, 4\) for 3 samples"):
         join_outputs([((rows, torch.zeros(1, 3, 4)), 3)])
+
+
+def test_numpy_outputs_are_written_so_that_torch_loads_them(make_trainer, tmp_path):
+    class AsNumpy(TrainingOperator):
+        def predict_batch(self, batch, batch_info):
+            return batch[0].numpy()
+
+    make_trainer(training_operator_cls=AsNumpy).predict(DataLoader(dataset(9), 4), out=tmp_path)
+    parts = [torch.load(path) for path in sorted(tmp_path.iterdir())]
+    assert torch.equal(torch.cat(parts), dataset(9).tensors[0])

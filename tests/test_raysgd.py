@@ -259,6 +259,7 @@ def test_what_is_missing_or_gone_says_what_to_use(make, make_trainer):
         (lambda: make_trainer(training_operator_cls=Registering), "Take the creators out"),
         (lambda: make(FromCreators, model_creator=lambda config: None), "both"),
         (lambda: make(Registering, strategy="fsdp"), "needs creators"),
+        (lambda: TrainingOperator.from_creators(model_creator, torch.optim.SGD), "not classes"),
         (lambda: TrainingOperator.from_ptl(object), "configure_optimizers"),
         (lambda: make_trainer().train(dataset=[1]), "ray.data.Dataset"),
         (lambda: make_trainer().get_local_operator(), "apply_all_operators"),

@@ -91,3 +91,39 @@ def test_a_long_epoch_is_logged_as_it_goes_and_saved_only_when_due(
     assert saved_at == [7, 9, 14, 18]
     assert [row["num_samples"] for row in history] == [101, 101]
     assert_trained_like(trainer, assert_logged_like_a_plain_loop(logger, range(2, 19, 2)))
+
+
+def test_two_optimizers_give_one_gradient_norm(make_trainer):
+    class Both(TrainingOperator):
+        def train_batch(self, batch, batch_info):
+            self.backward(loss := self.criterion(self.model(batch[0]), batch[1]))
+            for optimizer in self.optimizers:
+                self.step(optimizer)
+            return {"train_loss": loss}
+
+    def halves(model, config):
+        return [torch.optim.SGD(model[i].parameters(), 0.1, momentum=0.9) for i in (0, 4)]
+
+    trainer = make_trainer(training_operator_cls=Both, optimizer_creator=halves)
+    trainer.fit(max_steps=1, log_every=1, loggers=[logger := Listening()])
+    (plain := PlainLoop()).train([next(iter(data_creator({})[0]))])
+    norm = torch.cat([p.grad.flatten() for p in plain.model.parameters()]).norm().item()
+    assert logger.series("step/grad_norm") == [(1, pytest.approx(norm))]
+
+
+@pytest.mark.filterwarnings("ignore:All workers have died")
+def test_a_run_that_starts_over_keeps_the_id_that_its_loggers_have(make_trainer, tmp_path):
+    class Dying(TrainingOperator):
+        def train_batch(self, batch, batch_info):
+            if not (marker := tmp_path / "died").exists():
+                marker.touch()
+                os.kill(os.getpid(), signal.SIGKILL)
+            return super().train_batch(batch, batch_info)
+
+    class Named(Logger):
+        def open(self, run_id, config):
+            self.run_id = getattr(self, "run_id", run_id)
+
+    trainer = make_trainer(training_operator_cls=Dying, launcher="local")
+    trainer.fit(1, run_dir=tmp_path / "run", loggers=[logger := Named()])
+    assert torch.load(tmp_path / "run/last.pt")["fit"]["run_id"] == logger.run_id

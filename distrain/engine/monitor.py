@@ -35,6 +35,7 @@ class StepMonitor:
         self._first_step, self._log_every = step, log_every
         self._is_late = self._context.device.type != "cpu" or self._context.comm.is_asynchronous
         self._entries: list[Entry] = []
+        self._norms: dict[int, float] = {}  # by step, over all of its optimizers
         self._unread: list[tuple[int, int, Tensor]] = []  # kind, step and value
         self._copies: list[tuple[list[tuple[int, int]], HostCopy]] = []
         self._since, self._num_samples = time.perf_counter(), 0
@@ -86,7 +87,8 @@ class StepMonitor:
     def notes(self, step: int) -> Notes:
         self._read(leave=0)
         self._forget_rolled_back(step)
-        return Notes(range(self._first_step, step), list(self._entries), self._first)
+        norms = [Entry("step/grad_norm", s, norm) for s, norm in self._norms.items() if s <= step]
+        return Notes(range(self._first_step, step), self._entries + norms, self._first)
 
     def forget_non_finite(self) -> None:
         """For a load, after which there may be a new first one."""
@@ -138,7 +140,7 @@ class StepMonitor:
 
     def _take(self, kind: int, step: int, value: float) -> None:
         if kind == _LOGGED:
-            self._entries.append(Entry("step/grad_norm", step, value))
+            self._norms[step] = math.hypot(self._norms.get(step, 0.0), value)
         elif self._first is None and not cmath.isfinite(value):
             self._first = NonFinite(step, kind == _GRADIENT, self._context.comm.rank)
 

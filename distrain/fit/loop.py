@@ -49,6 +49,7 @@ class Fit:
         self._console = Console(self._bar, options, self._is_leader)
         self._interrupts = Interrupts()
         self._history = History()
+        self._new_run_id = uuid.uuid4().hex  # the same if the run must start over
         self._calls: list[Result] = []
         self._best = BestCheckpoints(options, [], {})
         self._is_stopping = False  # because a callback has said so
@@ -312,7 +313,7 @@ class Fit:
             lambda: (
                 folder.open() if folder else None,
                 folder.best_row() if folder else {},
-                uuid.uuid4().hex,
+                self._new_run_id,
             )
         )
         if folder is not None:

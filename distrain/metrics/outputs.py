@@ -17,7 +17,8 @@ Output = tuple[Any, int]  # for one batch, with the number of its samples
 def join_outputs(outputs: Sequence[Output], as_plain_data: bool = False, where: str = "") -> Any:
     """Tensors are concatenated, or become a list of rows if their shapes differ.
 
-    ``as_plain_data`` turns classes into dicts and tuples, which ``torch.load`` takes.
+    ``as_plain_data`` turns classes into dicts and tuples, and arrays into tensors, for
+    ``torch.load``.
     """
     first = outputs[0][0]
     if any(_keys(value) != _keys(first) for value, _ in outputs) and not _are_rows(outputs):
@@ -25,6 +26,8 @@ def join_outputs(outputs: Sequence[Output], as_plain_data: bool = False, where: 
     if all(value is None for value, _ in outputs):
         return None
     if isinstance(first, Tensor | np.ndarray):
+        if as_plain_data and isinstance(first, np.ndarray) and first.dtype.kind in "biufc":
+            outputs = [(torch.from_numpy(value.copy()), size) for value, size in outputs]
         return _join_arrays(outputs, where)
     if _are_rows(outputs):
         return [row for value, _ in outputs for row in value]
