@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.fsdp import register_fsdp_forward_method
 from torch.optim import Optimizer
 
 from distrain.context import WorkerContext
@@ -58,6 +59,11 @@ class FSDPStrategy(DataParallelStrategy):
     def setup_model(self, model: nn.Module, broadcast: bool = True) -> Any:
         shard(self._context, model, self._num_models, broadcast)
         self._num_models += 1
+        if hasattr(model, "can_generate") and hasattr(model, "generate"):
+            # Hugging Face's generate calls parts of the model, and would wait in an all-reduce of
+            # its own for a rank that has no batch left.
+            register_fsdp_forward_method(model, "generate")
+            vars(model)["generate"] = partial(vars(model)["generate"], synced_gpus=False)
         if any(parameter.requires_grad for parameter in model.parameters()):
             model.train()  # pretrained models often arrive in eval mode
         return model
