@@ -105,12 +105,22 @@ def count_collectives(comm: Communicator) -> int:
 
 @contextmanager
 def noting_new_modules() -> Iterator[weakref.WeakValueDictionary[int, nn.Module]]:
-    """Collects the modules that are given a parameter in the block, by their ids."""
+    """Collects the modules that are given a parameter, copied or unpickled in the block, by id."""
     found: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
-    with nn.modules.module.register_module_parameter_registration_hook(
-        lambda module, *_: found.update({id(module): module})
-    ):
-        yield found
+    set_state = nn.Module.__setstate__  # a copy runs no hook
+
+    def noting(module: nn.Module, state: Any) -> None:
+        set_state(module, state)
+        found[id(module)] = module
+
+    nn.Module.__setstate__ = noting  # type: ignore[method-assign]
+    try:
+        with nn.modules.module.register_module_parameter_registration_hook(
+            lambda module, *_: found.update({id(module): module})
+        ):
+            yield found
+    finally:
+        nn.Module.__setstate__ = set_state  # type: ignore[method-assign]
 
 
 def are_among(models: list[nn.Module], new_modules: Mapping[int, nn.Module]) -> bool:
