@@ -91,6 +91,29 @@ def test_a_metric_gets_a_causal_models_logits_lined_up_with_its_labels(make_trai
     assert math.log(scores["val_perplexity"]) == pytest.approx(scores["val_loss"], abs=1e-5)
 
 
+def test_a_causal_model_predicts_without_its_cache_and_is_scored_by_token(make_trainer, tiny_gpt):
+    from torchmetrics.classification import MulticlassAccuracy
+
+    config = {"model": tiny_gpt, "text_file": ROOT / "README.md"}
+    trainer = make_trainer(
+        **keywords_of("language_model"),
+        metrics_creator=lambda _: {
+            "hits": MulticlassAccuracy(128, average="micro", ignore_index=-100)
+        },
+        config=config,
+    )
+    batch = next(iter(language_model.data_creator(config)[1]))
+    logits, labels = trainer.get_model().eval()(**batch).logits, batch["labels"][:, 1:]
+    assert_same(trainer.predict([batch]).logits, logits, 1e-5)
+    assert_same(
+        trainer.predict([{"input_ids": batch["input_ids"][:1, :3]}]).logits, logits[:1, :3], 1e-5
+    )
+    trainer.train()
+    hits = trainer.get_model().eval()(**batch).logits[:, :-1].argmax(2) == labels
+    expected = (hits.sum() / (labels != -100).sum()).item()
+    assert trainer.validate(data=[batch])["val_hits"] == pytest.approx(expected)
+
+
 def test_the_lora_classifier_saves_its_adapter_and_exports_what_it_predicts_with(
     make_trainer, tiny_bert, tmp_path
 ):
@@ -106,6 +129,11 @@ def test_the_lora_classifier_saves_its_adapter_and_exports_what_it_predicts_with
     assert trainer.apply_all_operators(lambda o: o.optimizer.param_groups[0]["lr"]) == [0, 0]
     (saved,) = torch.load(tmp_path / "run/last.pt")["models"]
     assert saved and all("lora" in name or "modules_to_save" in name for name in saved)
+
+    # Another seed draws another head, of which peft keeps a frozen copy.
+    resumed = make_trainer(**keywords, loss_creator=None, config=config, seed=SEED + 1)
+    resumed.load(tmp_path / "run/last.pt")
+    assert_same(resumed.get_model().state_dict(), trainer.get_model().state_dict())
 
     exported = AutoPeftModelForSequenceClassification.from_pretrained(
         trainer.export(tmp_path / "adapter")

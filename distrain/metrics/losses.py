@@ -14,7 +14,7 @@ from distrain.errors import ArgumentError
 from distrain.metrics.meters import Deferred, to_plain
 
 _MAX_LISTED = 256
-_NOT_BY_SAMPLE = {"loss", "loss_count", "past_key_values"}
+_NOT_BY_SAMPLE = {"loss", "loss_count", "past_key_values", "cache", "cache_params"}
 NO_LOSS = (
     "loss_creator is required, unless each batch is a mapping and the model returns its own "
     "`loss`, or a training_operator_cls computes the loss."

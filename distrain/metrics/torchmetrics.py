@@ -23,7 +23,12 @@ def update(metrics: Mapping[str, Any], result: LossOutput, criterion: Any) -> No
         output = output.float()
     for metric in metrics.values():
         if type(metric).__module__.startswith("torchmetrics.classification"):
-            metric.update(*_as_probabilities(output, target, criterion))
+            scores = output
+            # A model with its own loss has a sequence's classes last, and torchmetrics second.
+            is_sequence = result.is_own_loss and output.ndim > 2
+            if is_sequence and output.shape[:-1] == target.shape and hasattr(metric, "num_classes"):
+                scores = output.movedim(-1, 1)
+            metric.update(*_as_probabilities(scores, target, criterion))
         else:
             metric.update(output, target)
 
