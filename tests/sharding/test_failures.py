@@ -85,7 +85,7 @@ def test_after_an_exception_the_trainer_goes_on(make_trainer, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:Worker")
-@pytest.mark.parametrize("accumulate_batches", [1, 2])
+@pytest.mark.parametrize("accumulate_batches", [pytest.param(1, marks=pytest.mark.slow), 2])
 def test_with_two_copies_no_step_is_lost(make_trainer, tmp_path, accumulate_batches):
     trainer = make_trainer(
         **HSDP | unlucky(tmp_path, dropout=0.2, shuffle=True, gamma=0.9),
@@ -119,6 +119,7 @@ class UnluckyPair(Unlucky, Pair):
     pass
 
 
+@pytest.mark.slow
 def test_a_death_between_two_updates_goes_back_to_the_start_of_the_call(make_trainer, tmp_path):
     parts = HSDP | PAIR | unlucky(tmp_path) | {"training_operator_cls": UnluckyPair}
     trainer = make_trainer(**parts)
@@ -191,6 +192,7 @@ def test_the_plan_needs_a_holder_of_each_shard(steps, in_doubt, action, holders)
     assert shard_holders(statuses, 0) == holders
 
 
+@pytest.mark.slow
 def test_under_torchrun(tmp_path):
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone"]
     run_python(*torchrun, "-m", "tests.sharding.under_torchrun", tmp_path)

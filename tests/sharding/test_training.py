@@ -214,6 +214,7 @@ def test_the_collectives_that_a_gpu_takes(make_trainer):
     assert_weights(trainer, plain_run()[0])
 
 
+@pytest.mark.slow
 def test_compiled_blocks(make_trainer):
     def use_eager_backend():
         compile = torch.compile

@@ -30,6 +30,7 @@ def observed_step(trainer, info):
     return result | {"before": before, "after": after, "pids": pids}
 
 
+@pytest.mark.slow
 def test_a_recipient_has_the_donors_shards_and_the_reported_rate(cluster, tmp_path):
     from ray import tune  # not at the top, since each worker imports this module
 
