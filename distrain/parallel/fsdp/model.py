@@ -56,6 +56,8 @@ class Unit:
         module.set_reduce_scatter_unused_params(True, recurse=False)
         self._whole: list[Tensor] = []
         setattr(module, _UNIT, self)
+        if context.device.type == "cpu":
+            _heap_limit().enforce()
 
     def prepare(self) -> None:
         """Have FSDP make the whole parameters that forward will see, with no collective.
@@ -108,12 +110,12 @@ class Unit:
         self.used.add(key)
 
     def _all_gather(self, output: Tensor, own: Tensor) -> None:
+        _limit_heap(output)
         if self._is_dry_run:
             return
         if not self._is_helping:
             lockstep.agree_to_gather(self._comm, self.gather_action)
         collectives.all_gather(self._comm, output, own)
-        _limit_heap(output)
 
     def _reduce_scatter(self, output: Tensor, own: Tensor) -> None:
         action = f"reduces the gradients of {self._name}"
