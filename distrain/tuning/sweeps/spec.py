@@ -261,7 +261,7 @@ def _checked(
         raise ArgumentError(f"metric must be a name, such as val_loss, not {metric!r:.60}.")
     with located("mode"):
         mode = one_of(given["mode"], ("min", "max")) if "mode" in given else _mode_of(metric)
-    seed = given.get("seed", trainer.get("seed"))
+    seed = _whole(given.get("seed", trainer.get("seed")))
     counts = _counts(given)
     if seed is not None:
         check_count("seed", seed, 0)
@@ -292,15 +292,19 @@ def _counts(given: dict[str, Any]) -> dict[str, Any]:
         raise ArgumentError("validate_every counts steps, so give steps in place of epochs.")
     counts = {"samples": 1, "epochs": None if "steps" in given else 10}
     counts |= {"steps": None, "validate_every": None}
-    for name in counts.keys() & given.keys():
-        count = given[name]
-        counts[name] = int(count) if isinstance(count, float) and count.is_integer() else count
+    for name in filter(given.__contains__, counts):
+        counts[name] = _whole(given[name])
         check_count(name, counts[name], 1)
     if (counts["steps"] or 0) > (counts["validate_every"] or math.inf) * MAX_VALIDATIONS:
         raise ArgumentError(
             f"validate_every: a trial may validate {MAX_VALIDATIONS:,} times at most. Raise it."
         )
     return counts
+
+
+def _whole(value: Any) -> Any:
+    """``1e4`` and ``3.0`` are read as floats."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def checked_columns(entry: Any) -> list[str]:

@@ -236,8 +236,8 @@ class ProgressTable:
         trials = trials[: max(1, self._console.height - 8)]
         headings, rows = ranking_rows(self._folder, trials, running or {-1})
         table = _table(headings, rows, self._console.width)
-        hidden = len(history.trials) + history.num_unsuggested - len(trials)
-        notes = [f"{hidden} more trials"] * bool(hidden)
+        unseen = {"not shown": len(history.trials) - len(trials), "queued": history.num_unsuggested}
+        notes = [f"{count} more {what}" for what, count in unseen.items() if count]
         if (cut := len(headings) - len(table.columns)) > 0:
             notes.append(f"{cut} more columns in a wider window")
         table.caption = Text("; ".join([*notes, self._left()]))

@@ -355,6 +355,11 @@ def test_options_reach_rays_schedulers(write_sweep, entry, attribute, value):
     assert getattr(schedulers.build(spec.load(file, {})), attribute) == value
 
 
+def test_whole_numbers_may_be_written_as_floats(write_sweep):
+    loaded = spec.load(write_sweep("steps: 1e4\nvalidate_every: 250.0\nseed: 7.0"), {})
+    assert repr((loaded.steps, loaded.validate_every, loaded.seed)) == "(10000, 250, 7)"
+
+
 def test_set_still_reaches_a_config_key_that_the_file_now_has_too(write_sweep):
     file = write_sweep("  steps: 5\nepochs: 3")
     loaded = spec.load(file, {}, [("steps", 6)])
