@@ -1,19 +1,21 @@
 """One search of one task, on a fixed number of training steps."""
 
+import functools
 import random
 import tempfile
 from typing import Any
 
 import numpy as np
 import optuna
+import ray
 from ray import tune
 from ray.tune.schedulers import ASHAScheduler, PopulationBasedTraining
 from ray.tune.search import BasicVariantGenerator
 from ray.tune.search.optuna import OptunaSearch
 
-from distrain import TorchTrainer
 from distrain.tuning import PBT
-from release_tests.tuning.tasks import STEPS_PER_ITERATION, TASKS, Task, iterate
+from release_tests.tuning.stand_in import Host, StandIn
+from release_tests.tuning.tasks import STEPS_PER_ITERATION, TASKS, Task
 
 NUM_TRIALS, NUM_ITERATIONS = 8, 12
 BUDGET = NUM_TRIALS * NUM_ITERATIONS
@@ -42,14 +44,12 @@ def search(name: str, contender: str, seed: int) -> dict[str, Any]:
     random.seed(seed)  # Ray's PBT draws from these
     np.random.seed(seed)
     optuna.logging.set_verbosity(optuna.logging.WARNING)
-    trainable = TorchTrainer.as_trainable(
-        lambda trainer, info: iterate(name, trainer), **task.parts(), seed=seed
-    )
+    ray.get(_host().prepare.remote(functools.partial(task.trainable, seed)))
     stops_early = "asha" in contender
     first_draws = BasicVariantGenerator(random_state=seed, max_concurrent=int(stops_early))
     with tempfile.TemporaryDirectory() as storage:
         tune.run(
-            trainable,
+            tune.with_parameters(StandIn, host=_host()),
             config=task.space,
             num_samples=BUDGET if stops_early else NUM_TRIALS,
             search_alg=OptunaSearch(seed=seed) if "optuna" in contender else first_draws,
@@ -71,6 +71,11 @@ def search(name: str, contender: str, seed: int) -> dict[str, Any]:
         "restarts": restarted // NUM_TRIALS,
         "actors": len({result["pid"] for result in budget.results}),
     }
+
+
+@functools.cache
+def _host() -> Any:
+    return ray.remote(num_cpus=0)(Host).remote()
 
 
 def _scheduler(contender: str, task: Task, seed: int) -> Any:

@@ -19,7 +19,6 @@ Splits = tuple[TensorDataset, TensorDataset, TensorDataset]
 
 STEPS_PER_ITERATION = 25
 
-_best_so_far = math.inf  # in an actor's process, which lasts for one search
 _CONTEXT, _ALPHABET = 8, 128
 _SGD_SPACE = {
     "lr": tune.loguniform(1e-3, 1.0),
@@ -56,14 +55,31 @@ class Task:
         loader = DataLoader(training, self.batch_size, shuffle=True, drop_last=True)
         return loader, DataLoader(validation, len(validation))
 
-    def parts(self) -> dict[str, Any]:
-        return {
-            "model_creator": self.model_creator,
-            "data_creator": self.data_creator,
-            "optimizer_creator": self.optimizer,
-            "loss_creator": self.loss,
-            "use_gpu": False,
-        }
+    def trainable(self, seed: int) -> Any:
+        """``cost`` is the validation score, with lower better. Nothing is chosen by ``test``."""
+        lowest = math.inf
+
+        def iterate(trainer: TorchTrainer, info: dict[str, Any]) -> dict[str, Any]:
+            nonlocal lowest
+            left = STEPS_PER_ITERATION
+            while left:
+                left -= trainer.train(left)["batch_count"]
+            value = trainer.validate()[self.metric]
+            cost = (value if self.mode == "min" else -value) if math.isfinite(value) else 1e30
+            if cost >= lowest:  # it cannot win, so its test score is never looked at
+                return {"cost": cost}
+            lowest = cost
+            return {"cost": cost, "test": self.score_of(trainer.get_model(), self.splits()[2])}
+
+        return TorchTrainer.as_trainable(
+            iterate,
+            model_creator=self.model_creator,
+            data_creator=self.data_creator,
+            optimizer_creator=self.optimizer,
+            loss_creator=self.loss,
+            use_gpu=False,
+            seed=seed,
+        )
 
     @torch.no_grad()
     def score_of(self, model: nn.Module, split: TensorDataset) -> float:
@@ -148,17 +164,3 @@ TASKS = {
         "loss",
     ),
 }
-
-
-def iterate(name: str, trainer: TorchTrainer) -> dict[str, Any]:
-    """``cost`` is the validation score, with lower better. Nothing is chosen by ``test``."""
-    global _best_so_far
-    task, left = TASKS[name], STEPS_PER_ITERATION
-    while left:
-        left -= trainer.train(left)["batch_count"]
-    value = trainer.validate()[task.metric]
-    cost = (value if task.mode == "min" else -value) if math.isfinite(value) else 1e30
-    if cost >= _best_so_far:  # it cannot win, so its test score is never looked at
-        return {"cost": cost}
-    _best_so_far = cost
-    return {"cost": cost, "test": task.score_of(trainer.get_model(), task.splits()[2])}
