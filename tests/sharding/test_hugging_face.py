@@ -5,7 +5,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from creators.language_model import pad
-from distrain import TrainingOperator
+from distrain import BATCH_SIZE, TrainingOperator
 from tests.parts import assert_same, optimizer_creator
 from tests.sharding.parts import SHARDED, assert_weights, needs_fsdp
 
@@ -29,7 +29,7 @@ def llama(config):
 
 def sentences(config):
     samples = [[(3 * row + i) % 31 for i in range(2 + row % 7)] for row in range(13)]
-    return [DataLoader(samples, batch_size=4, collate_fn=pad) for _ in range(2)]
+    return [DataLoader(samples, config[BATCH_SIZE], collate_fn=pad) for _ in range(2)]
 
 
 @torch.no_grad()
@@ -45,7 +45,7 @@ def test_a_language_model_trains_as_on_one_worker(make_trainer, tmp_path, config
         "data_creator": sentences,
         "optimizer_creator": optimizer_creator,
         "loss_creator": None,
-        "config": config,
+        "config": config | {BATCH_SIZE: 4},
         "accumulate_batches": 2,
     }
     single = make_trainer(**parts)
