@@ -222,7 +222,24 @@ def _follows_position(scheduler: Any) -> bool:
         if name not in ("__init__", "state_dict", "load_state_dict")
     ]
     codes = [inspect.unwrap(f).__code__ for f in functions if inspect.isfunction(f)]
-    return _is_data(held) and all(map(_is_pure, codes))
+    return _is_data(held) and all(map(_is_pure, codes)) and _ignores_current_rates(scheduler)
+
+
+def _ignores_current_rates(scheduler: Any) -> bool:
+    """Its code may hand the optimizer to a function that reads them, so this is tried out."""
+    groups, position = scheduler.optimizer.param_groups, scheduler.last_epoch
+    rates = [group["lr"] for group in groups]
+    try:
+        for group in groups:
+            group["lr"] = math.nan
+        for scheduler.last_epoch in (position + 1, position + _MAX_EXACT_REPEATS):
+            if any(math.isnan(rate) for rate in scheduler.get_lr()):
+                return False
+        return True
+    finally:
+        scheduler.last_epoch = position
+        for group, rate in zip(groups, rates, strict=True):
+            group["lr"] = rate
 
 
 def _is_data(value: Any) -> bool:

@@ -67,6 +67,15 @@ class Recursive(WarmCosine):
         return [group["lr"] * 0.999 for group in self.optimizer.param_groups]
 
 
+def decayed(optimizer):
+    return [group["lr"] * 0.999 for group in optimizer.param_groups]
+
+
+class Delegating(WarmCosine):
+    def get_lr(self):
+        return decayed(self.optimizer)
+
+
 def links(optimizer, eta_min=0.0):
     return [
         schedules.LinearLR(optimizer, 0.1, total_iters=50),
@@ -91,6 +100,7 @@ CASES = {
     "popping": (lambda o: [Popping(o)], False),
     "lending": (lambda o: [Lending(o)], False),
     "collecting": (lambda o: [Collecting(o)], False),
+    "delegating": (lambda o: [Delegating(o)], False),
     "recursive": (lambda o: [Recursive(o)], False),
 }
 
