@@ -147,9 +147,12 @@ class SpmdGroup(WorkerGroup):
         worker, comm, state = self._worker, self._comm, None
         statuses = dict(enumerate(comm.all_gather_object(worker.recovery_status())))
         action, source = plan_recovery(statuses, comm.size)
-        if self._num_shards > 1 and action is Action.LOAD_CHECKPOINT:
+        if action is Action.LOAD_CHECKPOINT:
             self._is_lost = True
-            raise RunError("A worker's shards have missed an update. Start the job again to go on.")
+            raise RunError(
+                "A worker has missed an update, and no other has its shards or its optimizer's "
+                "state. Start the job again to go on."
+            )
         if action is Action.REPLACE:  # of shards alone, since no process is ever replaced
             own = worker.recovery_state() if comm.rank == source else None
             worker.restore_shards(
