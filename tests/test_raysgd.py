@@ -179,13 +179,12 @@ def test_each_style_takes_a_mutated_learning_rate_under_pbt(cluster, tmp_path):
         analysis = tune.run(
             TorchTrainer.as_trainable(step, **PARTS | NO_CREATORS | keywords),
             config={"lr": tune.grid_search([1e-4, 0.1])},
-            scheduler=PBT({"lr": tune.uniform(0.05, 0.2)}, perturbation_interval=1),
+            scheduler=PBT({"lr": tune.uniform(0.05, 0.2)}, max_concurrent=1),
             metric="val_loss",
             mode="min",
             stop={"training_iteration": 3},
             storage_path=str(tmp_path),
             reuse_actors=True,
-            max_concurrent_trials=1,
             verbose=0,
         )
         last = [trial.last_result for trial in analysis.trials]
