@@ -288,6 +288,8 @@ def replay_results(scheduler: Any, results: Iterable[tuple[str, Result]]) -> Non
             trials[name] = _PastTrial(name)
             scheduler.on_trial_add(idle, trials[name])
         scheduler.on_trial_result(idle, trials[name], result)
+        # Median stopping may now judge a trial that went on, and would refuse its next result.
+        getattr(scheduler, "_stopped_trials", set()).clear()
 
 
 def analysis_of(results: Any) -> tune.ExperimentAnalysis:

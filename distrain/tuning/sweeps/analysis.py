@@ -177,7 +177,7 @@ def _history(
         known.values = values
         metrics = numbers_in({k: v for k, v in result.items() if k not in _NOT_METRICS})
         metrics.setdefault("seconds", result.get("time_this_iter_s", 0))
-        facts = {"epoch": number, "metrics": metrics, "checkpoint": f"{index}/{number}"}
+        facts = {"epoch": number, "metrics": metrics, "checkpoint": _label(index, result)}
         facts |= {"value": _value(result, metrics, metric), "unread": []}
         history.add({"event": "epoch", "trial": index, **facts})
     for index, trial in enumerate(trials):
@@ -188,6 +188,11 @@ def _history(
         elif trial.status == Trial.TERMINATED:
             history.add({"event": "stop", "trial": index})
     return history
+
+
+def _label(index: int | None, result: Result) -> str:
+    """With the time, since asynchronous PBT may send a trial back to an earlier iteration."""
+    return f"{index}/{result.get('training_iteration')}/{result.get('timestamp')}"
 
 
 def _value(result: Result, metrics: Result, metric: str) -> float:
@@ -213,8 +218,7 @@ def _best_kept(trials: list[Trial], history: SweepHistory, mode: str) -> Any:
             info = registry.filesystem.get_file_info(f"{saved.checkpoint.path}/{CHECKPOINT_FILE}")
             if info.type != pyarrow.fs.FileType.NotFound:
                 index = indices.get(saved.metrics.get("trial_id"))
-                kept[f"{index}/{saved.metrics.get('training_iteration')}"] = saved.checkpoint
-    # Asynchronous PBT may send a trial back, and the checkpoint is then that of its later result.
+                kept[_label(index, saved.metrics)] = saved.checkpoint
     epochs = {epoch.checkpoint: epoch for epoch in history.epochs if epoch.checkpoint in kept}
     scored = [epoch for epoch in epochs.values() if math.isfinite(epoch.value)]
     best = min(scored, key=lambda epoch: sort_key(epoch.value, mode), default=None)

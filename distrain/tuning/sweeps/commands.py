@@ -68,22 +68,30 @@ class Plan:
     ) -> None:
         self.path = SweepFolder(Path("runs", parts[0].name) if out is None else out).path
         self.summary = Summary(self.path) if parts[0].label else None
+        earlier, self._replaced = {}, list[str]()
         if self.summary is not None:
-            self.summary.check_free()
+            self.summary.check_free(resume or overwrite)
+            earlier = self.summary.manifests()
+            ids = [manifest["run_id"] for manifest in earlier.values()]
+            self._replaced = ids if overwrite else self.summary.replaced
         elif Summary(self.path).exists:
             raise ArgumentError(
                 f"{self.path} holds the sweeps of a for_each. Choose another --out."
             )
         self.jobs: list[Job] = []
+        stale = {label for label, own in earlier.items() if own["run_id"] in self._replaced}
+        seed = next((own["seed"] for label, own in earlier.items() if label not in stale), None)
         for spec in parts:  # with one seed, so that all try the same values
-            seed = self.jobs[0].spec.seed if self.jobs else None
-            self.jobs.append(Job(spec, command, self.path / spec.label, resume, overwrite, seed))
+            flags = (False, True) if spec.label in stale else (resume, overwrite)
+            self.jobs.append(Job(spec, command, self.path / spec.label, *flags, seed))
+            seed = self.jobs[0].spec.seed if seed is None else seed
 
     def run(self, run_job: Callable[[Job], SweepResult], on_error: OnError) -> list[SweepResult]:
         """A job's error goes to ``on_error``, and the others still run."""
         results = []
         if self.summary is not None:
-            self.summary.begin(self.jobs[0].spec.name, [job.spec.label for job in self.jobs])
+            labels = [job.spec.label for job in self.jobs]
+            self.summary.begin(self.jobs[0].spec.name, labels, self._replaced)
         try:
             for number, job in enumerate(self.jobs, 1):
                 if self.summary is not None:

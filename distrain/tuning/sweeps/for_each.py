@@ -1,5 +1,6 @@
 """A file's ``for_each``: a sweep of its own for each combination, and one summary of them all."""
 
+import contextlib
 import copy
 import hashlib
 import itertools
@@ -12,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from distrain.checkpoint import PathLike
-from distrain.errors import ArgumentError, CheckpointError
+from distrain.errors import ArgumentError, CheckpointError, DistrainError
 from distrain.tuning.sweeps import outputs, page, table
 from distrain.tuning.sweeps import spec as specs
 from distrain.tuning.sweeps.entries import located
@@ -61,10 +62,29 @@ class Summary:
     def exists(self) -> bool:
         return (self.folder.path / _INDEX).exists()
 
-    def check_free(self) -> None:
+    @property
+    def replaced(self) -> list[str]:
+        """The ids of runs that an --overwrite has given up, even if it has not reached them."""
+        return list(self._read().get("replaced", ())) if self.exists else []
+
+    def manifests(self) -> dict[str, dict[str, Any]]:
+        """Those of the sweeps that have begun and can be read, by label."""
+        found = {}
+        for label, folder in self.sweeps().items() if self.exists else ():
+            with contextlib.suppress(DistrainError):
+                if folder.holds_run:
+                    folder.read()
+                    found[label] = folder.manifest
+        return found
+
+    def check_free(self, may_hold_sweeps: bool) -> None:
         path = self.folder.path
         if self.exists:
-            self._read()
+            if self.manifests() and not may_hold_sweeps:
+                raise ArgumentError(
+                    f"{path} already holds sweeps. Add --resume or --overwrite, or choose another "
+                    "--out."
+                )
         elif self.folder.holds_run:
             raise ArgumentError(f"{path} holds a run without for_each. Choose another --out.")
         elif foreign := [name for name in ("summary.csv", "report.html") if (path / name).exists()]:
@@ -72,16 +92,17 @@ class Summary:
                 f"{path / foreign[0]} is in the way, and is not distrain's. Choose another --out."
             )
 
-    def begin(self, name: str, labels: list[str]) -> None:
+    def begin(self, name: str, labels: list[str], replaced: list[str]) -> None:
         index = {"format": _FORMAT, "format_version": _FORMAT_VERSION, "name": name}
-        self.folder.write_text(_INDEX, json.dumps(index | {"sweeps": labels}, indent=2) + "\n")
+        lists = {"sweeps": labels, "replaced": replaced}
+        self.folder.write_text(_INDEX, json.dumps(index | lists, indent=2) + "\n")
 
     def sweeps(self) -> dict[str, SweepFolder]:
         return {label: SweepFolder(self.folder.path / label) for label in self._read()["sweeps"]}
 
     def write(self) -> None:
         """Write summary.csv and report.html from the sweeps' folders, and print the same."""
-        rows = [_row(label, folder) for label, folder in self.sweeps().items()]
+        rows = [_row(label, folder, self.replaced) for label, folder in self.sweeps().items()]
         names = [*dict.fromkeys(name for row in rows for name in row if name != "trials"), "trials"]
         self.folder.write_text("summary.csv", outputs.as_csv(names, rows))
         self.folder.write_text(
@@ -104,10 +125,11 @@ class Summary:
         raise CheckpointError(f"{path} is damaged, or is not distrain's.")
 
 
-def _row(label: str, folder: SweepFolder) -> dict[str, Any]:
-    if not folder.holds_run:
+def _row(label: str, folder: SweepFolder, replaced: list[str]) -> dict[str, Any]:
+    if folder.holds_run:
+        folder.read()
+    if not folder.holds_run or folder.manifest["run_id"] in replaced:
         return {"sweep": label, "trials": "queued"}
-    folder.read()
     history, row = folder.history, dict[str, Any](sweep=label)
     if (best := history.best) is not None:
         row |= {folder.manifest["metric"]: best.value, "trial": best.trial}

@@ -53,13 +53,14 @@ def train(
     if schedule is not None:
         step = checkpoint.read(last)["position"]["global_step"] if exists(str(last)) else 0
         config = config_at(schedule, max(0, step - 1), config)
+    total = spec.length.total  # which an earlier extension may have raised above the file's
     with TorchTrainer(**keywords | {"config": config}) as trainer:
         if has_save_pretrained(trainer) and not folder.history.has_save_pretrained:
             folder.record("pretrained")
         with folder.lent_to_fit(), following(schedule, trainer):
             trainer.fit(
-                spec.epochs,
-                max_steps=schedule.num_steps if schedule else spec.steps,
+                spec.epochs and total,
+                max_steps=schedule.num_steps if schedule else spec.steps and total,
                 validate_every=spec.length.validate_every,
                 run_dir=folder.path,
                 callbacks=[_AfterEpoch(after_epoch, folder)],

@@ -240,7 +240,9 @@ def after_epoch(trainer, result):
 def test_a_resumed_trial_is_compared_with_the_earlier_ones(write_sweep, name):
     scheduler = schedulers.build(spec.load(write_sweep(f"scheduler: {name}\nepochs: 5"), {}))
     earlier = {"training_iteration": 1, schedulers.SCORE: 0.1}
-    _tune_internals.replay_results(scheduler, [(name, earlier) for name in "abc"])
+    # One that was let go on, though it would be stopped if it were judged now.
+    lucky = [("d", {"training_iteration": n, schedulers.SCORE: 5.0}) for n in (1, 2)]
+    _tune_internals.replay_results(scheduler, [(name, earlier) for name in "abc"] + lucky)
     trial = Mock(trial_id="new")
     scheduler.on_trial_add(None, trial)
     result = {"training_iteration": 1, schedulers.SCORE: 9.0}

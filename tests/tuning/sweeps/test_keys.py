@@ -3,6 +3,7 @@
 import csv
 import json
 import shutil
+from unittest.mock import Mock
 
 import pytest
 import safetensors.torch
@@ -13,6 +14,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from distrain import ArgumentError, TorchTrainer
 from distrain.tuning import sweep
 from distrain.tuning.sweeps import for_each, schedulers, searchers, spec
+from distrain.tuning.sweeps.commands import Plan
 from distrain.tuning.sweeps.history import SweepHistory
 from distrain.tuning.sweeps.length import Length
 from tests import parts
@@ -367,3 +369,37 @@ def test_set_still_reaches_a_config_key_that_the_file_now_has_too(write_sweep):
     assert spec.load(file, {}, [("file.steps", 6)]).length == Length((6,), 1)
     with pytest.raises(ArgumentError, match="Give only one"):
         spec.load(file, {"steps": 1, "epochs": 1})
+
+
+def test_for_each_keeps_its_seed_and_never_lists_a_run_that_is_being_replaced(
+    write_sweep, tmp_path, command
+):
+    def run(widths, *flags, status=0):
+        file = write_sweep(f"for_each: {{width: {widths}}}\nepochs: 1")
+        return command("train", file, "--out", out, *flags, status=status)
+
+    def seeds():
+        return {json.loads(path.read_text())["seed"] for path in out.glob("*/sweep.json")}
+
+    out = tmp_path / "out"
+    run([8])
+    run([4, 8], "--resume")
+    assert len(seeds()) == 1
+    assert "--resume" in run([16], status=2)
+
+    plan = Plan(
+        for_each.load(write_sweep("for_each: {width: [4, 8]}"), {}), "train", out, False, True
+    )
+    with pytest.raises(KeyboardInterrupt):
+        plan.run(Mock(side_effect=KeyboardInterrupt), print)
+    assert [row["trials"] for row in csv.DictReader((out / "summary.csv").open())] == ["queued"] * 2
+    before = seeds()
+    run([4, 8], "--resume")
+    assert len(seeds()) == 1 and seeds() != before
+
+
+def test_set_steps_means_the_config_unless_the_file_counts_steps(write_sweep):
+    by_epochs, by_steps = write_sweep("epochs: 3"), write_sweep("steps: 7", "steps.yaml")
+    assert spec.load(by_epochs, {}, [("steps", 500)]).length == Length((3,))
+    assert spec.load(by_epochs, {}, [("file.steps", 500)]).steps == 500
+    assert spec.load(by_steps, {}, [("steps", 500)]).steps == 500
