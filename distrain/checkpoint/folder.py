@@ -32,7 +32,7 @@ RANK_STATES = "rank_states"  # in a state that was read: what each worker held f
 
 # The entries whose tensors stay in the files until they are used.
 _BULK = ("models", "optimizers", "ema", "attributes", "accumulation", "held", "operator", "by_rank")
-_EARLIER_FILE = "earlier.pt"
+_EARLIER_FILE = ".distrain-earlier.pt"
 _SUBFOLDER = re.compile(r"shards-[0-9a-f]{12}")
 
 

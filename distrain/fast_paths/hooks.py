@@ -34,6 +34,10 @@ def count_hooks(module: nn.Module) -> int:
     return sum(map(len, (*tables_of(module), *on_parameters)))
 
 
+def has_gradient_hook(parameter: torch.Tensor) -> bool:
+    return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
+
+
 def has_own_loading(module: nn.Module) -> bool:
     """Whether ``load_state_dict`` may do more for this module than copy its tensors."""
     kind = type(module)

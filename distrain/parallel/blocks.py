@@ -54,6 +54,15 @@ def has_forward(module: nn.Module) -> bool:
     return type(module).forward is not nn.Module.forward
 
 
+def roots(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """A container such as a ``ModuleDict`` is never called, so each of its members is a root."""
+    if has_forward(module):
+        yield name, module
+        return
+    for child_name, child in module.named_children():
+        yield from roots(child, f"{name}.{child_name}".lstrip("."))
+
+
 def wrap_blocks(model: nn.Module, blocks: Blocks, recomputes: bool, compiles: bool) -> None:
     """Patch each block's ``forward``. No name changes, and hooks stay outside the patch."""
     if recomputes and not blocks and _size(model) and _is_trained(model):

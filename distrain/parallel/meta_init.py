@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from distrain.distributed.rng import derive, draw_seed, globals_preserved, seed_globals
 from distrain.errors import ArgumentError
-from distrain.parallel.blocks import Blocks, find_blocks, self_contained
+from distrain.parallel.blocks import Blocks, find_blocks, roots, self_contained
 
 Slot = tuple[nn.Module, str, Tensor]  # a module, and the name of a parameter or buffer in it
 
@@ -24,9 +24,21 @@ def has_meta_tensors(model: nn.Module) -> bool:
     return any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers()))
 
 
-def initialize(model: nn.Module, blocks: Blocks, device: torch.device) -> None:
-    for _ in block_by_block(model, blocks, device):
+def initialize(
+    model: nn.Module, classes: Sequence[type | str] | None, device: torch.device
+) -> None:
+    for _ in _parts(model, classes, device):
         pass
+
+
+def _parts(
+    model: nn.Module, classes: Sequence[type | str] | None, device: torch.device
+) -> Iterator[tuple[str, nn.Module]]:
+    """In the order in which FSDP shards them, so that the seeds are the same."""
+    for _, root in roots(model):
+        if has_meta_tensors(root):
+            yield from block_by_block(root, find_blocks(root, classes), device)
+    yield from block_by_block(model, {}, device)  # what a container holds itself
 
 
 def initialize_on_host(
@@ -34,7 +46,7 @@ def initialize_on_host(
 ) -> None:
     """With the values that they would get on ``device``, which holds one block at a time."""
     for model in filter(has_meta_tensors, models):
-        for _, part in block_by_block(model, find_blocks(model, classes), device):
+        for _, part in _parts(model, classes, device):
             part.cpu()
 
 
@@ -118,6 +130,7 @@ def _replace(slots: list[Slot], make: Callable[[Tensor], Tensor]) -> None:
         if id(tensor) not in made:
             new, is_parameter = make(tensor), isinstance(tensor, nn.Parameter)
             made[id(tensor)] = nn.Parameter(new, tensor.requires_grad) if is_parameter else new
+            vars(made[id(tensor)]).update(vars(tensor))  # marks, such as one against weight decay
         setattr(module, name, made[id(tensor)])
 
 

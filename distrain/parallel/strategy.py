@@ -63,12 +63,12 @@ class ParallelStrategy:
         Without ``broadcast`` it runs no collective, since in a recovery only some ranks call it.
         """
         settings = self._context.settings
-        has_meta_tensors = meta_init.has_meta_tensors(model)
-        needs_blocks = has_meta_tensors or settings.activation_checkpointing
         chosen = settings.block_classes
-        found = blocks.find_blocks(model, chosen) if needs_blocks or chosen else {}
-        if has_meta_tensors:
-            meta_init.initialize(model, found, self._context.device)
+        found = (
+            blocks.find_blocks(model, chosen) if settings.activation_checkpointing or chosen else {}
+        )
+        if meta_init.has_meta_tensors(model):
+            meta_init.initialize(model, chosen, self._context.device)
         has_several_gpus = (settings.num_gpus_per_worker or 0) > 1
         if not (has_several_gpus and any(parameter.is_cuda for parameter in model.parameters())):
             model.to(self._context.device)

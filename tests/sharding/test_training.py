@@ -267,7 +267,7 @@ class Penalised(TrainingOperator):
         return {"size": size}
 
 
-def test_a_term_of_the_weights_needs_its_full_tensor(make_trainer):
+def test_a_term_of_the_weights_needs_its_full_tensor(make_trainer, capsys):
     parts = SHARDED | {"training_operator_cls": Penalised}
     single, sharded = (make_trainer(**parts | {"num_workers": n}) for n in (1, 2))
     for mistake, message in (("second order", "create_graph"), ("partial metric", "full_tensor")):
@@ -275,6 +275,7 @@ def test_a_term_of_the_weights_needs_its_full_tensor(make_trainer):
             sharded.train(info={"mistake": mistake})
     assert sharded.train()["size"] == pytest.approx(single.train()["size"], abs=1e-5)
     assert_weights(sharded, single.get_model())
+    assert "head.weight` outside the model's forward" in capsys.readouterr().err
 
 
 class Branching(Net):
@@ -354,3 +355,57 @@ def test_a_weight_that_is_used_outside_its_block_is_explained(make_trainer):
     trainer = make_trainer(**SHARDED | {"model_creator": Peeking, "config": {BATCH_SIZE: 4}})
     with pytest.raises(WorkerError, match="a weight is whole only while its block"):
         trainer.train()
+
+
+class Clamping(Net):
+    def forward(self, inputs):
+        with torch.no_grad():
+            self.head.weight.clamp_(-0.1, 0.1)
+        return super().forward(inputs)
+
+
+def hooked(config):
+    (model := Net(config)).head.weight.register_hook(torch.zeros_like)
+    return model
+
+
+def with_own_list(config):
+    model = Net(config)
+    model.listed = [model.head.weight]
+    return model
+
+
+def from_own_list(model, config):
+    return torch.optim.SGD([*model.listed, model.head.bias])
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"model_creator": Clamping}, "writes to `head.weight`"),
+        ({"model_creator": hooked}, "`head.weight` has a gradient hook"),
+        (
+            {"model_creator": with_own_list, "optimizer_creator": from_own_list},
+            "`head.weight` as it was before sharding",
+        ),
+    ],
+)
+def test_what_sharding_would_drop_is_refused(make_trainer, keywords, message):
+    with pytest.raises(ArgumentError, match=message):
+        make_trainer(**SHARDED | keywords).train()
+
+
+def test_a_container_from_the_meta_device_keeps_its_marks_and_its_weights_under_both_strategies(
+    make_trainer,
+):
+    def make_model(config):
+        with torch.device("meta"):
+            model = nn.ModuleDict({"net": Net(config), "other": nn.Linear(4, 4)})
+        model.other.weight.no_decay = True
+        return model
+
+    keywords = {"model_creator": make_model, "training_operator_cls": PlainBackward}
+    whole, sharded = (make_trainer(**parts | keywords) for parts in (REPLICATED, SHARDED))
+    assert_same(sharded.state_dict()["models"], whole.state_dict()["models"])
+    for trainer in (whole, sharded):
+        assert trainer.apply_all_operators(lambda o: o.model.other.weight.no_decay) == [True] * 2

@@ -1,6 +1,6 @@
 """Apply ``fully_shard`` to a model, block by block."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache, partial
 from typing import Any
@@ -13,6 +13,7 @@ from distrain.containers import leaves, map_leaves
 from distrain.context import WorkerContext
 from distrain.distributed.shards import is_sharded, local
 from distrain.errors import ArgumentError
+from distrain.fast_paths import hooks
 from distrain.fast_paths.allocator import HeapLimit
 from distrain.parallel import blocks, meta_init
 from distrain.parallel.data_parallel import hook_even_if_frozen
@@ -20,6 +21,7 @@ from distrain.parallel.fsdp import collectives, lockstep
 from distrain.parallel.gradients import gradient_weights
 
 _UNIT = "_distrain_unit"
+_REPLACED = "_distrain_replaced"
 _LARGE_BYTES = 2**20
 
 _heap_limit = cache(HeapLimit)  # one for the process
@@ -55,6 +57,9 @@ class Unit:
         module.set_force_sum_reduction_for_comms(True)
         module.set_reduce_scatter_unused_params(True, recurse=False)
         self._whole: list[Tensor] = []
+        self._versions: list[int] = []
+        module.register_forward_pre_hook(self._note_versions)
+        module.register_forward_hook(self._refuse_writes, prepend=True)
         setattr(module, _UNIT, self)
         if context.device.type == "cpu":
             _heap_limit().enforce()
@@ -106,6 +111,17 @@ class Unit:
         for whole in self._whole:
             whole.grad = None
 
+    def _note_versions(self, *_: Any) -> None:
+        self._versions = [whole._version for whole in self._whole]
+
+    def _refuse_writes(self, *_: Any) -> None:
+        for name, whole, version in zip(self._named, self._whole, self._versions, strict=False):
+            if whole._version != version:
+                raise ArgumentError(
+                    f"The forward pass of {self._name} writes to `{name}`. Under FSDP that is a "
+                    "copy, so the change would be lost. Make it after the optimizer's step."
+                )
+
     def _note_use(self, key: int, _: Tensor) -> None:
         self.used.add(key)
 
@@ -140,7 +156,8 @@ def shard(context: WorkerContext, model: nn.Module, number: int, broadcast: bool
     if units_of([model]):  # the creator has returned the same model as before
         return
     settings, owner = context.settings, f"model {number}" if number else "the model"
-    for prefix, root in _roots(model, ""):
+    originals = dict(model.named_parameters())
+    for prefix, root in blocks.roots(model):
         found = blocks.find_blocks(root, settings.block_classes)
         for name, part in meta_init.block_by_block(root, found, context.device):
             _place(context, part, broadcast)
@@ -150,8 +167,21 @@ def shard(context: WorkerContext, model: nn.Module, number: int, broadcast: bool
         if settings.compile and not found:
             blocks.wrap_blocks(root, {"": root}, recomputes=False, compiles=True)
     if not blocks.has_forward(model):  # what a container holds itself stays whole
-        meta_init.initialize(model, {}, context.device)
+        meta_init.initialize(model, None, context.device)
         _place(context, model, broadcast)
+    for name, old in originals.items():
+        if (new := model.get_parameter(name)) is not old:
+            vars(new).update(vars(old) | vars(new))  # marks, such as one against weight decay
+            vars(old)[_REPLACED] = name
+
+
+def refuse_replaced(optimizer: torch.optim.Optimizer) -> None:
+    for parameter in (p for group in optimizer.param_groups for p in group["params"]):
+        if (name := vars(parameter).get(_REPLACED)) is not None:
+            raise ArgumentError(
+                f"The optimizer holds `{name}` as it was before sharding, so it would not train. "
+                "Take the parameters from the model's modules, and not from a list of its own."
+            )
 
 
 def check_shardable(models: Sequence[nn.Module]) -> None:
@@ -162,7 +192,7 @@ def check_shardable(models: Sequence[nn.Module]) -> None:
         is_known = _UNIT in vars(model) or (not blocks.has_forward(model) and units_of([model]))
         if not is_known:
             _refuse_unshardable(model)
-        for prefix, root in _roots(model, ""):
+        for prefix, root in blocks.roots(model):
             for name, parameter in root.named_parameters(prefix):
                 if parameter in owners:
                     raise ArgumentError(
@@ -175,15 +205,6 @@ def check_shardable(models: Sequence[nn.Module]) -> None:
 def _limit_heap(buffer: Tensor) -> None:
     if buffer.is_cpu and buffer.nbytes >= _LARGE_BYTES:
         _heap_limit().enforce()
-
-
-def _roots(module: nn.Module, name: str) -> Iterator[tuple[str, nn.Module]]:
-    """A container such as a ``ModuleDict`` is never called, so each of its members is a root."""
-    if blocks.has_forward(module):
-        yield name, module
-        return
-    for child_name, child in module.named_children():
-        yield from _roots(child, f"{name}.{child_name}".lstrip("."))
 
 
 def _place(context: WorkerContext, part: nn.Module, broadcast: bool) -> None:
@@ -204,6 +225,11 @@ def _refuse_unshardable(model: nn.Module) -> None:
             raise ArgumentError(
                 f"`{name}` is sharded already. Do not call fully_shard in model_creator, and "
                 "build a new model each time."
+            )
+        if parameter.ndim and hooks.has_gradient_hook(parameter):
+            raise ArgumentError(
+                f"`{name}` has a gradient hook, which sharding would drop. Change its gradient in "
+                "an operator, between backward and the step."
             )
         if nn.parameter.is_lazy(parameter):
             raise ArgumentError(

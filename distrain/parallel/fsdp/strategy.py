@@ -1,5 +1,6 @@
 """The step of a sharded model. Buffers, metrics and whole parameters go as in data parallelism."""
 
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
@@ -17,7 +18,7 @@ from distrain.parallel import replicas
 from distrain.parallel.buffers import Buffers
 from distrain.parallel.data_parallel import DataParallelStrategy
 from distrain.parallel.fsdp import collectives, lockstep, optimizers
-from distrain.parallel.fsdp.model import Unit, check_shardable, shard, units_of
+from distrain.parallel.fsdp.model import Unit, check_shardable, refuse_replaced, shard, units_of
 from distrain.parallel.gradients import DENSE, UNUSED, agree_on_used, gradient_weights
 from distrain.parallel.status import AllGather, Phase
 
@@ -40,7 +41,7 @@ class FSDPStrategy(DataParallelStrategy):
     def __init__(self, context: WorkerContext) -> None:
         super().__init__(context)
         self._units: list[Unit] = []
-        self._num_models = 0
+        self._num_models, self._has_warned_of_direct_use = 0, False
         self._total_count = 0.0  # of all ranks, in the latest backward pass
         self._awaited: set[int] = set()  # the ids of parameters whose gradients FSDP is reducing
         self._had_no_gradient: set[int] = set()
@@ -70,6 +71,7 @@ class FSDPStrategy(DataParallelStrategy):
 
     def check_optimizers(self, found: Sequence[Optimizer]) -> None:
         for optimizer in found:
+            refuse_replaced(optimizer)
             optimizers.check_optimizer(self._context.comm, optimizer)
 
     def connect(
@@ -200,8 +202,20 @@ class FSDPStrategy(DataParallelStrategy):
     def _on_gradient(self, index: int, parameter: Tensor) -> None:
         if id(parameter) not in self._awaited:
             self._used_directly.add(id(parameter))
+            if is_sharded(parameter) and not self._has_warned_of_direct_use:
+                self._warn_of_direct_use(parameter)
         self._awaited.discard(id(parameter))
         super()._on_gradient(index, parameter)
+
+    def _warn_of_direct_use(self, parameter: Tensor) -> None:
+        self._has_warned_of_direct_use = True
+        name = next(name for name, p in self._named.items() if p is parameter)
+        warnings.warn(
+            f"The loss uses `{name}` outside the model's forward, where its gradient is not "
+            "averaged over the workers. That is right for a penalty, but wrong for a term that "
+            "depends on the batch: compute such a term in forward.",
+            stacklevel=1,
+        )
 
     def _reduce(self, kinds: bytes, may_alias: bool) -> bytes:
         """FSDP has reduced the shards, with zeros for unused ones. Drop those that no rank used."""
