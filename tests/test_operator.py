@@ -9,7 +9,9 @@ from torch.utils.data import DataLoader
 from distrain import (
     BATCH_SIZE,
     NUM_SAMPLES,
+    NUM_STEPS,
     SCHEDULER_STEP,
+    USE_FP16,
     ArgumentError,
     AverageMeterCollection,
     TrainingOperator,
@@ -93,7 +95,8 @@ def test_batch_info_holds_the_position_and_the_callers_info(make_trainer):
 
     trainer = make_trainer(training_operator_cls=Notes, scheduler_step_freq="epoch")
     trainer.train(), trainer.train(num_steps=3), trainer.train(num_steps=1, info={"tag": "a"})
-    assert seen[-1] == {"batch_idx": 3, "global_step": 12, "tag": "a", SCHEDULER_STEP: "epoch"}
+    of_call = {SCHEDULER_STEP: "epoch", NUM_STEPS: 1, USE_FP16: False, "epoch_idx": 1}
+    assert seen[-1] == {"batch_idx": 3, "global_step": 12, "tag": "a", **of_call}
 
 
 @one_and_two

@@ -388,4 +388,6 @@ def test_the_constructor_and_the_settings_have_the_same_defaults():
     del parameters["config"], parameters["unknown"]
     defaults = {n: MISSING if p.default is p.empty else p.default for n, p in parameters.items()}
     expected = {field.name: field.default for field in fields(Settings)} | {"scaling_config": None}
+    # Which an operator that registers its parts does without.
+    expected |= dict.fromkeys(("model_creator", "data_creator", "optimizer_creator"))
     assert defaults == {name: expected[name] for name in KEYWORDS}
