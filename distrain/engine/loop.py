@@ -492,9 +492,11 @@ class TrainLoop:
 
     def note_rows(self, metrics: Mapping[str, Any]) -> None:
         """Note which of a validation batch's results have a row for each sample."""
-        for name, value in metrics.items() if self._evaluation else ():
+        if self._evaluation is None:
+            return
+        for name, value in metrics.items():
             has_rows = type(value) is list or getattr(value, "ndim", 0) > 0
-            if self._evaluation and has_rows and len(value) == self.num_samples > 1:
+            if has_rows and len(value) == self.num_samples > 1:
                 self._evaluation.with_rows.add(name)
 
     def show_loss(self, loss: Any) -> None:
@@ -642,10 +644,10 @@ class TrainLoop:
 
     def _skip(self, optimizers: Sequence[Optimizer]) -> None:
         self._step.skipped.update(optimizers)
-        # A bad batch has spoilt BatchNorm's statistics too.
-        is_bad = self.context.settings.on_nan == "skip" and self._rollback_point is not None
-        if is_bad and not all(flat.isfinite().all() for flat in self._buffers.pack()):
-            assert self._rollback_point is not None
+        if self.context.settings.on_nan != "skip" or self._rollback_point is None:
+            return
+        # A batch with NaN may have spoilt BatchNorm's statistics too.
+        if not all(flat.isfinite().all() for flat in self._buffers.pack()):
             self._buffers.unpack(self._rollback_point.buffers)
 
     def _steps_in_update(self) -> range:

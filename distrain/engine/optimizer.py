@@ -29,7 +29,7 @@ class Outcome(Enum):
 
 
 class DoubtfulUpdate(NamedTuple):
-    """One that was ready when contact was lost. Other ranks may have made it, or not."""
+    """An update that was ready when contact was lost. Other ranks may or may not have made it."""
 
     optimizers: Sequence[Optimizer]  # none, if it was to be skipped
     gradients: dict[Tensor, Tensor | None]
@@ -123,7 +123,10 @@ class OptimizerStep:
         return outcome
 
     def agree_on_update(self, strategy: ParallelStrategy, optimizers: Sequence[Optimizer]) -> None:
-        """No rank updates its shards before all can. One that misses the word keeps the means."""
+        """Wait until all ranks have their gradients, so that all shards are updated or none.
+
+        A rank that loses contact here keeps its gradients, in case the others have gone ahead.
+        """
         strategy.wait_for_reduction()
         try:
             strategy.agree_on_update()

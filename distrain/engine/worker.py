@@ -119,7 +119,7 @@ class Worker:
         self._origin: Origin = {}
         self._effects = KeyEffects()
         self._own_state: OwnState | None = None  # during a recovery
-        self._own_shards: OwnShards | None = None  # likewise
+        self._own_shards: OwnShards | None = None  # during a recovery
         self._writer = FolderWriter(comm)
         self._state_before_call: State | None = None
         self._preloaded: tuple[Config, Loaders] | None = None
@@ -515,7 +515,7 @@ class Worker:
     def _completed(self, state: State) -> State:
         if by_rank := state.get(folder.RANK_STATES):
             state = with_rank_states(state, [RankState(*own) for own in by_rank])
-            state[folder.RANK_STATES] = None  # which is left to say that it is from a folder
+            state[folder.RANK_STATES] = None  # the key stays, to mark a state from a folder
         return with_frozen(self.session, rewind_if_incomplete(migrated(state)))
 
     def _info(self) -> SessionInfo:
