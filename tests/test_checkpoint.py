@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from fsspec.implementations.local import LocalFileSystem
 
 from distrain import CheckpointError, TrainingOperator, checkpoint
+from distrain.checkpoint import folder
 from tests.parts import PlainLoop, assert_same, learned
 
 
@@ -94,6 +96,28 @@ def test_a_bad_file_is_named_and_leaves_the_trainer_unchanged(make_trainer, tmp_
         trainer.load(tmp_path / "run.pt")
     assert_same(learned(trainer.state_dict()), learned(before))
     assert trainer.train()["epoch"] == 2
+
+
+@pytest.mark.parametrize("cut", ["makedirs", "mv"])
+def test_a_file_on_its_way_into_a_folder_still_counts(make_trainer, tmp_path, monkeypatch, cut):
+    first = make_trainer()
+    first.fit(1, run_dir=tmp_path)
+    last, real = tmp_path / "last.pt", getattr(LocalFileSystem, cut)
+
+    def end_once_it_has_left(*args, **keywords):
+        if not last.is_file():
+            raise SystemExit
+        real(*args, **keywords)
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(LocalFileSystem, cut, end_once_it_has_left)
+        folder.make_room(str(last))
+    assert folder.exists(str(last))
+    resumed = make_trainer()
+    resumed.load(last)
+    assert_same(learned(resumed.state_dict()), learned(first.state_dict()))
+    resumed.save(last, sharded=True)
+    assert not list(tmp_path.rglob("*earlier*"))
 
 
 def test_a_write_that_runs_out_of_room_leaves_the_earlier_file_and_no_debris(tmp_path):

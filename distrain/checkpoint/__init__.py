@@ -12,8 +12,7 @@ __all__ = ["PathLike", "read", "write"]
 def read(path: PathLike, weights_only: bool = True) -> Any:
     """The state in a file or a sharded folder. A folder's tensors are read when they are used."""
     location = file.location_of(path)
-    if not folder.is_folder(location):
-        return file.read(location, weights_only)
-    if earlier := folder.earlier_file(location):
-        return file.read(earlier, weights_only)
-    return folder.read(location)
+    location = folder.lone_file(location) or location
+    if folder.is_folder(location):
+        return folder.read(location)
+    return file.read(location, weights_only)

@@ -20,6 +20,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from distrain.checkpoint import tree
 from distrain.checkpoint.atomic import opened, replacing, resolve_url
+from distrain.checkpoint.file import write
 from distrain.checkpoint.format import State
 from distrain.checkpoint.shard_file import Piece, Rows, ShardFile, read_header, read_if_stored
 from distrain.containers import map_leaves
@@ -32,7 +33,8 @@ RANK_STATES = "rank_states"  # in a state that was read: what each worker held f
 
 # The entries whose tensors stay in the files until they are used.
 _BULK = ("models", "optimizers", "ema", "attributes", "accumulation", "held", "operator", "by_rank")
-_EARLIER_FILE = ".distrain-earlier.pt"
+# A one-file checkpoint that stands for the folder while that has no manifest.
+_LONE_FILE = ".distrain-earlier.pt"
 _SUBFOLDER = re.compile(r"shards-[0-9a-f]{12}")
 
 
@@ -67,27 +69,40 @@ def is_folder(location: str) -> bool:
 def exists(location: str) -> bool:
     """Whether there is a checkpoint, of either kind. A first save that was cut short is none."""
     filesystem, path = _resolve(location)
-    names = (f"{path}/{MANIFEST}", f"{path}/{_EARLIER_FILE}") if is_folder(location) else (path,)
-    return any(map(filesystem.exists, names))
+    name = f"{path}/{MANIFEST}" if is_folder(location) else path
+    return bool(filesystem.exists(name) or lone_file(location))
 
 
 def make_room(location: str) -> None:
     """Move a one-file checkpoint into a folder of its name, where it counts until the commit."""
     with _writing(location):
         filesystem, path = _resolve(location)
+        aside = path + _LONE_FILE  # where `lone_file` finds it, if a kill comes between the moves
         if filesystem.isfile(path):
-            aside = f"{path}.{uuid.uuid4().hex[:8]}.earlier"
             filesystem.mv(path, aside)
+        if filesystem.isfile(aside):
             filesystem.makedirs(path, exist_ok=True)
-            filesystem.mv(aside, f"{path}/{_EARLIER_FILE}")
+            filesystem.mv(aside, f"{path}/{_LONE_FILE}")
 
 
-def earlier_file(location: str) -> str | None:
-    filesystem, path = _resolve(location)
-    is_last = filesystem.exists(f"{path}/{_EARLIER_FILE}")
-    if is_last and not filesystem.exists(f"{path}/{MANIFEST}"):
-        return f"{location}/{_EARLIER_FILE}"
+def lone_file(location: str) -> str | None:
+    """The one-file checkpoint that stands for this folder, if any does."""
+    with contextlib.suppress(OSError, ImportError, ValueError):  # which reading it will explain
+        filesystem, path = _resolve(location)
+        if not (filesystem.isfile(path) or filesystem.exists(f"{path}/{MANIFEST}")):
+            for suffix in (f"/{_LONE_FILE}", _LONE_FILE):
+                if filesystem.isfile(path + suffix):
+                    return location.rstrip("/") + suffix
     return None
+
+
+def write_lone_file(state: State, location: str) -> None:
+    """A file cannot take a folder's place in one move, so it goes inside and unseats the shards."""
+    make_room(location)
+    write(state, f"{location}/{_LONE_FILE}")
+    filesystem, path = _resolve(location)
+    with _writing(location), contextlib.suppress(FileNotFoundError):
+        filesystem.rm_file(f"{path}/{MANIFEST}")
 
 
 def contents_of(state: State, rank_state: Any, rank: int, num_shards: int) -> ShardFile:
@@ -133,13 +148,13 @@ def commit(save: Save) -> None:
         filesystem, path = _resolve(save.location)
         for entry in filesystem.ls(path, detail=False):
             name = os.path.basename(entry.rstrip("/"))
-            if name == _EARLIER_FILE or (_SUBFOLDER.fullmatch(name) and name != save.subfolder):
+            if name == _LONE_FILE or (_SUBFOLDER.fullmatch(name) and name != save.subfolder):
                 _remove(filesystem, f"{path}/{name}")
 
 
 def copy(source: str, target: str) -> None:
     """A checkpoint of either kind. Until the copy is whole, ``target`` keeps one of that kind."""
-    source = earlier_file(source) or source
+    source = lone_file(source) or source
     if not is_folder(source):
         if is_folder(target):
             delete(target)
@@ -162,6 +177,7 @@ def are_same(first: str, second: str) -> bool:
 def delete(location: str) -> None:
     """A checkpoint of either kind. The manifest goes first, so that no part of one is left."""
     filesystem, path = _resolve(location)
+    _remove(filesystem, path + _LONE_FILE)
     if is_folder(location):
         _remove(filesystem, f"{path}/{MANIFEST}")
     _remove(filesystem, path)

@@ -7,6 +7,7 @@ import time
 import uuid
 import warnings
 from collections.abc import Iterator
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from distrain.callbacks import EarlyStopping
@@ -19,7 +20,7 @@ from distrain.fit.console import Console
 from distrain.fit.history import History, as_plain_data
 from distrain.fit.interval import num_steps_in, train_and_validate
 from distrain.fit.options import FitOptions, Limit
-from distrain.fit.run_folder import BestCheckpoints, RunFolder
+from distrain.fit.run_folder import BestCheckpoints, RunFolder, SavedBest
 from distrain.fit.run_logs import RunLogs
 from distrain.fit.signals import Interrupts
 from distrain.metrics.progress import Progress, ProgressBar
@@ -51,7 +52,8 @@ class Fit:
         self._history = History()
         self._new_run_id = uuid.uuid4().hex  # the same if the run must start over
         self._calls: list[Result] = []
-        self._best = BestCheckpoints(options, [], {})
+        self._best = BestCheckpoints(options, [], SavedBest({}))
+        self._has_lost_save = False  # since `_best` was last told what the folder holds
         self._is_stopping = False  # because a callback has said so
         self._saved_step: int | None = None
         self._keeps_logs = self._folder is not None or bool(options.loggers)
@@ -88,7 +90,8 @@ class Fit:
             self._run_intervals()
             if self._folder is not None:
                 while self._writes_folders and not checkpointer.finish_writing():
-                    self._save()
+                    is_validated = bool(self._history.rows) and not self._calls
+                    self._save(self._names_earned(self._history.rows[-1]) if is_validated else [])
                 controller.group.write_once(checkpointer.finish_writing)
                 if self._saved_step is not None and not self._has_diverged:
                     self._console.print(self._folder.describe(self._saved_step, self._best))
@@ -234,13 +237,25 @@ class Fit:
             self._history.append(result)
             self._controller.checkpointer.finish_writing()  # so the logs are one row ahead at most
             try:
-                if self._folder is not None:
-                    best_paths = self._best.update(result)
+                best_paths = self._names_earned(result)
             finally:  # nor must an unknown metric
                 self._logs.log_result(as_plain_data(result))
                 self._save(best_paths)
         if len(self._history.rows) == 1:
             self._controller.warn_of_unstepped_scheduler("a callback")
+
+    def _names_earned(self, result: Result) -> list[str]:
+        """The best checkpoints to write for the history's last row."""
+        if self._folder is None:
+            return []
+        if self._has_lost_save:
+            saved = self._controller.group.read_once(self._folder.saved_best)
+            rows = [row for row in self._history.rows[:-1] if row["global_step"] in saved.steps]
+            self._best, self._has_lost_save = BestCheckpoints(self._options, rows, saved), False
+        return self._best.update(result)
+
+    def _note_lost_save(self) -> None:
+        self._has_lost_save, self._best.summary = True, ""
 
     def _call_back(self, result: Result, ends_epoch: bool, is_validated: bool) -> None:
         for callback in self._options.callbacks:
@@ -293,10 +308,11 @@ class Fit:
             self._warn_of_divergence(state["non_finite"][0], step, paths[0])
         else:
             self._has_finite_checkpoint, self._has_diverged = not state.get("non_finite"), False
+        clean_up = partial(folder.delete, outranked)
         if in_folders:
-            checkpointer.write_folders_in_background(state, paths, lambda: folder.delete(outranked))
+            checkpointer.write_folders_in_background(state, paths, clean_up, self._note_lost_save)
         else:
-            checkpointer.write_in_background(state, paths, lambda: folder.delete(outranked))
+            checkpointer.write_in_background(state, paths, clean_up)
 
     def _warn_of_divergence(self, name: str, step: int, path: str) -> None:
         if not self._has_diverged:
@@ -309,10 +325,10 @@ class Fit:
 
     def _resume(self) -> None:
         controller, folder = self._controller, self._folder
-        state, best_row, new_id = controller.group.read_once(
+        state, saved_best, new_id = controller.group.read_once(
             lambda: (
                 folder.open() if folder else None,
-                folder.best_row() if folder else {},
+                folder.saved_best() if folder else SavedBest({}),
                 self._new_run_id,
             )
         )
@@ -326,7 +342,7 @@ class Fit:
         is_new = folder is not None and state is None
         run_id = new_id if is_new else controller.run_id or new_id
         controller.begin_run(run_id)
-        self._best = BestCheckpoints(self._options, self._history.rows, best_row)
+        self._best = BestCheckpoints(self._options, self._history.rows, saved_best)
         logs_dir = folder.logs_dir if folder is not None and self._is_leader else None
         step = self._position().global_step
         self._logs.open(logs_dir, run_id, controller.config, self._history.rows, step)

@@ -3,10 +3,11 @@
 import contextlib
 import math
 import os
+import re
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from fsspec.implementations.local import LocalFileSystem
 
@@ -22,15 +23,21 @@ from distrain.fit.run_logs import METRICS_FILE, SCALARS_FILE
 from distrain.metrics.best import BestMetric, sort_key
 from distrain.metrics.reduction import Result
 
+_BEST_STEP = re.compile(r"best-step-(\d+)\.pt")
+
+
+class SavedBest(NamedTuple):
+    """The best checkpoints in a folder. After a kill or a lost save, the history cannot tell."""
+
+    row: Result  # the result that earned best.pt, or an empty one
+    steps: frozenset[int] = frozenset()  # those with a file of their own
+
 
 class BestCheckpoints:
-    """Decides which results get a checkpoint: best.pt, and a file for each of the best few.
+    """Decides which results get a checkpoint: best.pt, and a file for each of the best few."""
 
-    ``best_row`` is the result that earned best.pt, which may be later than the history's end.
-    """
-
-    def __init__(self, options: FitOptions, history: Sequence[Result], best_row: Result) -> None:
-        self._options, self._earlier, self._best_row = options, list(history), best_row
+    def __init__(self, options: FitOptions, history: Sequence[Result], saved: SavedBest) -> None:
+        self._options, self._earlier, self._saved = options, list(history), saved
         self._best: BestMetric | None = None  # made once a result shows which metrics there are
         self._ranking: list[tuple[float, int]] = []  # sort key and step
         self._outranked: list[str] = []
@@ -42,9 +49,11 @@ class BestCheckpoints:
             return []
         metric, mode = goal
         if self._best is None:
-            self._best = BestMetric(metric, mode, history=[*self._earlier, self._best_row])
+            to_beat = [self._saved.row] if metric in self._saved.row else self._earlier
+            self._best = BestMetric(metric, mode, history=to_beat)
             for row in self._earlier:
-                self._rank(row, metric, mode)
+                if row["global_step"] in self._saved.steps:
+                    self._rank(row, metric, mode)
         names = ["best.pt"] if self._best.update(result) else []
         if names:
             self.summary = f"{metric} {result[metric]:.4g} at step {result['global_step']}"
@@ -122,12 +131,13 @@ class RunFolder:
             )
         return None
 
-    def best_row(self) -> Result:
-        """The result that earned best.pt, if that is whole."""
-        try:
-            return (History.of(self._read("best.pt")).rows or [{}])[-1]
-        except CheckpointError:
-            return {}
+    def saved_best(self) -> SavedBest:
+        with self._reaching(RunError):
+            is_there = self._filesystem.isdir(self._root)
+            entries = self._filesystem.ls(self._root, detail=False) if is_there else ()
+        found = (_BEST_STEP.fullmatch(os.path.basename(entry.rstrip("/"))) for entry in entries)
+        steps = frozenset(int(name[1]) for name in found if name and self._has(name[0]))
+        return SavedBest(self._best_row(), steps)
 
     def upload_logs(self) -> None:
         for path in () if self._is_local else filter(Path.is_file, self.logs_dir.rglob("*")):
@@ -156,6 +166,13 @@ class RunFolder:
     def _has(self, name: str) -> bool:
         return folder.exists(self.location_of(name))
 
+    def _best_row(self) -> Result:
+        """The result that earned best.pt, if that is whole."""
+        try:
+            return (History.of(self._read("best.pt")).rows or [{}])[-1]
+        except CheckpointError:
+            return {}
+
     def _download_logs(self) -> None:
         self.logs_dir = Path(self._held.enter_context(tempfile.TemporaryDirectory()))
         with self._reaching(ArgumentError):
@@ -174,7 +191,7 @@ class RunFolder:
         return state
 
     def _advice(self) -> str:
-        if "global_step" not in (row := self.best_row()):
+        if "global_step" not in (row := self._best_row()):
             return ""
         return (
             f" {self.location_of('best.pt')} is whole, from step {row['global_step']}. To go on "

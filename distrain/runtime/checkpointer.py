@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from distrain import checkpoint
 from distrain.checkpoint import PathLike, folder
@@ -21,6 +21,14 @@ from distrain.runtime.retries import Retries
 from distrain.settings import Settings
 
 
+class _FolderWrite(NamedTuple):
+    """Folders that the workers are writing, and what is to follow."""
+
+    locations: list[str]
+    then: Callable[[], None]
+    if_lost: Callable[[], None]
+
+
 class Checkpointer:
     """A file passes through the driver, and a folder does not. It owns the background write."""
 
@@ -28,8 +36,7 @@ class Checkpointer:
         self._group, self._is_sharded = group, settings.num_shards > 1
         self._is_for_writing = False
         self._writing: Future[None] | None = None
-        # The folders that the workers are writing, and what is to follow.
-        self._folders: tuple[list[str], Callable[[], None]] | None = None
+        self._folders: _FolderWrite | None = None
 
     @contextmanager
     def for_writing(self) -> Iterator[None]:
@@ -113,8 +120,11 @@ class Checkpointer:
         """Write to each path in turn, once the write before has finished, and call ``then``."""
 
         def write() -> None:
-            for path in paths:
-                checkpoint.write(snapshot, path)
+            for location in map(location_of, paths):
+                if folder.is_folder(location):
+                    folder.write_lone_file(snapshot, location)
+                else:
+                    checkpoint.write(snapshot, location)
             then()
 
         if self._group().is_leader:
@@ -124,13 +134,20 @@ class Checkpointer:
             writer.shutdown(wait=False)
 
     def write_folders_in_background(
-        self, metadata: State, paths: Sequence[PathLike], then: Callable[[], None]
+        self,
+        metadata: State,
+        paths: Sequence[PathLike],
+        then: Callable[[], None],
+        if_lost: Callable[[], None],
     ) -> None:
-        """As ``write_in_background``, for the live state. ``finish_writing`` calls ``then``."""
+        """As ``write_in_background``, for the live state.
+
+        ``finish_writing`` calls ``then``, or ``if_lost`` if a worker's death has cost the save.
+        """
         self.finish_writing()
         locations = self._group().read_once(lambda: list(map(_location, paths)))
         Retries(self._group()).repeat(Worker.write_folders, locations, metadata, True, True)
-        self._folders = locations, then
+        self._folders = _FolderWrite(locations, then, if_lost)
 
     def finish_writing(self) -> bool:
         """Wait for the background write, and raise what it has raised. Return whether it is whole.
@@ -143,18 +160,22 @@ class Checkpointer:
         folders, self._folders = self._folders, None
         if folders is None:
             return True
+        if self._group().awaits_workers:  # so none can be asked
+            folders.if_lost()
+            return False
         if not Retries(self._group()).repeat(Worker.finish_writing)[0]:
-            message = f"A worker has died while it wrote {' and '.join(folders[0])}."
+            message = f"A worker has died while it wrote {' and '.join(folders.locations)}."
             warnings.warn(f"{message} What was saved there before is kept.", stacklevel=1)
+            folders.if_lost()
             return False
         if self._group().is_leader:
-            folders[1]()
+            folders.then()
         return True
 
     def settle_folders(self) -> None:
         """After an error, let the workers finish their write if they still can."""
         with suppress(DistrainError):
-            if self._folders is not None and not self._group().awaits_workers:
+            if self._folders is not None:
                 self.finish_writing()
 
     def _refuse_drift(self) -> None:

@@ -9,7 +9,14 @@ import pytest
 import torch
 from torch import nn
 
-from distrain import BATCH_SIZE, ArgumentError, ResourceError, TrainingOperator, WorkerError
+from distrain import (
+    BATCH_SIZE,
+    ArgumentError,
+    ResourceError,
+    TrainingOperator,
+    WorkerError,
+    checkpoint,
+)
 from distrain.engine.recovery_state import WorkerStatus
 from distrain.runtime.recovery import Action, assign_ranks, plan_recovery
 from tests import parts
@@ -326,7 +333,8 @@ def test_batches_of_an_earlier_call_that_run_again_are_not_counted_again(make_tr
     assert_trained_like(trainer, plain.model)
 
 
-def test_the_state_can_be_saved_while_no_replacement_starts(make_trainer, tmp_path):
+@pytest.mark.parametrize("has_folders", [False, True])
+def test_the_state_can_be_saved_while_no_replacement_starts(make_trainer, tmp_path, has_folders):
     def wait_while_blocked():
         while (tmp_path / "blocked").exists():
             time.sleep(0.01)
@@ -337,14 +345,20 @@ def test_the_state_can_be_saved_while_no_replacement_starts(make_trainer, tmp_pa
         config={BATCH_SIZE: 12, "folder": tmp_path},
         num_workers=2,
     )
+    last = tmp_path / "run/last.pt"
+    if has_folders:  # as a sharded run leaves them
+        trainer.save(last, sharded=True)
     doom(tmp_path, "0 3 forward", "blocked")
     set_waits(trainer, start_s=0.1)
     with pytest.raises(ResourceError, match="1 of 2 workers"):
-        trainer.fit(1, run_dir=tmp_path / "run")
-    assert torch.load(tmp_path / "run/last.pt")["position"]["global_step"] == 3
+        trainer.fit(1, run_dir=last.parent, checkpoint_every=2)
+    assert last.is_dir() == has_folders
+    assert checkpoint.read(last)["position"]["global_step"] == 3
     (tmp_path / "blocked").unlink()
     set_waits(trainer, start_s=60)
     assert trainer.train()["batch_count"] == 9 - 3
+    trainer.fit(2, run_dir=last.parent)
+    assert checkpoint.read(last)["position"]["global_step"] == 18
 
 
 def test_a_long_validation_is_given_up_when_another_worker_fails(make_trainer):

@@ -1,7 +1,7 @@
 """An exception costs nothing, a dead worker's twin has its shard, and one copy needs fit."""
 
 import os
-import signal
+import time
 
 import pytest
 import torch
@@ -152,24 +152,50 @@ def test_with_one_copy_fit_goes_on_from_its_checkpoint_and_says_so(make_trainer,
     assert_weights(trainer, plain_run(3)[0])
 
 
-def test_a_death_in_fits_last_save_is_made_up_for(make_trainer, tmp_path):
-    def die_in_second_save(operator):
-        write, saves = folder.write_file, []
+def die_when_writing(trainer, name, at_step=0):
+    def arm(operator):
+        write = folder.write_file
 
-        def write_or_die(*args):
-            saves.append(1)
-            if (operator.world_rank, len(saves)) == (1, 2):
-                os.kill(os.getpid(), signal.SIGKILL)
-            write(*args)
+        def write_or_die(save, rank, contents):
+            if rank == 1 and save.location.endswith(name):
+                time.sleep(0.5)  # a death before the command returns only has it repeated
+                while operator.global_step < at_step:
+                    time.sleep(0.01)
+                die()
+            write(save, rank, contents)
 
         folder.write_file = write_or_die
 
+    trainer.apply_all_operators(arm)
+
+
+def steps_saved_in(run_dir):
+    paths = [path for path in run_dir.glob("*.pt") if folder.exists(str(path))]
+    return {path.name: checkpoint.read(path)["position"]["global_step"] for path in paths}
+
+
+@pytest.mark.parametrize("name", ["best.pt", "last.pt"])
+def test_a_death_in_fits_last_save_is_made_up_for(make_trainer, tmp_path, name):
     trainer = make_trainer(**HSDP)
-    trainer.apply_all_operators(die_in_second_save)
+    die_when_writing(trainer, name)
     with pytest.warns(UserWarning, match="Worker 1 died|has died while it wrote"):
-        trainer.fit(1, run_dir=tmp_path)
-    assert checkpoint.read(tmp_path / "last.pt")["position"]["global_step"] == 5
+        trainer.fit(1, run_dir=tmp_path, keep_best=2)
+    assert steps_saved_in(tmp_path) == {"best.pt": 5, "best-step-5.pt": 5, "last.pt": 5}
     assert len(list(tmp_path.glob("last.pt/shards-*"))) == 1
+
+
+def test_a_best_state_that_was_never_saved_keeps_no_other_out(make_trainer, tmp_path):
+    def score(trainer, result):
+        result["score"] = {1: 4, 2: 1, 3: 2, 4: 3}[result["epoch"]]
+
+    trainer = make_trainer(**HSDP)
+    options = {"run_dir": tmp_path, "callbacks": [score], "metric": "score", "mode": "min"}
+    trainer.fit(1, **options, keep_best=2)
+    die_when_writing(trainer, "best.pt", at_step=11)
+    with pytest.warns(UserWarning, match="Worker 1 died|has died while it wrote"):
+        trainer.fit(4, **options, keep_best=2)
+    kept = {"best.pt": 15, "best-step-15.pt": 15, "best-step-20.pt": 20, "last.pt": 20}
+    assert steps_saved_in(tmp_path) == kept
 
 
 @pytest.mark.parametrize(
