@@ -13,7 +13,7 @@ from distrain.context import StepContext
 from distrain.errors import ArgumentError
 from distrain.metrics import losses, torchmetrics
 from distrain.metrics.meters import AverageMeterCollection, Deferred, Ratio, to_plain
-from distrain.raysgd import RegisteringOperator
+from distrain.raysgd import RegisteringOperator, chosen_optimizers
 
 
 class _FromStep:
@@ -119,14 +119,15 @@ class TrainingOperator(RegisteringOperator):
         step = self._distrain_step
         if step.needs_closure:
             return _train_with_closure(self, batch)
-        step.zero_grad(self.optimizers)
-        with step.channels_last(), step.gradient_views(self.optimizers):
+        optimizers = chosen_optimizers(self) if self._distrain_is_registered else self.optimizers
+        step.zero_grad(optimizers)
+        with step.channels_last(), step.gradient_views(optimizers):
             output = _forward(step, self.model, self.criterion, batch)
             metrics = {"train_loss": output.reported_loss()}
             step.record_metrics(metrics, step.num_samples)
             step.backward(output.loss, output.count, output.is_sum)
             step.broadcast_buffers()
-            step.step(self.optimizers)
+            step.step(optimizers)
         return _reported(step, metrics)
 
     def validate(self, val_iterator: Iterable[Any], info: dict[str, Any]) -> dict[str, Any]:

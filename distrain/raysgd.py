@@ -6,7 +6,7 @@ then asks its ``Registration`` for each part.
 
 import inspect
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, ValuesView
 from typing import Any, ClassVar, NoReturn, TypeVar
 
 import torch
@@ -48,6 +48,7 @@ class RegisteringOperator:
     """The methods of ``TrainingOperator`` that come from RaySGD 1.x."""
 
     _distrain_step: Any
+    _distrain_is_registered = False
     _distrain_keywords: ClassVar[dict[str, Any]] = {}  # for the trainer, from `from_creators`
 
     def register(
@@ -68,12 +69,13 @@ class RegisteringOperator:
             criterion: The loss function.
             schedulers: A scheduler, or a list of them.
             ddp_args: Accepted. The trainer's own ``ddp_args`` are the ones that count.
-            apex_args: An error, as there is no apex.
+            apex_args: An error under fp16, as there is no apex. Otherwise unused.
 
         Returns:
             ``models`` and ``optimizers``, then ``criterion`` and ``schedulers`` if they were given.
         """
-        if apex_args is not None:
+        registration = _registration_of(self, "register")
+        if apex_args and registration.context.settings.precision_name == "fp16":
             raise ArgumentError(NO_APEX)
         # Unused parameters need no option here.
         if ignored := sorted(dict(ddp_args or {}).keys() - {"find_unused_parameters"}):
@@ -81,7 +83,11 @@ class RegisteringOperator:
                 f"register does not use ddp_args {', '.join(ignored)}. Pass them to TorchTrainer.",
                 stacklevel=2,
             )
-        _registration_of(self, "register").add_parts(models, optimizers, criterion, schedulers)
+        models, optimizers, schedulers = (
+            list(given) if isinstance(given, Iterator | ValuesView) else given
+            for given in (models, optimizers, schedulers)
+        )
+        registration.add_parts(models, optimizers, criterion, schedulers)
         return models, optimizers, *(part for part in (criterion, schedulers) if part is not None)
 
     def register_data(self, *, train_loader: Any = None, validation_loader: Any = None) -> None:
@@ -131,13 +137,11 @@ class RegisteringOperator:
             optimizers = optimizer_creator(models, config)
             schedulers = scheduler_creator(optimizers, config) if scheduler_creator else None
             is_class = isinstance(loss_creator, type)
-            self.criterion = loss_creator and loss_creator(*(() if is_class else (config,)))
+            criterion = loss_creator and loss_creator(*(() if is_class else (config,)))
             self.register(
-                models=models,
-                optimizers=optimizers,
-                criterion=self.criterion,
-                schedulers=schedulers,
+                models=models, optimizers=optimizers, criterion=criterion, schedulers=schedulers
             )
+            cls.setup(self, config)  # type: ignore[attr-defined]
 
         return type("CreatorOperator", (cls,), {"setup": setup})
 
@@ -183,12 +187,21 @@ class Registration:
         kind: Any = self.context.settings.training_operator_cls
         self._parts, self.operator = {}, kind(config, self, (None, None))
         self._given = dict(vars(self.operator))
+        self.operator.__dict__ = self._without_class_members(self._given)
         self.operator.setup(config)
         for role, call in (("model", "register(...)"), ("data", "register_data(train_loader=...)")):
             if self.part(role) is None:
                 raise ArgumentError(
                     f"{role}_creator is required, unless the operator's setup calls self.{call}."
                 )
+        # RaySGD's loop puts the model in training mode, and steps any self.scheduler.
+        for model in self._trained_models():
+            if not model.training:
+                model.train()
+        scheduler, registered = self.operator.scheduler, self._parts["scheduler"] or []
+        is_stepped = self.context.settings.scheduler_step_freq in ("batch", "epoch")
+        if is_stepped and hasattr(scheduler, "step") and scheduler not in registered:
+            self._parts["scheduler"] = [*registered, scheduler]
 
     def part(self, role: str) -> Any:
         """What the creator of that role would have returned."""
@@ -212,26 +225,22 @@ class Registration:
         for module in (*_as_list(models), criterion):
             if isinstance(module, nn.Module) and not any(p.is_cuda for p in module.parameters()):
                 module.to(self.context.device)
-        for model in _as_list(models):
-            if any(parameter.requires_grad for parameter in model.parameters()):
-                model.train()  # now, so that the rest of setup can leave modules in eval mode
         self._parts |= {"model": models, "optimizer": optimizers, "loss": criterion}
         self._parts["scheduler"] = _as_list(schedulers) or None
+        for model in self._trained_models():
+            model.train()  # now, so that the rest of setup can leave modules in eval mode
         self.first_operator_hook_id = next_hook_id()
-        # For the rest of setup, as after a super().setup(config).
-        for name, given in (
-            ("model", models),
-            ("optimizer", optimizers),
-            ("scheduler", schedulers),
-        ):
-            items = _as_list(given)
-            for key, value in ((name, next(iter(items), None)), (f"{name}s", items)):
-                if vars(self.operator).get(key) is self._given.get(key):
-                    vars(self.operator)[key] = self._given[key] = value
+        self._show(criterion=criterion)
+        for name in ("model", "optimizer", "scheduler"):
+            items = _as_list(self._parts[name])
+            self._show(**{name: next(iter(items), None), f"{name}s": items})
+        if len(items := _as_list(optimizers)) > 1 and self.operator.optimizer is items[0]:
+            self.operator.optimizer = items  # all of them, until the operator chooses one
 
     def add_loaders(self, train: Any, validation: Any) -> None:
         given = {"train": train, "validation": validation}
         self._parts |= {name: loader for name, loader in given.items() if loader is not None}
+        self._show(**{f"{name}_loader": self._parts.get(name) for name in given})
 
     def finished_operator(self, blank: Any) -> Any:
         """The operator with what the engine gives a ``blank`` one, beside what ``setup`` has set.
@@ -239,8 +248,9 @@ class Registration:
         Where it holds a model or a loader, it gets the compiled model and its rank's batches.
         """
         self.is_used = True
-        originals = (*_as_list(self._parts["model"]), *self.part("data"))
-        views = (*blank.models, blank.train_loader, blank.validation_loader)
+        # Training comes last, so that it wins if one loader serves for both.
+        originals = (*_as_list(self._parts["model"]), *reversed(self.part("data")))
+        views = (*blank.models, blank.validation_loader, blank.train_loader)
         swaps = {id(a): b for a, b in zip(originals, views, strict=True) if not isinstance(a, dict)}
 
         def swapped(value: Any) -> Any:
@@ -255,8 +265,30 @@ class Registration:
             for name, value in vars(self.operator).items()
             if name not in vars(blank) or name == "config" or value is not self._given.get(name)
         }
-        self.operator.__dict__ = vars(blank) | own
+        self.operator.__dict__ = self._without_class_members(vars(blank)) | own
+        self.operator._distrain_is_registered = True
         return self.operator
+
+    def _trained_models(self) -> list[nn.Module]:
+        """Those that an optimizer updates. A teacher keeps the mode that it came in."""
+        optimizers = _as_list(self._parts["optimizer"])
+        updated = {p for item in optimizers for group in item.param_groups for p in group["params"]}
+        return [
+            model
+            for model in _as_list(self._parts["model"])
+            if any(p.requires_grad and p in updated for p in model.parameters())
+        ]
+
+    def _show(self, **attributes: Any) -> None:
+        """Set them for the rest of ``setup``, except those that it has set by itself."""
+        for name, value in self._without_class_members(attributes).items():
+            if vars(self.operator).get(name) is self._given.get(name):
+                vars(self.operator)[name] = self._given[name] = value
+
+    def _without_class_members(self, attributes: Mapping[str, Any]) -> dict[str, Any]:
+        """RaySGD set none of these, so a subclass may have a method such as ``metrics``."""
+        kind = type(self.operator)
+        return {k: v for k, v in attributes.items() if getattr(kind, k, None) is None}
 
 
 class AverageMeter:
@@ -298,6 +330,11 @@ def with_operators_creators(keywords: Mapping[str, Any]) -> dict[str, Any]:
     is_serial = own.get("serialize_data_creation", True)
     creators = {name: value for name, value in own.items() if callable(value)}
     return dict(keywords) | creators | ({} if is_serial else {"serialize_data_creation": False})
+
+
+def chosen_optimizers(operator: Any) -> list[Any]:
+    """What the default step updates for an operator that registers: as in RaySGD, its choice."""
+    return _as_list(operator.optimizer)
 
 
 def later_arguments(operator: Any, num_steps: int | None, epoch: int) -> dict[str, Any]:

@@ -1,7 +1,9 @@
 """Operators and scripts that were written for RaySGD 0.8 and 1.x."""
 
+import copy
 import os
 import signal
+import warnings
 
 import pytest
 import torch
@@ -275,3 +277,128 @@ def test_a_trainables_old_methods_are_not_ignored_in_silence():
         class Old(TorchTrainer.as_trainable(**PARTS)):
             def _train(self):
                 return self.trainer.train()
+
+
+class Varied(TrainingOperator):
+    """Builds the usual parts, and leaves the rest of setup to ``finish``."""
+
+    def setup(self, config):
+        model = model_creator(config)
+        self.register_data(train_loader=data_creator(config)[0])
+        self.finish(model, optimizer_creator(model, config), nn.CrossEntropyLoss())
+
+
+class UnregisteredScheduler(Varied):
+    def finish(self, model, optimizer, criterion):
+        self.register(models=model, optimizers=optimizer, criterion=criterion)
+        self.scheduler = halving(optimizer, None)
+
+
+class LikeRaysTransformers(Varied):
+    def finish(self, model, optimizer, criterion):
+        self.register(
+            models={"only": model}.values(),
+            optimizers=optimizer,
+            criterion=criterion,
+            schedulers=halving(optimizer, None),
+            apex_args={"opt_level": "O1"},
+        )
+        assert len(self.train_loader) and self.criterion is criterion
+
+
+class ChoosingAnOptimizer(Varied):
+    def finish(self, model, optimizer, criterion):
+        later = torch.optim.Adam(model.parameters())
+        _, (self.optimizer, _), _, _ = self.register(
+            models=model,
+            optimizers=[optimizer, later],
+            criterion=criterion,
+            schedulers=halving(optimizer, None),
+        )
+
+
+class WithoutAChoice(Varied):
+    def finish(self, model, optimizer, criterion):
+        halves = [optimizer_creator(layer, self.config) for layer in (model[:1], model[1:])]
+        schedulers = [halving(half, None) for half in halves]
+        self.register(models=model, optimizers=halves, criterion=criterion, schedulers=schedulers)
+
+
+class WithMethodsOfOurNames(Varied):
+    def finish(self, model, optimizer, criterion):
+        self.register(models=model, optimizers=optimizer, schedulers=halving(optimizer, None))
+        assert self.metrics() == "mine"
+
+    def criterion(self, output, target):
+        assert self.metrics() == "mine"
+        return nn.functional.cross_entropy(output, target)
+
+    def metrics(self):
+        return "mine"
+
+
+@pytest.mark.parametrize("num_workers", [1, 2])
+@pytest.mark.parametrize("operator", Varied.__subclasses__())
+def test_what_raysgd_allowed_in_setup_equals_a_plain_loop(make, operator, num_workers):
+    trainer, plain = make(operator, num_workers=num_workers), PlainLoop()
+    trainer.train(), plain.train()
+    trainer.reconfigure({"lr": 0.4})
+    plain.optimizer.param_groups[0]["lr"] = 0.2
+    trainer.train(), plain.train()
+    assert_trained_like(trainer, plain.model)
+
+
+def test_the_trained_model_trains_and_a_teacher_keeps_its_mode(make):
+    class Distilling(Varied):
+        def finish(self, model, optimizer, criterion):
+            teacher = model_creator(self.config).eval()
+            self.register(models=[model, teacher], optimizers=optimizer)
+            model.eval()  # as for a look at its output's shape
+
+        def train_batch(self, batch, batch_info):
+            return {"student": float(self.models[0].training), "teacher": self.models[1].training}
+
+    result = make(Distilling).train()
+    assert (result["student"], result["teacher"]) == (1, 0)
+
+
+def test_a_scheduler_that_the_operator_steps_too_gets_a_warning(make):
+    class Stepping(Registering):
+        def train_epoch(self, iterator, info):
+            result = super().train_epoch(iterator, info)
+            self.scheduler.step()
+            return result
+
+    with pytest.warns(UserWarning, match="steps its StepLR, and so does distrain"):
+        make(Stepping).train()
+    with warnings.catch_warnings(action="error"):
+        trainer = make(Stepping, scheduler_step_freq="manual")
+        assert [trainer.train()["lr"] for _ in range(2)] == [0.1, 0.05]
+
+
+@pytest.mark.parametrize("seeds_by_rank", [False, True])
+def test_a_copy_that_differs_by_worker_gets_a_warning(make, recwarn, capfd, seeds_by_rank):
+    class WithTarget(Registering):
+        def setup(self, config):
+            torch.manual_seed(self.world_rank * seeds_by_rank)
+            super().setup(config)
+            self.target = copy.deepcopy(self.model)
+
+    make(WithTarget, num_workers=2).train(num_steps=1)
+    said = capfd.readouterr().err + " ".join(str(warning.message) for warning in recwarn)
+    assert ("`target` has other weights on each worker" in said) == seeds_by_rank
+
+
+def test_from_creators_keeps_the_setup_of_the_class_that_it_is_called_on(make):
+    class OwnData(TrainingOperator):
+        def setup(self, config):
+            self.loader = data_creator(config)[0]
+            self.register_data(train_loader=self.loader, validation_loader=self.loader)
+
+    trainer = make(
+        OwnData.from_creators(model_creator, optimizer_creator, None, nn.CrossEntropyLoss)
+    )
+    plain = PlainLoop()
+    trainer.train(), plain.train()
+    assert_trained_like(trainer, plain.model)
+    assert trainer.apply_all_operators(lambda own: own.loader is own.train_loader) == [True]

@@ -1,5 +1,7 @@
 """Run the creators and ``setup``, and note on what the models depend."""
 
+import warnings
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -92,6 +94,8 @@ class SessionBuilder:
         )
         loop.schedulers.load_history([])  # the steps that setup takes, it takes each time
         self._agree_on_order(inventory)
+        if registration is not None and context.settings.wrap_ddp:
+            self._warn_of_unequal_copies(inventory)
         if strategy.is_sharded:
             loop.guard_shards([o for k, o in inventory.optimizers.items() if k in inventory.held])
         # A second optimizer must not allocate beside the first, and setup must not have seen
@@ -134,12 +138,12 @@ class SessionBuilder:
 
     def _create_components(self, creators: Creators, models: BuiltModels) -> Components:
         device = self._context.device
-        hook_id, samples = next_hook_id(), _sample_of_weights(models)
+        hook_id, samples = next_hook_id(), _sample(models.requires_grad)
         with reuse.WeightReads() as reads:
             optimizers = creators.optimizers(models.created)
         models.is_entangled |= reads.found  # it would get other values from a trained model
         # A creator that hooks or rewrites the model must not do so again, to a trained one.
-        models.is_entangled |= next_hook_id() != hook_id or _sample_of_weights(models) != samples
+        models.is_entangled |= next_hook_id() != hook_id or _sample(models.requires_grad) != samples
         schedulers = creators.schedulers(optimizers, self._updates_per_epoch)
         criterion = creators.criterion()
         if isinstance(criterion, nn.Module):
@@ -213,6 +217,25 @@ class SessionBuilder:
             if layout != mine and list(map(sorted, layout)) == list(map(sorted, mine)):
                 arrange(inventory.optimizers[name], layout, inventory.parameters())
 
+    def _warn_of_unequal_copies(self, inventory: Inventory) -> None:
+        """RaySGD's ``register`` gave all ranks rank 0's weights, so a later copy had them too."""
+        optimizers, comm = inventory.optimizers.values(), self._context.comm
+        synced = {p for item in optimizers for group in item.param_groups for p in group["params"]}
+        held = {
+            name: _sample(p for p in module.parameters() if p not in synced and not p.is_meta)
+            for name, module in inventory.modules().items()
+            if name in inventory.held
+        }
+        found = comm.all_gather_object(held)
+        differing = [name for name in held if any(own.get(name) != held[name] for own in found)]
+        if differing and comm.rank == 0 and not self._is_recovery:
+            warnings.warn(
+                f"The operator's `{differing[0].removeprefix('operator.')}` has other weights on "
+                "each worker. Only registered models are made equal, after setup. Do not seed by "
+                "rank before you build it.",
+                stacklevel=1,
+            )
+
 
 def refresh_configs(kept: BuiltModels, old: Config, new: Config) -> None:
     """Show the changed values to models and an operator that hold their config."""
@@ -235,8 +258,8 @@ def _digests(models: nn.Module) -> dict[torch.Tensor, int]:
     }
 
 
-def _sample_of_weights(models: BuiltModels) -> str:
+def _sample(parameters: Iterable[torch.Tensor]) -> str:
     """A few values of each parameter, which is enough to notice a new initialisation."""
-    plain = (p.detach() for p in models.requires_grad if type(p) is nn.Parameter)
+    plain = (p.detach() for p in parameters if type(p) is nn.Parameter)
     dense = (p for p in plain if p.layout == torch.strided and p.is_contiguous())
     return str([p.view(-1)[:4].tolist() for p in dense])

@@ -40,7 +40,9 @@ class SchedulerStepper:
         self.history: SchedulerHistory = []
         self.recorded: list[Any] = []  # a call's index refers to this list
         self._patches: list[tuple[Any, str]] = []
-        self._has_warned = False
+        self._has_warned = self._has_warned_of_twice = self._is_stepping = False
+        # In this call of train: (index, method, whether distrain has called it).
+        self._callers: set[tuple[int, str, bool]] = set()
         self.record(schedulers)
 
     def record(self, schedulers: Sequence[Any]) -> None:
@@ -64,13 +66,33 @@ class SchedulerStepper:
 
     def step(self, waiting: Collection[Any] = ()) -> None:
         """Step each scheduler that needs no metric, unless its optimizer is ``waiting``."""
-        for scheduler in self._automatic:
-            if getattr(scheduler, "optimizer", None) in waiting:
-                continue
-            if scheduler in self._positional:
-                self._move(scheduler)
-            else:
-                scheduler.step()
+        self._is_stepping = True
+        try:
+            for scheduler in self._automatic:
+                if getattr(scheduler, "optimizer", None) in waiting:
+                    continue
+                if scheduler in self._positional:
+                    self._move(scheduler)
+                else:
+                    scheduler.step()
+        finally:
+            self._is_stepping = False
+
+    def begin_call(self) -> None:
+        self._callers.clear()
+
+    def warn_if_stepped_twice(self) -> None:
+        """Once, if both the default loop and the operator have stepped one in this call."""
+        for index, name, _ in () if self._has_warned_of_twice else self._callers:
+            if {(index, name, True), (index, name, False)} <= self._callers:
+                self._has_warned_of_twice = True
+                warnings.warn(
+                    f"The operator steps its {type(self.recorded[index]).__name__}, and so does "
+                    f"distrain after each {self.frequency}, so it runs too fast. Drop the call, or "
+                    'pass scheduler_step_freq="manual".',
+                    stacklevel=1,
+                )
+                return
 
     def step_manually(self, metric: Any) -> None:
         if not self._manual:
@@ -126,6 +148,7 @@ class SchedulerStepper:
             result = step(*args, **kwargs)
             call = [index, [to_plain(arg) for arg in args], to_plain(kwargs), *method]
             scheduler_history.append(self.history, call)
+            self._callers.add((index, name, self._is_stepping))
             return result
 
         return recorded_step

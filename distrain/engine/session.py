@@ -33,6 +33,7 @@ from distrain.metrics.notes import NOTES, Notes
 from distrain.metrics.progress import ProgressCallback
 from distrain.metrics.reduction import Result
 from distrain.operator import has_custom_loop
+from distrain.raysgd import chosen_optimizers
 
 
 class TrainingSession:
@@ -123,6 +124,7 @@ class TrainingSession:
             loop.num_skipped_steps,
         )
         loop.monitor.begin_call(loop.global_step, log_every)
+        loop.schedulers.begin_call()
         self._set_mode(training=True)
         info = {
             SCHEDULER_STEP: loop.schedulers.frequency,
@@ -135,6 +137,7 @@ class TrainingSession:
             returned, call = loop.train(self.operator, self.training, num_steps, info, report)
         if self.context.comm.rank == 0:
             self.inventory.warn_of_unsaved()
+            loop.schedulers.warn_if_stepped_twice()
         return self.common_result() | _result("train_epoch", returned, call)
 
     def common_result(self) -> Result:
@@ -250,10 +253,11 @@ class TrainingSession:
     def _check_default_loop(self) -> None:
         if has_custom_loop(self.operator):
             return
-        if self.operator.optimizer not in self.components.optimizers:
+        chosen = chosen_optimizers(self.operator)
+        if not chosen or any(item not in self.components.optimizers for item in chosen):
             raise ArgumentError(
                 "The operator's setup has replaced self.optimizer, which would be neither stepped "
-                "nor saved. Build the optimizer in optimizer_creator."
+                "nor saved. Build the optimizer in optimizer_creator, or pass it to self.register."
             )
         if len(self.components.models) > 1:
             raise ArgumentError(

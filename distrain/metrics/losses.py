@@ -17,7 +17,7 @@ _MAX_LISTED = 256
 _NOT_BY_SAMPLE = {"loss", "loss_count", "past_key_values", "cache", "cache_params"}
 NO_LOSS = (
     "loss_creator is required, unless each batch is a mapping and the model returns its own "
-    "`loss`, or a training_operator_cls computes the loss."
+    "`loss`, or a training_operator_cls computes the loss or registers a criterion."
 )
 
 

@@ -121,7 +121,8 @@ class Controller:
         """One result, or else each rank's."""
         if data is None and not self.has_validation:
             raise ArgumentError(
-                "There is no validation loader. Have data_creator return (training, validation)."
+                "There is no validation loader. Have data_creator return (training, validation), "
+                "or pass one to self.register_data."
             )
         given, ema = data is not None and self._given(data), self._uses_ema(ema)
         by_set = []
