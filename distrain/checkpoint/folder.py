@@ -1,4 +1,4 @@
-"""A sharded checkpoint: a folder into which each worker writes a file. See docs/sharding.md.
+"""A sharded checkpoint: a folder into which each worker writes a file. See docs/formats.md.
 
 Each save has a subfolder of its own. The manifest names the one that counts, and is replaced only
 once that has all its files. So a kill at any time leaves the old checkpoint or the new one.

@@ -1,4 +1,4 @@
-"""The entries that a state must have, and the migration of older ones. See docs/state.md."""
+"""The entries that a state must have, and the migration of older ones. See docs/formats.md."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -1,4 +1,4 @@
-"""A state as JSON, with its tensors by name beside it. docs/sharding.md has the notation."""
+"""A state as JSON, with its tensors by name beside it. docs/formats.md has the notation."""
 
 import math
 from collections import Counter, OrderedDict

@@ -1,1 +1,1 @@
-"""distrain beside stock DDP and the other trainers. docs/performance.md gives the method."""
+"""distrain beside stock DDP and the other trainers. docs/measurements.md gives the method."""

@@ -1,1 +1,1 @@
-"""How well and how fast sweeps find a model. docs/tuning.md has the results."""
+"""How well and how fast sweeps find a model. docs/measurements.md has the results."""

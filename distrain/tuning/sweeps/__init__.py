@@ -1,1 +1,1 @@
-"""From a sweep file to the best model. docs/sweeps.md gives the format of file and folder."""
+"""From a sweep file to the best model. docs/sweeps.md describes the file and the folder."""
