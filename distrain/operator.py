@@ -13,7 +13,7 @@ from distrain.context import StepContext
 from distrain.errors import ArgumentError
 from distrain.metrics import losses, torchmetrics
 from distrain.metrics.meters import AverageMeterCollection, Deferred, Ratio, to_plain
-from distrain.raysgd import RegisteringOperator, chosen_optimizers
+from distrain.raysgd import RegisteringOperator, chosen_optimizers, with_scheduler_step
 
 
 class _FromStep:
@@ -99,6 +99,7 @@ class TrainingOperator(RegisteringOperator):
                 is given them, and may pass them on.
         """
         step, meters = self._distrain_step, AverageMeterCollection()
+        info = with_scheduler_step(self, info)
         for batch in iterator:
             batch_info = {**info, "batch_idx": step.batch_index, "global_step": step.global_step}
             with step.stepping_schedulers(info.get(SCHEDULER_STEP) == "batch"):

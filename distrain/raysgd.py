@@ -14,6 +14,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from distrain.config import Config
+from distrain.constants import SCHEDULER_STEP
 from distrain.context import Components, WorkerContext
 from distrain.distributed.communicator import Communicator
 from distrain.errors import ArgumentError
@@ -30,6 +31,10 @@ REGISTERED_ROLES = ("data", "model", "optimizer", "scheduler", "loss")
 NO_DATASET = (
     "train(dataset=...) is not supported. Return a ray.data.Dataset from data_creator, or pass one "
     "to self.register_data."
+)
+COUNT_UPDATES = (
+    "To count an epoch's updates in setup, divide the data set's length by the global batch size "
+    "times accumulate_batches, and round up."
 )
 NO_LOCAL_OPERATOR = (
     "There is no get_local_operator, since no worker need be in this process. Use "
@@ -158,11 +163,10 @@ class RegisteringOperator:
 class Registration:
     """Owns what one run of ``setup`` has registered. Meanwhile it is the operator's step."""
 
-    components = Components([], [], [], [], None, {})
     global_step = 0
 
     def __init__(self, context: WorkerContext) -> None:
-        self.context = context
+        self.context, self.components = context, Components([], [], [], [], None, {})
         self.operator: Any = None
         self.is_used = False  # by a session, so that the next one needs a new registration
         self.first_operator_hook_id = 0
@@ -179,8 +183,7 @@ class Registration:
     @property
     def updates_per_epoch(self) -> NoReturn:
         raise ArgumentError(
-            "A setup that registers its loaders cannot know updates_per_epoch yet. Divide "
-            "len(train_loader) by self.world_size, and round up."
+            f"A setup that registers its loaders cannot know updates_per_epoch yet. {COUNT_UPDATES}"
         )
 
     def run_setup(self, config: Config) -> None:
@@ -230,11 +233,13 @@ class Registration:
         for model in self._trained_models():
             model.train()  # now, so that the rest of setup can leave modules in eval mode
         self.first_operator_hook_id = next_hook_id()
+        has_chosen = not self._is_as_given("optimizer")
         self._show(criterion=criterion)
         for name in ("model", "optimizer", "scheduler"):
             items = _as_list(self._parts[name])
             self._show(**{name: next(iter(items), None), f"{name}s": items})
-        if len(items := _as_list(optimizers)) > 1 and self.operator.optimizer is items[0]:
+        items = _as_list(optimizers)
+        if len(items) > 1 and not has_chosen and self.operator.optimizer is items[0]:
             self.operator.optimizer = items  # all of them, until the operator chooses one
 
     def add_loaders(self, train: Any, validation: Any) -> None:
@@ -248,22 +253,16 @@ class Registration:
         Where it holds a model or a loader, it gets the compiled model and its rank's batches.
         """
         self.is_used = True
-        # Training comes last, so that it wins if one loader serves for both.
-        originals = (*_as_list(self._parts["model"]), *reversed(self.part("data")))
-        views = (*blank.models, blank.validation_loader, blank.train_loader)
-        swaps = {id(a): b for a, b in zip(originals, views, strict=True) if not isinstance(a, dict)}
-
-        def swapped(value: Any) -> Any:
-            if type(value) in (list, tuple) and id(value) not in swaps:
-                items = [swaps.get(id(item), item) if item is not None else None for item in value]
-                is_same = all(new is old for new, old in zip(items, value, strict=True))
-                return value if is_same else type(value)(items)
-            return value if value is None else swaps.get(id(value), value)
-
+        train, validation = self.part("data")
+        pairs = list(zip(_as_list(self._parts["model"]), blank.models, strict=True))
+        if validation is not None and not isinstance(validation, Mapping):
+            pairs.append((validation, blank.validation_loader))
+        pairs.append((train, blank.train_loader))  # last, so that it wins if one loader serves both
+        swaps = {id(original): view for original, view in pairs}
         own = {
-            name: swapped(value)
+            name: value if name == "config" else _swapped(value, swaps)
             for name, value in vars(self.operator).items()
-            if name not in vars(blank) or name == "config" or value is not self._given.get(name)
+            if name not in vars(blank) or name == "config" or not self._is_as_given(name)
         }
         self.operator.__dict__ = self._without_class_members(vars(blank)) | own
         self.operator._distrain_is_registered = True
@@ -282,8 +281,11 @@ class Registration:
     def _show(self, **attributes: Any) -> None:
         """Set them for the rest of ``setup``, except those that it has set by itself."""
         for name, value in self._without_class_members(attributes).items():
-            if vars(self.operator).get(name) is self._given.get(name):
+            if self._is_as_given(name):
                 vars(self.operator)[name] = self._given[name] = value
+
+    def _is_as_given(self, name: str) -> bool:
+        return vars(self.operator).get(name) is self._given.get(name)
 
     def _without_class_members(self, attributes: Mapping[str, Any]) -> dict[str, Any]:
         """RaySGD set none of these, so a subclass may have a method such as ``metrics``."""
@@ -338,10 +340,20 @@ def chosen_optimizers(operator: Any) -> list[Any]:
 
 
 def later_arguments(operator: Any, num_steps: int | None, epoch: int) -> dict[str, Any]:
-    """The keywords of ``train_epoch``'s later signature, if that is the one it has."""
+    """Those keywords of ``train_epoch``'s later signature that it has."""
     later = {"num_steps": num_steps, "epoch_idx": epoch}
     names = inspect.signature(operator.train_epoch).parameters.keys()
-    return later if later.keys() <= names else {}
+    # The first release passed neither, so an operator with creators may mean something else by one.
+    if not (_is_of_1x(operator) or later.keys() <= names):
+        return {}
+    return {name: value for name, value in later.items() if name in names}
+
+
+def with_scheduler_step(operator: Any, info: dict[str, Any] | None) -> dict[str, Any]:
+    """In 1.x the schedulers step whatever ``info`` an override passes on. In 0.8 it decides."""
+    if info is not None and not _is_of_1x(operator):
+        return info
+    return {SCHEDULER_STEP: operator._distrain_step.schedulers.frequency, **(info or {})}
 
 
 def warn_of_old_tune_methods(trainable: type) -> None:
@@ -361,6 +373,21 @@ def _registration_of(operator: RegisteringOperator, method: str) -> Registration
             "creators out of TorchTrainer, or data_creator out of from_creators, or drop the call."
         )
     return step
+
+
+def _is_of_1x(operator: RegisteringOperator) -> bool:
+    return operator._distrain_is_registered or bool(operator._distrain_keywords)
+
+
+def _swapped(value: Any, swaps: Mapping[int, Any]) -> Any:
+    """Its replacement, or a list, tuple or dict with its items' replacements."""
+    if id(value) in swaps or type(value) not in (list, tuple, dict):
+        return swaps.get(id(value), value)
+    items = list(value.values() if type(value) is dict else value)
+    if not any(id(item) in swaps for item in items):
+        return value
+    items = [swaps.get(id(item), item) for item in items]
+    return dict(zip(value, items, strict=True)) if type(value) is dict else type(value)(items)
 
 
 def _as_list(given: Any) -> list[Any]:

@@ -24,6 +24,10 @@ NO_APEX = (
     'Pass precision="fp16" or precision="bf16" instead.'
 )
 _STALL_TIMEOUT_S = 1800.0
+_ALL_OR_NONE = (
+    " If the operator's setup calls self.register, pass no creator: register the criterion and the "
+    "schedulers too."
+)
 _REQUIRED = ("model_creator", "data_creator", "optimizer_creator")
 _OPTIONAL = ("loss_creator", "scheduler_creator", "metrics_creator", "initialization_hook")
 _FSDP_ARGS = ("mp_policy", "offload_policy", "reshard_after_forward")
@@ -191,7 +195,8 @@ class Settings:
         for name in _REQUIRED + _OPTIONAL:
             value = getattr(self, name)
             if value is None and name in _REQUIRED and not self.is_registered:
-                raise ArgumentError(f"{name} is required.")
+                hint = _ALL_OR_NONE if self.training_operator_cls else ""
+                raise ArgumentError(f"{name} is required.{hint}")
             if value is not None and (not callable(value) or isinstance(value, torch.nn.Module)):
                 raise ArgumentError(
                     f"{name} must be a function or a class, not an instance of "

@@ -202,10 +202,12 @@ def test_a_loader_that_setup_keeps_gives_the_workers_own_batches_and_takes_set_e
             super().setup(config)
             self.share, self.loader = config[BATCH_SIZE], data_creator(config)[0]
             self.register_data(train_loader=self.loader)
+            self.by_name = {"train": self.loader, "validation": None}
 
     def look(operator):
         operator.train_loader.sampler.set_epoch(3)
         assert isinstance(operator.train_loader.sampler, RandomSampler)
+        assert operator.by_name == {"train": operator.loader, "validation": None}
         return operator.share, sum(len(target) for _, target in operator.loader)
 
     trainer = make(Keeping, num_workers=2, config={BATCH_SIZE: 11, "size": 99, "shuffle": True})
@@ -257,6 +259,7 @@ def test_what_is_missing_or_gone_says_what_to_use(make, make_trainer):
     for attempt, advice in [
         (lambda: make(TrainingOperator), r"model_creator is required, unless .* self\.register"),
         (lambda: make(NoData), "register_data"),
+        (lambda: make(Registering, loss_creator=nn.MSELoss), "register the criterion"),
         (lambda: make_trainer(training_operator_cls=Registering), "Take the creators out"),
         (lambda: make(FromCreators, model_creator=lambda config: None), "both"),
         (lambda: make(Registering, strategy="fsdp"), "needs creators"),
@@ -315,6 +318,29 @@ class ChoosingAnOptimizer(Varied):
             criterion=criterion,
             schedulers=halving(optimizer, None),
         )
+
+
+class ChoosingBeforeRegister(Varied):
+    def finish(self, model, optimizer, criterion):
+        self.optimizer, later = optimizer, torch.optim.Adam(model.parameters())
+        self.register(
+            models=model,
+            optimizers=[optimizer, later],
+            criterion=criterion,
+            schedulers=halving(optimizer, None),
+        )
+
+
+class WithItsOwnInfo(Varied):
+    def finish(self, model, optimizer, criterion):
+        schedulers = halving(optimizer, None)
+        self.register(
+            models=model, optimizers=optimizer, criterion=criterion, schedulers=schedulers
+        )
+
+    def train_epoch(self, iterator, info, epoch_idx):
+        assert epoch_idx == info["epoch_idx"]
+        return super().train_epoch(iterator, None if epoch_idx else {"mine": True})
 
 
 class WithoutAChoice(Varied):

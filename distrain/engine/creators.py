@@ -62,7 +62,10 @@ class Creators:
         for optimizer in created.items:
             if not any(p in own for group in optimizer.param_groups for p in group["params"]):
                 raise ArgumentError(
-                    "optimizer_creator returned an optimizer that holds none of the model's "
+                    "A registered optimizer holds none of the models' parameters. Add the module "
+                    "that it trains to `models`."
+                    if self.registration
+                    else "optimizer_creator returned an optimizer that holds none of the model's "
                     "parameters. Build it from the model that it is given."
                 )
         return created

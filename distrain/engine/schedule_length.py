@@ -5,8 +5,10 @@ from itertools import combinations
 from distrain.data.reader import length_of
 from distrain.engine.digest import integers_in
 from distrain.engine.session import TrainingSession
+from distrain.raysgd import COUNT_UPDATES
 
 _MAX_NUMBERS = 100
+_USE_UPDATES_PER_EPOCH = "Give scheduler_creator a parameter `updates_per_epoch`, and use that."
 
 
 def warning_of_long_schedule(session: TrainingSession, epochs: int | None = None) -> str | None:
@@ -20,6 +22,7 @@ def warning_of_long_schedule(session: TrainingSession, epochs: int | None = None
         return None
     named = [value for key, value in session.config.items() if "epoch" in str(key).lower()]
     counts = [n for n in ([epochs] if epochs else named) if type(n) is int and n > 0]
+    advice = COUNT_UPDATES if session.context.settings.is_registered else _USE_UPDATES_PER_EPOCH
     for scheduler in session.inventory.schedulers.values() if counts else ():
         numbers = integers_in(scheduler, without=session.inventory.optimizers.values())
         # Sums, because a warm-up and the decay that follows it may each hold their own part.
@@ -29,7 +32,6 @@ def warning_of_long_schedule(session: TrainingSession, epochs: int | None = None
                 return (
                     f"{type(scheduler).__name__} seems sized for {count * length} steps, which is "
                     f"{count} times len(loader). With these workers and accumulate_batches an "
-                    f"epoch has {updates} updates, so the schedule will not finish. Give "
-                    "scheduler_creator a parameter `updates_per_epoch`, and use that."
+                    f"epoch has {updates} updates, so the schedule will not finish. {advice}"
                 )
     return None

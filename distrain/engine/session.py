@@ -261,7 +261,7 @@ class TrainingSession:
             )
         if len(self.components.models) > 1:
             raise ArgumentError(
-                "model_creator returned several models, and the default loop trains only one. "
+                "There are several models, and the default loop trains only one. "
                 "Pass a training_operator_cls that overrides train_batch."
             )
         if self.operator.criterion is None:
