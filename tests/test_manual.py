@@ -28,7 +28,7 @@ def test_a_pages_python_runs(cluster, tmp_path, monkeypatch, request, page):
     monkeypatch.chdir(tmp_path)
     names = {name: getattr(distrain, name) for name in distrain.__all__}
     exec(blocks(ROOT / "README.md", "python")[0].partition("\nwith ")[0], names)
-    parts = names["parts"] = names["parts"] | {"num_workers": 1, "use_fp16": False}
+    parts = names["parts"] = names["parts"] | {"num_workers": 1}
     with distrain.TorchTrainer(**parts) as names["trainer"]:
         for block in blocks(page, "python"):
             if PRETRAINED in block:  # the tests download nothing
