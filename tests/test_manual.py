@@ -9,6 +9,7 @@ import distrain
 from distrain import cli
 from distrain.tuning.sweeps import for_each
 from tests.scripts import ROOT, run_python
+from tests.sharding.parts import needs_fsdp
 
 PAGES = sorted((ROOT / "docs").glob("*.md"))
 PRETRAINED = "sentence-transformers/all-MiniLM-L6-v2"
@@ -20,7 +21,8 @@ def blocks(path, language):
 
 def with_python(page):
     is_slow = page.stem in ("clusters", "recipes", "sharding", "sweeps", "tuning")
-    return pytest.param(page, id=page.stem, marks=[pytest.mark.slow] * is_slow)
+    marks = [pytest.mark.slow] * is_slow + [needs_fsdp] * (page.stem == "sharding")
+    return pytest.param(page, id=page.stem, marks=marks)
 
 
 @pytest.mark.parametrize("page", [with_python(p) for p in PAGES if blocks(p, "python")])

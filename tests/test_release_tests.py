@@ -15,6 +15,7 @@ from release_tests import equality
 from release_tests.benchmark import contenders, workloads
 from release_tests.context import Context, expect
 from tests.scripts import ROOT, run_python
+from tests.sharding.parts import HAS_FSDP
 
 FILES = ROOT / "release_tests/cluster"
 
@@ -71,4 +72,4 @@ def test_the_gpu_check_runs_with_the_cpu_as_its_device_and_without_ray(tmp_path)
     rows = [line.split(" | ")[:2] for line in (tmp_path / "table.md").read_text().splitlines()]
     assert ["| test_one_worker_matches_a_plain_loop_on_the_cpu[cpu]", "pass"] in rows
     assert ["| DDP path: small in bf16", "pass"] in rows
-    assert ["| FSDP", "pass"] in rows
+    assert ["| FSDP", "pass" if HAS_FSDP else "skip"] in rows

@@ -16,6 +16,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from distrain.tuning import PB2
 from tests.fixtures.released import write as task
+from tests.tuning.versions import needs_pb2
 
 RELEASED = Path(task.__file__).parent
 EXPECTED = json.loads((RELEASED / "expected.json").read_text())
@@ -72,6 +73,7 @@ def test_a_released_experiment_under_pbt_is_restored_in_another_folder(cluster, 
     assert_close(task.finish_experiment(folder), EXPECTED["experiment"])
 
 
+@needs_pb2
 def test_a_released_pb2_has_every_attribute_that_a_new_one_needs():
     released = pickle.loads((RELEASED / "pb2.pkl").read_bytes())
     new = PB2({"lr": tune.loguniform(0.01, 1)}, seed=0)

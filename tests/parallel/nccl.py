@@ -44,14 +44,15 @@ def install():
                 output.fill_(1)
         return queued_all_gather(outputs, tensor, group, async_op)
 
+    def flat_all_gather(output, tensor, group, async_op=False):
+        return queued_all_gather(list(output.view(group.size(), -1)), tensor, group, async_op)
+
     Communicator.join, dist.all_reduce, dist.all_gather = (
         join_nccl,
         queued_all_reduce,
         list_all_gather,
     )
-    dist.all_gather_single = lambda output, tensor, group, async_op=False: queued_all_gather(
-        list(output.view(group.size(), -1)), tensor, group, async_op
-    )
+    dist.all_gather_single = dist.all_gather_into_tensor = flat_all_gather  # its older name
     dist.ProcessGroup._get_sequence_number_for_group = lambda _: 0  # NCCL has it, "cpu:gloo" not
     _log_calls(dist, "broadcast", "collective")
     _log_calls(dist, "all_gather_object", "host collective")

@@ -7,7 +7,8 @@ from torch import nn
 from distrain import BATCH_SIZE
 from tests.parts import SEED, assert_same, data_creator
 
-needs_fsdp = pytest.mark.skipif(torch.__version__ < "2.13", reason="FSDP needs torch 2.13")
+HAS_FSDP = torch.__version__ >= "2.13"
+needs_fsdp = pytest.mark.skipif(not HAS_FSDP, reason="FSDP needs torch 2.13")
 
 CONFIG = {BATCH_SIZE: 12, "size": 49}  # the last batch has one sample
 

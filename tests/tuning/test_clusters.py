@@ -21,6 +21,7 @@ from distrain import ResourceError, TorchTrainer, WorkerError
 from distrain.tuning import trial_checkpoints
 from tests.parts import PARTS
 from tests.scripts import ROOT
+from tests.tuning.versions import trial_by_hand
 
 AUTO = PARTS | {"use_gpu": "auto"}
 
@@ -152,7 +153,7 @@ def is_plain(*tensors):
 @pytest.fixture
 def run_step(cluster):
     def run(step):
-        trial = TorchTrainer.as_trainable(lambda trainer, info: step(), **PARTS)({})
+        trial = trial_by_hand(TorchTrainer.as_trainable(lambda trainer, info: step(), **PARTS), {})
         try:
             return trial.train()
         finally:

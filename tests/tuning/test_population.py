@@ -14,6 +14,7 @@ from distrain.tuning import PBT
 from distrain.tuning.hyperband import LimitedHyperBand
 from tests.scripts import ROOT, kill_tree
 from tests.tuning.toy import SPACE, Collect, Toy
+from tests.tuning.versions import needs_pb2
 
 
 @pytest.fixture
@@ -93,6 +94,7 @@ def test_a_member_that_ends_leaves_its_actor_to_one_that_is_paused(run, limit):
     assert len({result["pid"] for result in results}) == limit
 
 
+@needs_pb2
 def test_a_pb2_that_the_release_has_pickled_explores_within_its_range(run):
     scheduler = pickle.loads((ROOT / "tests/fixtures/released/pb2.pkl").read_bytes())
     analysis, results = run({"rate": tune.grid_search([0.1, 1.0]), "lr": 0.5}, scheduler, 4)

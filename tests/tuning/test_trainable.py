@@ -16,6 +16,7 @@ from distrain import BATCH_SIZE, ArgumentError, ResourceError, TorchTrainer, Tra
 from tests import parts
 from tests.parts import PARTS, PlainLoop, assert_same, assert_trained_like, learned, mean_loss
 from tests.tuning.toy import Collect
+from tests.tuning.versions import trial_by_hand
 
 
 def digest(operator):
@@ -125,7 +126,7 @@ def make_trial(cluster, tmp_path):
     trials = []
 
     def make(config, /, **keywords):
-        trials.append(TorchTrainer.as_trainable(**PARTS | keywords)(config))
+        trials.append(trial_by_hand(TorchTrainer.as_trainable(**PARTS | keywords), config))
         return trials[-1]
 
     yield make

@@ -25,6 +25,7 @@ from tests import parts
 from tests.parts import PARTS, assert_same
 from tests.scripts import ROOT, kill_tree
 from tests.tuning.sweeps.conftest import history_of
+from tests.tuning.versions import needs_pb2
 
 
 def slow(name):
@@ -94,7 +95,7 @@ def test_early_stopping_ends_the_bad_trials(cluster, tmp_path, name):
     assert result.config["lr"] >= 0.02 and not result.failures
 
 
-@pytest.mark.parametrize("name", ["pbt", slow("pb2")])
+@pytest.mark.parametrize("name", ["pbt", pytest.param("pb2", marks=[pytest.mark.slow, needs_pb2])])
 def test_a_populations_winner_is_replayed_from_its_schedule(
     cluster, write_sweep, tmp_path, command, name
 ):

@@ -21,6 +21,7 @@ from tests import parts
 from tests.parts import PARTS, PlainLoop, assert_same
 from tests.scripts import ROOT
 from tests.tuning.sweeps.conftest import HEAD, history_of
+from tests.tuning.versions import needs_pb2
 
 pytestmark = pytest.mark.usefixtures("no_plots")
 
@@ -349,7 +350,12 @@ def test_from_pretrained_loads_what_a_sweep_has_scored(cluster, write_sweep, tmp
         ("{name: asha, stop_last_trials: false}", "_stop_last_trials", False),
         ("{name: hyperband, time_attr: global_step, max_t: 50}", "_time_attr", "global_step"),
         ("{name: pbt, log_config: false, perturbation_interval: Auto}", "_log_config", False),
-        ("{name: pb2, hyperparam_bounds: {x: [2, 3]}}", "_hyperparam_bounds", {"x": [2, 3]}),
+        pytest.param(
+            "{name: pb2, hyperparam_bounds: {x: [2, 3]}}",
+            "_hyperparam_bounds",
+            {"x": [2, 3]},
+            marks=needs_pb2,
+        ),
     ],
 )
 def test_options_reach_rays_schedulers(write_sweep, entry, attribute, value):
