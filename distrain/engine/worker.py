@@ -1,11 +1,8 @@
 """The commands that a worker runs. Each is collective unless its decorator says otherwise."""
 
 import contextlib
-import gc
-import traceback
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -15,17 +12,7 @@ from torch.nn.parameter import is_lazy
 from distrain.checkpoint import folder
 from distrain.checkpoint.format import State, migrated
 from distrain.checkpoint.raysgd import completed, is_from_raysgd
-from distrain.config import (
-    MISSING,
-    Config,
-    Key,
-    changed_keys,
-    merge,
-    nested,
-    same,
-    to_storable,
-    value_at,
-)
+from distrain.config import MISSING, Config, Key, changed_keys, merge, nested, to_storable, value_at
 from distrain.constants import BATCH_SIZE
 from distrain.context import WorkerContext
 from distrain.data.reader import Position
@@ -33,47 +20,23 @@ from distrain.distributed.communicator import Communicator
 from distrain.distributed.shards import local
 from distrain.engine import outline
 from distrain.engine.accumulation import rewind_if_incomplete
-from distrain.engine.builder import refresh_configs
 from distrain.engine.class_creators import near_misses
 from distrain.engine.commands import command
 from distrain.engine.config_tracker import untracked
 from distrain.engine.digest import config_digests
-from distrain.engine.effects import KeyEffects
 from distrain.engine.folder_writer import FolderWriter
 from distrain.engine.frozen import with_frozen, without_frozen
-from distrain.engine.loaders import (
-    GivenData,
-    Loaders,
-    as_seen_by_data,
-    create_loaders,
-    create_own_loaders,
-)
+from distrain.engine.live_session import LiveSession
+from distrain.engine.loaders import GivenData, create_loaders
 from distrain.engine.models import copy_without_hooks, recipe_of
-from distrain.engine.origin import Origin, keys_that_differ, origin_of
+from distrain.engine.origin import keys_that_differ, origin_of
 from distrain.engine.prediction import Piece, Prediction
-from distrain.engine.preload import preload_optimizers
-from distrain.engine.reconfigure import Reconfiguration
-from distrain.engine.recovery_state import (
-    OwnState,
-    RankProgress,
-    RecoveryState,
-    ShardStatus,
-    WorkerStatus,
-    restore_with,
-)
-from distrain.engine.reuse import BuiltModels
+from distrain.engine.rank_recovery import RankRecovery
+from distrain.engine.recovery_state import RankProgress, RecoveryState, WorkerStatus
 from distrain.engine.schedule_length import warning_of_long_schedule
 from distrain.engine.session import TrainingSession
-from distrain.engine.shard_recovery import OwnShards, restore_shards
 from distrain.engine.snapshot import device_view, host_view, snapshot
-from distrain.engine.state import (
-    RankState,
-    capture,
-    rank_state_in,
-    rank_state_of,
-    restore,
-    with_rank_states,
-)
+from distrain.engine.state import RankState, rank_state_in, rank_state_of, restore, with_rank_states
 from distrain.metrics.log_buffer import Entry, LogBuffer
 from distrain.metrics.progress import ProgressCallback
 from distrain.metrics.reduction import Result
@@ -107,7 +70,7 @@ class TrainingStatus(NamedTuple):
 
 
 class Worker:
-    """Owns one rank's ``TrainingSession``, and replaces it when the config or group changes."""
+    """One rank, as the runtime sees it."""
 
     def __init__(self, settings: Settings, device: torch.device, comm: Communicator) -> None:
         self.context = WorkerContext(
@@ -115,40 +78,34 @@ class Worker:
         )
         self.on_progress: ProgressCallback | None = None
         self.has_tuned_allocator = False
-        self._session: TrainingSession | None = None
-        self._origin: Origin = {}
-        self._effects = KeyEffects()
-        self._own_state: OwnState | None = None  # during a recovery
-        self._own_shards: OwnShards | None = None  # during a recovery
+        self._live = LiveSession(self.context)
+        self._recovery = RankRecovery(self._live)
         self._writer = FolderWriter(comm)
-        self._state_before_call: State | None = None
-        self._preloaded: tuple[Config, Loaders] | None = None
-        self._prediction: Prediction | None = None
         self._initial_weights: list[tuple[weakref.ref[torch.Tensor], torch.Tensor]] = []
 
     @property
     def session(self) -> TrainingSession:
-        assert self._session is not None, "start comes first"
-        return self._session
+        return self._live.session
 
     @command(replaces_state=True)
     def start(self, config: Config, seed: int, changed: set[Key]) -> SessionInfo:
         """Start from scratch. The loaders are kept, unless they depend on a key in ``changed``."""
         self._writer.wait()  # since a checkpoint may be read next
-        self._own_shards = None
+        self._recovery.forget_shards()
         for reference, initial in self._initial_weights:
             if (tensor := reference()) is not None:
                 local(tensor).detach().copy_(initial)
-        if self._session is not None and self._is_sharded:
-            self._session.drop_optimizer_state()
-        with self._replacing(config, seed, self._loaders(config, seed, changed)) as session:
+        if self._live.current is not None and self._live.is_sharded:
+            self._live.current.drop_optimizer_state()
+        loaders = self._live.loaders_for(config, seed, changed)
+        with self._live.replacing(config, seed, loaders) as session:
             origin = origin_of(session)
-        self._origin, self._state_before_call = origin, None
+        self._live.origin, self._live.state_before_call = origin, None
         return self._info()
 
     def remember_initial_weights(self) -> None:
         """Save them for the next ``start``, since a creator may return the same module again."""
-        if self._is_sharded and self.session.models.are_new:
+        if self._live.is_sharded and self.session.models.are_new:
             return
         models = nn.ModuleList(self.session.components.models)
         tensors = [t for t in (*models.parameters(), *models.buffers()) if not is_lazy(t)]
@@ -162,11 +119,11 @@ class Worker:
         session = self.session
         # A step with several updates cannot be rolled back if a worker dies between them.
         is_at_risk = has_custom_loop(session.operator) and len(session.components.optimizers) > 1
-        self._state_before_call = (
+        self._live.state_before_call = (
             self.state_dict() if is_at_risk and self.context.comm.size > 1 else None
         )
         result = session.train(num_steps, info, log_every, self.on_progress)
-        self._state_before_call = None
+        self._live.state_before_call = None
         return self._profiled(result, profile)
 
     @command(has_timeout=True)
@@ -192,16 +149,16 @@ class Worker:
     @command(has_timeout=True)
     def predict(self, data: GivenData | None, start: Position, limit: int, ema: bool) -> Piece:
         """The outputs of the next batches. Without ``data``, it goes on with the open loader."""
-        prediction, self._prediction = self._prediction, None
+        prediction, self._live.prediction = self._live.prediction, None
         if data is not None:
             loader = self.session.distribute(data, is_ordered=True)
             prediction = Prediction(self.session, loader, start)
         assert prediction is not None
         try:
             piece = prediction.next_piece(limit, ema)
-            self._prediction = None if piece.is_last else prediction
+            self._live.prediction = None if piece.is_last else prediction
         finally:
-            if self._prediction is None:
+            if self._live.prediction is None:
                 prediction.close()
         return piece
 
@@ -231,19 +188,19 @@ class Worker:
     @command(collective=False, carries_state=True)
     def state_view(self) -> State:
         """The state without a copy of its CPU tensors, valid until training continues."""
-        state: State = host_view(capture(self.session, self._origin))
+        state: State = host_view(self._live.capture())
         return state
 
     @command(collective=False, carries_state=True)
     def checkpoint_view(self) -> State:
         """As ``state_view``, but with only what ``save_frozen`` says to save."""
-        state: State = host_view(without_frozen(self.session, capture(self.session, self._origin)))
+        state: State = host_view(without_frozen(self.session, self._live.capture()))
         return state | {"non_finite": sorted(self.session.non_finite_weights())}
 
     @command(collective=False)
     def state_outline(self) -> State:
         """The state without its weights and moments, which thus stay on the device."""
-        state = capture(self.session, self._origin)
+        state = self._live.capture()
         state |= {"models": [], "optimizers": [], "attributes": {}, "held": {}, "extras": {}}
         state |= {"ema": None, "non_finite": sorted(self.session.non_finite_weights())}
         state["by_rank"] = {name: [None] * len(found) for name, found in state["by_rank"].items()}
@@ -277,7 +234,7 @@ class Worker:
         return folder.sees(location)
 
     def state_dict(self) -> State:
-        state: State = snapshot(capture(self.session, self._origin))
+        state: State = snapshot(self._live.capture())
         return state
 
     def rank_state(self) -> RankState:
@@ -325,9 +282,9 @@ class Worker:
             self._load_in_place(state)
         else:  # data_creator draws random numbers, so it must rerun with the saved seed
             loaders = create_loaders(self.context, config, state["seed"])
-            with self._replacing(config, state["seed"], loaders) as session:
+            with self._live.replacing(config, state["seed"], loaders) as session:
                 restore(session, state)
-        self._origin, self._state_before_call = state["origin"], None
+        self._live.origin, self._live.state_before_call = state["origin"], None
 
     @command(carries_state=True, replaces_state=True)
     def load_under_config(
@@ -345,7 +302,7 @@ class Worker:
         if stale is None and not mutated:
             self.load(state)
         else:
-            self._change_config(config, stale or set(), state)
+            self._live.change_config(config, stale or set(), state)
         return mutated, self._info()
 
     @command(collective=False)
@@ -363,154 +320,60 @@ class Worker:
         return written
 
     def reconfigure(self, config: Config, changed: set[Key]) -> SessionInfo:
-        self._change_config(config, changed)
+        self._live.change_config(config, changed)
         return self._info()
 
     def unread(self, keys: set[Key]) -> set[Key]:
         """Those of ``keys`` that no creator or operator has made use of so far."""
-        return self._effects.unused(self.session, keys)
+        return self._live.effects.unused(self.session, keys)
 
     @command(collective=False)
     def recovery_status(self) -> WorkerStatus:
-        loop = self.session.loop
-        shard = ShardStatus(
-            self.context.settings.num_shards,
-            loop.weights_version,
-            loop.optimizer_step.in_doubt is not None,
-            loop.failed_mid_update and self._state_before_call is not None,
-        )
-        return WorkerStatus(
-            self._rank_progress(),
-            self.context.step_log.records(self.context.comm.rank),
-            self.session.common_result(),
-            tuple(self.session.rank_differences.optimizers),
-            shard if self._is_sharded else None,
-        )
+        return self._recovery.status()
 
     @command(collective=False, carries_state=True)
     def recovery_state(self) -> RecoveryState:
-        """Everything that a new process group needs in order to continue."""
-        session = self.session
-        state, progress = self._state_before_call, None
-        if state is None or not session.loop.failed_mid_update:
-            state, progress = capture(session, self._origin), self._rank_progress()
-        if not self._is_sharded:
-            return RecoveryState(session.config, host_view(state), session.loaders.info, progress)
-        state = host_view(OwnShards.of(state).outline)
-        version = session.loop.weights_version
-        return RecoveryState(session.config, state, session.loaders.info, progress, version)
+        return self._recovery.state()
 
     @command(collective=False)
     def warm_up(self, config: Config, seed: int) -> None:
-        """Do a new worker's slowest start-up work in advance: imports and ``data_creator``."""
-        preload_optimizers()
-        # A creator that needs the process group fails here, and runs again after joining.
-        with contextlib.suppress(Exception):
-            if self.context.settings.add_dist_sampler and not self.context.settings.is_registered:
-                self._preloaded = (config, create_own_loaders(self.context, config, seed))
+        self._recovery.warm_up(config, seed)
 
     @command(carries_state=True)
     def restore_recovery_state(self, recovery_state: RecoveryState) -> None:
-        """Continue from another rank's state, after workers were replaced, added or removed."""
-        config, state = recovery_state.config, rewind_if_incomplete(recovery_state.state)
-        loaders, kept = self._loaders_for(recovery_state), None
-        if self._session is not None:
-            if self._is_level(recovery_state.progress, state) and same(self.session.config, config):
-                # A new worker runs model_creator and setup, and would wait in their collectives.
-                fits = self.session.models.fit(set(), state["seed"], self.context.comm)
-                if fits and not self.session.models.ran_collectives:
-                    kept = self.session.models
-                self._own_state = OwnState.of(self.session, keeps_weights=kept is not None)
-            elif recovery_state.progress is None and self._state_before_call is not None:
-                self._own_state = OwnState(self._state_before_call["operator"])
-            if kept is None:  # the driver holds the state, so nothing is lost with this session
-                self._session.close()
-                self._session, self._preloaded = None, (config, loaders)
-                gc.collect()  # the hooks of an operator make cycles
-        with self._replacing(config, state["seed"], loaders, kept, is_recovery=True) as session:
-            restore_with(self._own_state, session, state)
-        self._origin, self._preloaded, self._own_state = state["origin"], None, None
+        self._recovery.restore(recovery_state)
 
     @command(carries_state=True)
     def restore_shards(self, recovery_state: RecoveryState, holders: set[int]) -> None:
-        """Continue from the leader's outline. Ranks that are no ``holders`` ask their twins."""
-        config, seed = recovery_state.config, recovery_state.state["seed"]
-        comm, loaders, kept = self.context.comm, self._loaders_for(recovery_state), None
-        if comm.rank not in holders:
-            self._own_shards = None
-        elif self._own_shards is None:  # and otherwise this is a second attempt
-            self._own_shards = self._shards_for(recovery_state)
-        if (old := self._session) is not None:
-            fits = same(old.config, config) and old.models.fit(set(), seed, comm)
-            if fits and not old.models.ran_collectives:
-                kept = old.models
-            else:
-                self._own_shards = self._own_shards and self._own_shards.copied()
-                old.close()
-                old, self._session, self._preloaded = None, None, (config, loaders)
-                gc.collect()
-        with self._replacing(config, seed, loaders, kept, is_recovery=True) as session:
-            restore_shards(session, recovery_state.state, self._own_shards, holders)
-        self._origin = snapshot(recovery_state.state["origin"])
-        self._preloaded = self._own_shards = None
+        self._recovery.restore_shards(recovery_state, holders)
+
+    @command(carries_state=True)
+    def reconnect(self, state: State | None, progress: RankProgress) -> None:
+        self._recovery.reconnect(state, progress)
 
     def close(self) -> None:
         self._writer.wait()
         self.context.comm.leave()
-        self._prediction = None
-        if self._session is not None:
-            self._session.close()
-        self._session = None
+        self._live.prediction = None
+        if self._live.current is not None:
+            self._live.current.close()
+        self._live.current = None
 
     def disconnect(self) -> None:
         """Leave the process group, which unblocks the other ranks."""
         self.context.comm.leave()
-        self._prediction = None
-        if self._session is not None:
-            self._session.loop.disconnect()
-
-    @command(carries_state=True)
-    def reconnect(self, state: State | None, progress: RankProgress) -> None:
-        """Resume in a new group, from the state of the leading rank if one got ahead."""
-        if not self.context.settings.wrap_ddp:
-            # The operator's own DDP wrapper belongs to the old group, so setup must run again.
-            own = (
-                OwnState.of(self.session) if not state or self._is_level(progress, state) else None
-            )
-            state = rewind_if_incomplete(state) if state else self._state_to_carry(None)
-            with self._replacing(self.session.config, state["seed"], self.session.loaders) as new:
-                restore_with(own, new, state)
-            return
-        if state is not None and self._is_level(progress, state):
-            own = OwnState.of(self.session, keeps_weights=True)
-            restore_with(own, self.session, rewind_if_incomplete(state))
-        elif state is not None:
-            self.session.drop_optimizer_state()
-            restore(self.session, rewind_if_incomplete(state))
-        self.session.loop.reconnect(self.session.extras)
-
-    @property
-    def _is_sharded(self) -> bool:
-        return self.context.settings.num_shards > 1
+        self._live.prediction = None
+        if self._live.current is not None:
+            self._live.current.loop.disconnect()
 
     def _to_save(self) -> State:
-        state = without_frozen(self.session, capture(self.session, self._origin))
+        state = without_frozen(self.session, self._live.capture())
         return outline.with_plain_replicas(state) | {"non_finite": self.non_finite_weights()}
 
     def _part_of(self, value: Any) -> outline.Part:
         part = outline.split(value)
         is_first_copy = self.context.comm.rank < self.context.settings.num_shards
         return part if is_first_copy else part._replace(rows={})
-
-    def _shards_for(self, recovery_state: RecoveryState) -> OwnShards:
-        loop = self.session.loop
-        if recovery_state.progress is None:
-            assert self._state_before_call is not None
-            return OwnShards.of(self._state_before_call, is_level=True)
-        is_level = self._is_level(recovery_state.progress, recovery_state.state)
-        if loop.optimizer_step.in_doubt and loop.weights_version != recovery_state.weights_version:
-            loop.finish_doubtful_update()
-        return OwnShards.of(capture(self.session, self._origin), is_level)
 
     def _completed(self, state: State) -> State:
         if by_rank := state.get(folder.RANK_STATES):
@@ -526,35 +389,6 @@ class Worker:
             near_misses(self.context.settings, session.config, session.keys_read),
             warning_of_long_schedule(session),
         )
-
-    def _rank_progress(self) -> RankProgress:
-        loop = self.session.loop
-        return loop.position.global_step, loop.position.epoch, loop.num_uncommitted_updates
-
-    def _is_level(self, progress: RankProgress | None, state: State) -> bool:
-        """Whether this rank has what the leader has, so that it can keep its own tensors."""
-        return progress == self._rank_progress() and same(state["origin"], self._origin)
-
-    def _loaders(self, config: Config, seed: int, changed: set[Key]) -> Loaders:
-        """The live ones, if all ranks have some that are still valid. Collective."""
-        is_valid = self._session is not None and self._session.loaders.are_valid_for(changed, seed)
-        if all(self.context.comm.all_gather_object(is_valid)):
-            return self.session.loaders
-        return create_loaders(self.context, config, seed)
-
-    def _loaders_for(self, recovery_state: RecoveryState) -> Loaders:
-        config, seed = recovery_state.config, recovery_state.state["seed"]
-        # These belong to a rank, which may have changed.
-        if recovery_state.loader_info.is_presplit or self.context.settings.is_registered:
-            return create_loaders(self.context, config, seed)
-        known = (
-            self._preloaded
-            if self._session is None
-            else (self.session.config, self.session.loaders)
-        )
-        if known is not None and known[1].are_valid_for(changed_keys(known[0], config), seed):
-            return known[1].with_info(recovery_state.loader_info)
-        return create_own_loaders(self.context, config, seed).with_info(recovery_state.loader_info)
 
     def _profiled(self, result: Result, profile: bool) -> Result:
         if profile:
@@ -576,73 +410,3 @@ class Worker:
         except BaseException:
             restore(self.session, before)
             raise
-
-    def _change_config(self, config: Config, stale: set[Key], given: State | None = None) -> None:
-        """Go on under ``config``, from the live state or a given one. Collective.
-
-        ``stale`` has the keys in which the live session's config differs.
-        """
-        old, comm, digests = self.session, self.context.comm, config_digests(config)
-        origin, seed = (given["origin"], given["seed"]) if given else (self._origin, old.loop.seed)
-        rewritten = {key for key, value in old.config_digests.items() if digests.get(key) != value}
-        differing = set().union(*comm.all_gather_object(stale | rewritten))
-        state = given
-        if old.loaders.registration and not old.models.are_new:  # setup may initialise them again
-            state = given or self._state_to_carry(None)
-        loaders = self._loaders(config, seed, differing)
-        differing |= changed_keys(old.loaders.written, loaders.written)
-        changed = keys_that_differ(origin, config, digests) | (set() if given else stale)
-        changed |= changed_keys(origin["written"], to_storable(loaders.written))
-        fits = old.models.fit(differing | changed, seed, comm)
-        kept = old.models if all(comm.all_gather_object(fits)) else None
-        state = state or self._state_to_carry(kept)
-        before, after = merge(old.config, old.loaders.written), merge(config, loaders.written)
-        with self._replacing(config, seed, loaders, kept) as session:
-            change = Reconfiguration(session, state, changed, after if given else before, not kept)
-            self._effects.judge(session, origin["config"], changed, change.sets)
-            change.apply(snapshot if given else device_view)
-            if given is None:
-                self._effects.refuse_unread(session, stale)
-        self._origin, self._state_before_call = change.origin, None
-        if kept is not None:
-            refresh_configs(kept, before, after)
-
-    def _state_to_carry(self, kept: BuiltModels | None) -> State:
-        """The live state for the next session, with no more copied than must be."""
-        live = capture(self.session, self._origin)
-        state: State = device_view(live) if kept else host_view(live)
-        if not (kept or self.session.models.are_new):  # the creator may initialise them again
-            state["models"] = snapshot(state["models"])
-        return state
-
-    @contextmanager
-    def _replacing(
-        self,
-        config: Config,
-        seed: int,
-        loaders: Loaders,
-        kept: BuiltModels | None = None,
-        is_recovery: bool = False,
-    ) -> Iterator[TrainingSession]:
-        """Build a new session. It replaces the old one once all ranks have finished the block.
-
-        The new one takes over the ``kept`` models, or else the old one waits on the host.
-        """
-        old, session = self._session, None
-        if loaders.registration is not None and loaders.registration.is_used:
-            loaders = create_loaders(self.context, config, seed)
-        with old.set_aside(lends_models=kept is not None) if old else nullcontext():
-            try:
-                session = TrainingSession(self.context, config, seed, loaders, kept, is_recovery)
-                yield session
-                self.context.comm.barrier()
-            except BaseException as error:
-                if session is not None:
-                    session.abandon(has_borrowed_models=kept is not None)
-                traceback.clear_frames(error.__traceback__)  # which may hold a half-built model
-                raise
-        if old is not None:
-            old.close()
-        self._prediction = None
-        loaders.tracker.refresh(merge(as_seen_by_data(self.context, config), loaders.written))
-        self._session = session
