@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from distrain.distributed.anonymous_file import create_anonymous_file
 from distrain.parallel.buffers import Buffers
 from distrain.parallel.data_parallel import DataParallelStrategy, parameters_to_sync
 from distrain.parallel.ddp import DDPStrategy
@@ -181,12 +182,11 @@ def _lay_out(parameters: Sequence[Tensor]) -> tuple[dict[int, int], int]:
 
 
 def _try_allocate(size: int) -> int | None:
-    """Anonymous memory: it needs no room in /dev/shm, and is freed with its last user."""
     descriptor = None
     try:
-        descriptor = os.memfd_create("distrain")
+        descriptor = create_anonymous_file()
         os.posix_fallocate(descriptor, 0, size)  # fail now, not with SIGBUS during a step
-    except (OSError, AttributeError):  # some builds of Python lack memfd_create
+    except OSError:
         if descriptor is not None:
             os.close(descriptor)
         return None

@@ -292,6 +292,16 @@ def test_without_shared_memory_the_workers_fall_back_to_ddp(make_trainer):
     assert_trained_like(trainer, plain.model)
 
 
+def test_shared_memory_needs_no_memfd_create_in_os_which_condas_python_lacks(make_trainer):
+    trainer = make_trainer(
+        num_workers=2, initialization_hook=lambda: vars(os).pop("memfd_create", None)
+    )
+    plain = PlainLoop()
+    plain.train()
+    assert trainer.train(profile=True)["profile"]["gradient_sync"] == "shared_memory"
+    assert_trained_like(trainer, plain.model)
+
+
 def test_weights_follow_the_counts():
     assert gradient_weights([3, 1, 0], is_sum=False) == [0.75, 0.25, 0]
     assert gradient_weights([3, 1, 0], is_sum=True) == [1, 1, 0]

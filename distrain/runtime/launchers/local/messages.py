@@ -10,13 +10,13 @@ import os
 import pickle
 import socket
 import struct
-import tempfile
 import weakref
 from typing import NamedTuple
 
 import cloudpickle
 import numpy as np
 
+from distrain.distributed.anonymous_file import create_anonymous_file
 from distrain.runtime.serialization import Packed, Serializer
 
 SERIALIZER = Serializer(cloudpickle)
@@ -38,11 +38,7 @@ class SharedFile:
     """A pickle and its arrays, in memory that is freed with its last descriptor or mapping."""
 
     def __init__(self, packed: Packed) -> None:
-        if hasattr(os, "memfd_create"):  # which, unlike /dev/shm, a container does not limit
-            self.descriptor = os.memfd_create("distrain")
-        else:
-            with tempfile.TemporaryFile() as temporary:
-                self.descriptor = os.dup(temporary.fileno())
+        self.descriptor = create_anonymous_file()
         weakref.finalize(self, os.close, self.descriptor).atexit = False
         spans = []
         with open(self.descriptor, "wb", closefd=False) as file:
