@@ -1,5 +1,6 @@
 """A ``train_loop_per_worker`` for Ray Train, which starts the workers and owns their recovery."""
 
+import math
 import os
 import tempfile
 from collections.abc import Callable
@@ -37,6 +38,20 @@ def make_train_loop(
     return train_loop_per_worker
 
 
+def _num_gpus(keywords: dict[str, Any]) -> float:
+    """What Ray Train has given this worker, unless the keywords say to stay on the CPU."""
+    import ray
+
+    asked = 0 if keywords.get("use_gpu") is False else keywords.get("num_gpus_per_worker")
+    given: float = ray.get_runtime_context().get_assigned_resources().get("GPU", 0)
+    if asked and not math.isclose(asked, given, abs_tol=1e-4):  # Ray's own precision
+        raise ArgumentError(
+            f"num_gpus_per_worker is {asked:g}, but Ray Train has given each worker {given:g}. "
+            f'Pass use_gpu=True and resources_per_worker={{"GPU": {asked:g}}} to ScalingConfig.'
+        )
+    return 0 if asked == 0 else given
+
+
 def _run(trainer_cls: type[TorchTrainer], keywords: dict[str, Any], loop_config: Config) -> None:
     import ray.train.torch  # takes a second, which the script need not spend
 
@@ -46,15 +61,15 @@ def _run(trainer_cls: type[TorchTrainer], keywords: dict[str, Any], loop_config:
     check_count('config["epochs"]', config["epochs"], 1)
     is_leader = ray.train.get_context().get_world_rank() == 0
     device = ray.train.torch.get_device()
-    if has_gpu := device.type == "cuda":
+    if num_gpus := _num_gpus(keywords):
         torch.cuda.set_device(device)  # a node's workers see each other's GPUs, for NCCL
     launched: dict[str, Any] = {
         "config": config,
         "use_tqdm": bool(keywords.get("use_tqdm")),
-        "use_gpu": has_gpu and keywords.get("use_gpu") is not False,
         # Ray Train's ScalingConfig decides on these.
+        "use_gpu": bool(num_gpus),
         "num_workers": 1,
-        "num_gpus_per_worker": None,
+        "num_gpus_per_worker": num_gpus,
         "scaling_config": None,
         "spare_workers": 0,
         "launcher": "auto",

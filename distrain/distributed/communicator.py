@@ -12,13 +12,13 @@ import psutil
 import torch
 import torch.distributed as dist
 
+from distrain.distributed import nccl
 from distrain.errors import RunError
 
 T = TypeVar("T")
 
 # All ranks that join are up and idle, so this bounds only the wait for one that has just died.
 _JOIN_TIMEOUT = timedelta(seconds=15)
-_NCCL_DUMP_WAIT, _SHORT_DUMP_WAIT_MS = "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "1000"
 _LONG = timedelta(days=1)  # a watchdog reports such a wait, and ends it if a rank is dead
 
 
@@ -53,6 +53,7 @@ class Communicator:
         self._timeout = _JOIN_TIMEOUT
         self._owns_default_group = self._is_aborted = False
         self._gloo_listeners: set[tuple[str, int]] = set()
+        self._connected: set[torch.device] = set()  # on which NCCL has started
 
     @property
     def shards(self) -> "Communicator":
@@ -85,8 +86,7 @@ class Communicator:
         is_gloo = rendezvous.backend == "gloo"
         store = dist.TCPStore(rendezvous.host, rendezvous.port, timeout=_JOIN_TIMEOUT)
         listeners_before, self._owns_default_group = _listeners(), True
-        _configure_nccl()
-        with blame_peers():
+        with blame_peers(), nccl.own_error_handling():
             dist.init_process_group(
                 rendezvous.backend,
                 store=store,
@@ -109,8 +109,7 @@ class Communicator:
         """Form groups of its own, since a launcher's default group must outlast a failure."""
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self._timeout, self._is_aborted, listeners_before = timeout, False, _listeners()
-        _configure_nccl()
-        with blame_peers():
+        with blame_peers(), nccl.own_error_handling():
             self.group = self._cpu_group = dist.new_group(backend="gloo", timeout=timeout)
             if backend != "gloo":
                 self.group = dist.new_group(backend=backend, timeout=timeout)
@@ -121,8 +120,20 @@ class Communicator:
     def set_collective_timeout(self, has_timeout: bool) -> None:
         """Outside training and validation a rank may take long, as when it downloads its data."""
         timeout = self._timeout if has_timeout else max(self._timeout, _LONG)
-        for comm in (self, *self._subgroups) if self._cpu_group is not None else ():
-            comm._cpu_group.set_timeout(timeout)
+        for group in self._groups():
+            group.set_timeout(timeout)
+
+    def connect(self, device: torch.device) -> None:
+        """Start NCCL on this GPU, unless it has been. Collective.
+
+        NCCL starts in its first collective, and that wait cannot be aborted. So it comes here,
+        where a barrier has just shown that all ranks are present.
+        """
+        if self.is_asynchronous and device.type == "cuda" and device not in self._connected:
+            self.barrier()
+            with blame_peers():
+                dist.all_reduce(torch.zeros(1, device=device), group=self.group)
+            self._connected.add(device)
 
     def abort_waits(self) -> None:
         """For another thread to call, when a rank is gone and cannot say so itself."""
@@ -139,13 +150,16 @@ class Communicator:
     def leave(self) -> None:
         """Free all ranks that wait for this one."""
         self._break_groups()
-        own = {g for comm in (self, *self._subgroups) for g in (comm.group, comm._cpu_group)}
-        groups = [None] if self._owns_default_group else own - {None}
+        groups = {None} if self._owns_default_group else self._groups()
         self.group = self._cpu_group = None
-        self._subgroups = []
+        self._subgroups, self._connected = [], set()
         self._owns_default_group, self._gloo_listeners = False, set()
         for group in groups if dist.is_initialized() else ():
             dist.destroy_process_group(group)
+
+    def _groups(self) -> set[Any]:
+        pairs = [(comm.group, comm._cpu_group) for comm in (self, *self._subgroups)]
+        return {group for pair in pairs for group in pair if group is not None}
 
     def _split(self, shard_size: int | None, backend: str, join_timeout: timedelta) -> None:
         """Neighbouring ranks share a copy, since they tend to share a host."""
@@ -155,7 +169,7 @@ class Communicator:
         for lists in (ranks.tolist(), ranks.T.tolist()):
             own = next(members for members in lists if self.rank in members)
             comm = Communicator(own.index(self.rank))
-            with blame_peers():
+            with blame_peers(), nccl.own_error_handling():
                 comm.group, _ = dist.new_subgroups_by_enumeration(lists, join_timeout, "gloo")
                 comm._cpu_group, comm.size = comm.group, len(own)
                 if backend != "gloo":
@@ -164,20 +178,15 @@ class Communicator:
 
     def _finish_joining(self, listeners_before: set[tuple[str, int]]) -> None:
         self._gloo_listeners = set().union(*self.all_gather_object(_listeners() - listeners_before))
-        if self.group is not self._cpu_group:
-            # NCCL connects in its first collective, and that wait cannot be aborted. So it comes
-            # here, where the gather has just shown that all ranks are present.
-            device = "cuda" if torch.cuda.is_initialized() else "cpu"
-            with blame_peers():
-                for comm in (self, *self._subgroups):
-                    dist.all_reduce(torch.zeros(1, device=device), group=comm.group)
+        for comm in (self, *self._subgroups) if self.is_asynchronous else ():
+            comm.connect(torch.device("cuda", torch.cuda.current_device()))
 
     def _break_groups(self) -> None:
         if self._gloo_listeners:
             _cut_connections(self._gloo_listeners)
-        for comm in (self, *self._subgroups):
-            if (group := comm.group) not in (None, comm._cpu_group):
-                group.abort()  # NCCL notices no closed socket
+        # NCCL notices no closed socket. Another thread may be leaving, so each group is read once.
+        pairs = [(comm.group, comm._cpu_group) for comm in (self, *self._subgroups)]
+        nccl.abort([group for group, on_cpu in pairs if group not in (None, on_cpu)])
 
     def _take_place(self, rank: int, hosts: Sequence[str]) -> None:
         self.rank, self.size = rank, len(hosts)
@@ -225,12 +234,20 @@ class Communicator:
             all_gather(rows.view(-1), message, group=self.group)
         return rows
 
+    def wait_for_collectives(self, device: torch.device) -> None:
+        """Raise unless all that was queued for NCCL has run: an aborted collective says nothing."""
+        if self.is_asynchronous:
+            rows = self.all_gather_on_device(torch.ones(1, dtype=torch.uint8, device=device))
+            if not rows.all():
+                raise PeerError("A collective was aborted.")
+
     def barrier(self) -> None:
         self.all_gather_bytes(b".")
 
     def broadcast(self, tensor: torch.Tensor, source: int) -> None:
         if self.size == 1:
             return
+        self.connect(tensor.device)
         dense = tensor.detach().contiguous()
         with blame_peers():
             dist.broadcast(dense, group=self.group_for(tensor), group_src=source)
@@ -260,17 +277,6 @@ def blame_peers() -> Iterator[None]:
         if is_link_failure(error):
             raise PeerError(f"Lost contact with the other workers: {error}") from error
         raise
-
-
-def nccl_teardown_s() -> float:
-    """How long leaving may take after an NCCL error, while its watchdog waits for a debug dump."""
-    return 4 * float(os.environ.get(_NCCL_DUMP_WAIT, _SHORT_DUMP_WAIT_MS)) / 1000
-
-
-def _configure_nccl() -> None:
-    # On an error NCCL is to give up the group, and not, as by default, the whole process.
-    os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2")
-    os.environ.setdefault(_NCCL_DUMP_WAIT, _SHORT_DUMP_WAIT_MS)
 
 
 def is_link_failure(error: BaseException) -> bool:

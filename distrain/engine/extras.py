@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from distrain.config import same
 from distrain.context import Components
+from distrain.engine.snapshot import snapshot
 
 
 class Extras:
@@ -20,7 +21,7 @@ class Extras:
         is_torchs = type(components.criterion).__module__ == nn.MSELoss.__module__
         is_stateful = isinstance(components.criterion, nn.Module) and not is_torchs
         self.loss: nn.Module = components.criterion if is_stateful else nn.Module()
-        self._initial = {name: buffer.clone() for name, buffer in self.loss.named_buffers()}
+        self._initial = snapshot(dict(self.loss.named_buffers()))
 
     @property
     def parameters(self) -> list[Tensor]:

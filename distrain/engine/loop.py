@@ -195,10 +195,13 @@ class TrainLoop:
             is_dummy_batch.set(False)
 
     def _begin(self, call: CallState, batch: LocalBatch, data: Any) -> StepState:
-        self._seed("step", self.global_step)
+        # Only deterministic kernels promise the same bits after a resume, for which this is needed.
+        self._seed(
+            "step", self.global_step, restarts_rnn_dropout=self.context.settings.deterministic
+        )
         accumulates, ends = self.optimizer_step.begin_batch(self.position, batch.is_last)
         step = StepState(
-            batch.num_samples, batch, (data, batch.data), self._buffers.pack(), accumulates, ends
+            batch.num_samples, batch, (data, batch.data), self._buffers.save(), accumulates, ends
         )
         # Ranks do not wait for each other while they accumulate, so this may cover several batches.
         self._rollback_point = self._rollback_point or RollbackPoint(
@@ -243,8 +246,10 @@ class TrainLoop:
         self._advance(step.batch)
         if not self.strategy.is_syncing:
             if step.num_samples == 0:
-                self._buffers.unpack(step.buffers_before)
-        elif is_custom and (step.buffers_before or not step.deferred):
+                step.buffers_before.restore()
+            if self._buffers.holds_weights:
+                self._buffers.track(self._buffers.written_constants())
+        elif is_custom and (self._buffers or not step.deferred):
             # A custom loop may run forward again after its update, and reports its metrics last.
             self.strategy.broadcast_buffers(step.batch.first_rank)
         if self.strategy.end_step(self.global_step):
@@ -282,7 +287,7 @@ class TrainLoop:
         elif self._rollback_point is not None:
             self.position, buffers, accumulation = self._rollback_point
             self.optimizer_step.set_accumulation(accumulation)
-            self._buffers.unpack(buffers)
+            buffers.restore()
             for model in self.components.models:
                 model.zero_grad()
             self._is_at_epoch_end = False
@@ -331,7 +336,7 @@ class TrainLoop:
         if self.has_batch and not (step.num_updates or step.deferred):
             call.num_batches -= 1
             call.num_samples -= step.num_samples
-            self._buffers.unpack(step.buffers_before)
+            step.buffers_before.restore()
             self._end_step()
         self._commit(is_custom)
         self.position = replace(call.start, global_step=self.global_step)
@@ -444,7 +449,7 @@ class TrainLoop:
     def broadcast_buffers(self) -> None:
         """Called before the update, so that every step that counts has synced its buffers."""
         step = self._step
-        if step.batch is None or not (step.buffers_before and self.strategy.is_syncing):
+        if step.batch is None or not (self._buffers and self.strategy.is_syncing):
             return
         # The reduction that ends a default step's accumulation brings the buffers along.
         if not (step.accumulates and step.ends_accumulation and self.strategy.is_default_step):
@@ -529,6 +534,7 @@ class TrainLoop:
     def seek(self, seed: int, position: Position) -> None:
         self.seed, self.position, self.drift = seed, position, None
         self.monitor.forget_non_finite()
+        self._buffers.forget_values()
         self._is_at_epoch_end, self._open_batches = False, None
 
     def compare_replicas(self) -> None:
@@ -581,8 +587,9 @@ class TrainLoop:
         if self.drift is not None:
             raise RunError(self.drift)
 
-    def _seed(self, *path: int | str) -> None:
-        seed_globals(derive(self.seed, *path, self.context.comm.rank), self.context.device)
+    def _seed(self, *path: int | str, restarts_rnn_dropout: bool = True) -> None:
+        seed = derive(self.seed, *path, self.context.comm.rank)
+        seed_globals(seed, self.context.device, restarts_rnn_dropout)
 
     def _current_lr(self) -> float | None:
         lr = self.components.optimizers[0].param_groups[0].get("lr")
@@ -647,8 +654,8 @@ class TrainLoop:
         if self.context.settings.on_nan != "skip" or self._rollback_point is None:
             return
         # A batch with NaN may have spoilt BatchNorm's statistics too.
-        if not all(flat.isfinite().all() for flat in self._buffers.pack()):
-            self._buffers.unpack(self._rollback_point.buffers)
+        if not self._buffers.are_finite():
+            self._rollback_point.buffers.restore()
 
     def _steps_in_update(self) -> range:
         """The values of ``global_step`` before each batch whose gradients are in it."""

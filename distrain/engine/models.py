@@ -55,9 +55,11 @@ def models_on_host(creators: Creators, settings: Settings, device: torch.device)
     return created
 
 
-def copy_without_hooks(models: list[nn.Module], first_dropped_id: int) -> list[nn.Module]:
+def copy_without_hooks(
+    models: list[nn.Module], first_dropped_id: int, to_cpu: bool
+) -> list[nn.Module]:
     """Deep copies without the later hooks, which would pull in the operator too."""
-    memo: dict[int, Any] = {}
+    memo = _copies_on_host(nn.ModuleList(models)) if to_cpu else {}
     hook_tables = []
     for module in nn.ModuleList(models).modules():
         for value in vars(module).values():
@@ -71,4 +73,17 @@ def copy_without_hooks(models: list[nn.Module], first_dropped_id: int) -> list[n
     for table in hook_tables:
         earlier = {number: hook for number, hook in table.items() if number < first_dropped_id}
         memo[id(table)].update(copy.deepcopy(earlier, memo))
-    return copies
+    return [model.cpu() for model in copies] if to_cpu else copies
+
+
+def _copies_on_host(models: nn.Module) -> dict[int, Any]:
+    """A memo for ``deepcopy``, which would first copy each tensor on its device."""
+    memo: dict[int, Any] = {}
+    for tensor in (*models.parameters(), *models.buffers()):
+        if tensor.is_cuda and type(tensor) in (torch.Tensor, nn.Parameter):
+            values = tensor.detach().cpu()
+            is_parameter = isinstance(tensor, nn.Parameter)
+            memo[id(tensor)] = (
+                nn.Parameter(values, tensor.requires_grad) if is_parameter else values
+            )
+    return memo

@@ -33,7 +33,7 @@ class StepMonitor:
     def begin_call(self, step: int, log_every: int | None) -> None:
         self._forget_rolled_back(step)
         self._first_step, self._log_every = step, log_every
-        self._is_late = self._context.device.type != "cpu" or self._context.comm.is_asynchronous
+        self._is_late = self._context.device.type != "cpu"
         self._entries: list[Entry] = []
         self._norms: dict[int, float] = {}  # by step, over all of its optimizers
         self._unread: list[tuple[int, int, Tensor]] = []  # kind, step and value

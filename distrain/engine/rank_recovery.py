@@ -78,8 +78,8 @@ class RankRecovery:
                 if fits and not old.models.ran_collectives:
                     kept = old.models
                 self._own_state = OwnState.of(old, keeps_weights=kept is not None)
-            elif recovery_state.progress is None and self._live.state_before_call is not None:
-                self._own_state = OwnState(self._live.state_before_call["operator"])
+            elif recovery_state.progress is None and (before := self._live.state_before_call):
+                self._own_state = OwnState(before["operator"], before["operator_gpus"])
             if kept is None:  # the driver holds the state, so nothing is lost with this session
                 old.close()
                 old, self._live.current, self._preloaded = None, None, (config, loaders)

@@ -8,6 +8,7 @@ from torch import nn
 
 from distrain.config import Config
 from distrain.engine.loaders import LoaderInfo
+from distrain.engine.operator_devices import GpuPlaces, gpu_places
 from distrain.engine.session import TrainingSession
 from distrain.engine.snapshot import device_view, host_view, snapshot
 from distrain.engine.state import State, parts_of, restore, with_parts
@@ -52,6 +53,7 @@ class OwnState:
     """What a survivor keeps. It never reads those pages of the leader's state, which is mapped."""
 
     operator: Any
+    operator_gpus: GpuPlaces | None
     parts: dict[str, Any] = field(default_factory=dict)  # its optimizers, and what is held
     parameters: list[dict[str, Any]] = field(default_factory=list)  # of each model
     ema: Any = None
@@ -61,14 +63,14 @@ class OwnState:
         """For a rank that is level with the leader. Without the weights, all moves to the host."""
         inventory = session.inventory
         parts = parts_of(session, [*inventory.optimizers, *inventory.held])
-        operator = snapshot(session.operator.state_dict())
+        live = session.operator.state_dict()
+        operator, gpus = snapshot(live), gpu_places(live, session.context.device)
         ema = session.loop.ema and session.loop.ema.state_dict()
         if not keeps_weights:
-            return cls(operator, host_view(parts), ema=host_view(ema))
+            return cls(operator, gpus, host_view(parts), ema=host_view(ema))
         # Buffers come from the leader, since the failure may have come before their broadcast.
-        return cls(
-            operator, device_view(parts), list(map(_parameters, session.components.models)), ema
-        )
+        parameters = list(map(_parameters, session.components.models))
+        return cls(operator, gpus, device_view(parts), parameters, ema)
 
 
 def restore_with(own: OwnState | None, session: TrainingSession, state: State) -> None:
@@ -77,6 +79,7 @@ def restore_with(own: OwnState | None, session: TrainingSession, state: State) -
         restore(session, state)
         return
     state = with_parts(state, own.parts) | {"operator": own.operator, "operators": None}
+    state["operator_gpus"] = own.operator_gpus
     state["by_rank"] = {
         name: [own.parts[name]] * session.context.comm.size if name in own.parts else entries
         for name, entries in state["by_rank"].items()

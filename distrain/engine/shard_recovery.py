@@ -58,5 +58,6 @@ def restore_shards(
 
     state = outline.fill(snapshot(leaders), shard)
     if own is not None and own.is_level:
-        state |= outline.fill({key: own.outline[key] for key in ("operator", "by_rank")}, shard)
+        keys = ("operator", "operator_gpus", "by_rank")
+        state |= outline.fill({key: own.outline[key] for key in keys}, shard)
     restore(session, state, device_view)

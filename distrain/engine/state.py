@@ -16,6 +16,7 @@ from distrain.data.reader import Position
 from distrain.engine import optimizer_state
 from distrain.engine.accumulation import Accumulation, merge_ranks
 from distrain.engine.digest import tensor_digest
+from distrain.engine.operator_devices import GpuPlaces, gpu_places, placed_for
 from distrain.engine.resharding import SHARDED, for_this_worker, paths_of_shards
 from distrain.engine.reuse import set_requires_grad
 from distrain.engine.schedulers import load_scheduler, scheduler_state
@@ -32,6 +33,7 @@ class RankState(NamedTuple):
     operator: Any
     parts: dict[str, Any]  # see `parts_of`
     stream: dict[str, Any] | None  # the bookmark in its part of a stream that is already split
+    operator_gpus: GpuPlaces | None = None
 
 
 def capture(session: TrainingSession, origin: dict[str, Any]) -> State:
@@ -43,6 +45,7 @@ def capture(session: TrainingSession, origin: dict[str, Any]) -> State:
     }
     models = session.components.models
     flags = {name: parameter.requires_grad for parameter, name in inventory.names().items()}
+    operator = session.operator.state_dict()
     state = {
         "format_version": FORMAT_VERSION,
         "epoch": position.pop("epoch"),
@@ -58,8 +61,9 @@ def capture(session: TrainingSession, origin: dict[str, Any]) -> State:
         },
         "by_rank": {name: [None] * comm.size for name in sorted(session.rank_differences.names)},
         "extras": session.extras.state_dict(),
-        "operator": session.operator.state_dict(),
+        "operator": operator,
         "operators": None,
+        "operator_gpus": gpu_places(operator, session.context.device),
         "amp": loop.optimizer_step.precision.state_dict(),
         "seed": loop.seed,
         "position": position,
@@ -110,22 +114,25 @@ def with_parts(state: State, parts: dict[str, Any]) -> State:
 
 def rank_state_of(session: TrainingSession) -> RankState:
     parts = parts_of(session, sorted(session.rank_differences.names))
-    return RankState(
-        accumulation_of(session), session.operator.state_dict(), parts, session.loop.position.stream
-    )
+    operator, stream = session.operator.state_dict(), session.loop.position.stream
+    gpus = gpu_places(operator, session.context.device)
+    return RankState(accumulation_of(session), operator, parts, stream, gpus)
 
 
 def rank_state_in(state: State, rank: int) -> RankState:
     """From a state that this rank has captured."""
     parts = {name: entries[rank] for name, entries in state["by_rank"].items()}
-    return RankState(state["accumulation"], state["operator"], parts, state["position"]["stream"])
+    stream, gpus = state["position"]["stream"], state["operator_gpus"]
+    return RankState(state["accumulation"], state["operator"], parts, stream, gpus)
 
 
 def with_rank_states(state: State, by_rank: Sequence[RankState]) -> State:
     """Add what each rank holds for itself, where that differs."""
-    accumulations, operators, parts, streams = zip(*by_rank, strict=True)
+    accumulations, operators, parts, streams, gpus = zip(*by_rank, strict=True)
     own = [None if same(operator, state["operator"]) else operator for operator in operators]
     state = state | {"operators": own if any(entry is not None for entry in own) else None}
+    if any(gpus):
+        state["operator_gpus"] = {path: gpu for own in gpus for path, gpu in (own or {}).items()}
     state["by_rank"] = {
         name: [known or theirs.get(name) for known, theirs in zip(entries, parts, strict=True)]
         for name, entries in state["by_rank"].items()
@@ -183,7 +190,10 @@ def restore(session: TrainingSession, state: State, take: Callable[[Any], Any] =
     operators, comm = state.get("operators") or (), session.context.comm
     own = operators[comm.rank] if len(operators) == comm.size else None
     if (own := state["operator"] if own is None else own) is not None:
-        session.operator.load_state_dict(snapshot(own))
+        places, device = state.get("operator_gpus"), session.context.device
+        session.operator.load_state_dict(
+            placed_for(session.operator, snapshot(own), places, device)
+        )
 
 
 def check_kinds(session: TrainingSession, state: State) -> None:

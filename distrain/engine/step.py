@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from distrain.data.reader import LocalBatch, Position
 from distrain.engine.accumulation import Accumulation
+from distrain.parallel.buffers import SavedBuffers
 
 
 @dataclass(slots=True)
@@ -18,7 +19,7 @@ class StepState:
     num_samples: int = 0  # on this rank; 0 for a dummy batch
     batch: LocalBatch | None = None  # the training batch that awaits its commit
     device_and_host: tuple[Any, Any] = (None, None)  # the batch after and before its move
-    buffers_before: list[Tensor] = field(default_factory=list)
+    buffers_before: SavedBuffers = SavedBuffers()  # noqa: RUF009  (it is immutable)
     accumulates: bool = False
     ends_accumulation: bool = False
     weight: tuple[float, bool] | None = None  # count and is_sum of the latest backward pass
@@ -63,7 +64,7 @@ class RollbackPoint(NamedTuple):
     """The last state that all ranks are known to have reached."""
 
     position: Position
-    buffers: list[Tensor]
+    buffers: SavedBuffers
     accumulation: Accumulation
 
 

@@ -256,8 +256,7 @@ class Worker:
         session = self.session
         with session.averaged(ema):
             first_dropped = session.models.first_operator_hook_id
-            copies = copy_without_hooks(session.components.models, first_dropped)
-        return [model.cpu() for model in copies] if to_cpu else copies
+            return copy_without_hooks(session.components.models, first_dropped, to_cpu)
 
     @command(collective=False)
     def model_recipe(self, ema: bool) -> tuple[Config, list[Any]]:

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from distrain.distributed.rng import restart_rnn_dropout
 from distrain.errors import ArgumentError
 
 Blocks = dict[str, nn.Module]  # by name, in the model's order; none lies inside another
@@ -96,6 +97,7 @@ class _BlockForward:
         self.__wrapped__ = block.forward  # for code that looks at its signature
         self._block, self._recomputes = block, recomputes
         self._forward = torch.compile(block.forward) if compiles else block.forward
+        self._rnns = [m for m in block.modules() if isinstance(m, nn.RNNBase) and m.dropout]
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
         if not (self._recomputes and torch.is_grad_enabled()):
@@ -104,6 +106,10 @@ class _BlockForward:
         options: dict[str, Any] = {"use_reentrant": False}
         if not torch.compiler.is_compiling():  # a compiled graph changes its buffers only once
             options["context_fn"] = lambda: (nullcontext(), _keeping_buffers(self._block))
+            # The second pass restarts cuDNN's dropout, so the first must too, for the same masks.
+            for weight in (next(rnn.parameters()) for rnn in self._rnns):
+                if weight.is_cuda:
+                    restart_rnn_dropout(weight.device)
         return checkpoint(self._run, keywords, *map(_unless_cache, args), **options)
 
     def _run(self, keywords: Mapping[str, Any], *args: Any) -> Any:

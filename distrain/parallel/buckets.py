@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from distrain.distributed.communicator import blame_peers
+from distrain.distributed.communicator import Communicator, blame_peers
 
 _FIRST_BUCKET_BYTES = 2**20  # small, as in DDP, so that the network has work early
 
@@ -46,8 +46,8 @@ class Buckets:
 class Reduction:
     """Owns one weighted sum of the buckets. All ranks start the buckets in the same order."""
 
-    def __init__(self, buckets: Buckets, weight: float, group: Any) -> None:
-        self.buckets, self._weight, self._group = buckets, weight, group
+    def __init__(self, buckets: Buckets, weight: float, comm: Communicator) -> None:
+        self.buckets, self._weight, self._comm = buckets, weight, comm
         self._num_missing = [len(held) for held in buckets.members]
         self._num_early = len(buckets.members) - (buckets.trailer is not None)
         self._ready: set[int] = set()
@@ -102,7 +102,9 @@ class Reduction:
                 torch.mul(gradient, self._weight, out=views[index])
         with blame_peers():
             flat = self.buckets.flats[bucket]
-            self._works.append(dist.all_reduce(flat, group=self._group, async_op=True))
+            self._works.append(
+                dist.all_reduce(flat, group=self._comm.group_for(flat), async_op=True)
+            )
 
 
 def _assign(parameters: Sequence[Tensor], indices: Sequence[int], cap: int) -> list[list[int]]:

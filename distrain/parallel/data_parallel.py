@@ -1,5 +1,6 @@
 """What DDP and shared memory have in common: gradient hooks, buffers, and checks of the ranks."""
 
+import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,7 +14,7 @@ from torch.utils.hooks import RemovableHandle
 from distrain.context import WorkerContext
 from distrain.errors import ArgumentError
 from distrain.parallel import cross_rank, replicas
-from distrain.parallel.buffers import Buffers
+from distrain.parallel.buffers import Buffers, version_of
 from distrain.parallel.gradients import (
     UNUSED,
     agree_on_used,
@@ -185,12 +186,17 @@ class DataParallelStrategy(ParallelStrategy):
         packed = buffers.pack()
         size = sum(flat.nbytes for flat in packed)
         may_ride = size <= self._max_riding_bytes and all(flat.is_cpu for flat in packed)
-        may_ride &= not self._context.comm.is_asynchronous
+        may_ride &= not (self._context.comm.is_asynchronous or buffers.holds_weights)
         self._exchange = StatusExchange(
             self._context, len(parameters), size * may_ride, self._all_gather_bytes()
         )
+        self._devices = list(dict.fromkeys(parameter.device for parameter in parameters))
+        for device in self._devices:
+            self._context.comm.connect(device)
+        # Autograd has a thread for each device, and all ranks must start the buckets in one order.
+        hook = self._on_gradient if len(self._devices) < 2 else _one_at_a_time(self._on_gradient)
         self._hooks = [
-            hook_even_if_frozen(parameter, partial(self._on_gradient, index))
+            hook_even_if_frozen(parameter, partial(hook, index))
             for index, parameter in enumerate(parameters)
             if parameter.is_floating_point() or parameter.is_complex()
         ]
@@ -256,7 +262,11 @@ class DataParallelStrategy(ParallelStrategy):
         raw = self._buffers.to_bytes() if is_source and capacity else b""
         if len(raw) == capacity:  # otherwise a buffer has been resized
             own = own._replace(buffers=raw, value=len(raw))
+        if written := self._buffers.holds_weights and self._buffers.written_constants():
+            own = own._replace(wrote_constant=True)
         statuses = self._exchange.on_host(own, all_gather=all_gather)
+        if any(status.wrote_constant for status in statuses):
+            self._buffers.track(set().union(*self._context.comm.all_gather_object(written or [])))
         if not statuses[source].value:
             self._broadcast_packed_buffers(source)
         elif not is_source:
@@ -306,12 +316,12 @@ class DataParallelStrategy(ParallelStrategy):
         if (gradient := self._parameters[index].grad) is None:
             return False
         synced, version = self._synced.get(index, (None, 0))
-        return gradient is not synced or _version_of(gradient) != version
+        return gradient is not synced or version_of(gradient) != version
 
     def _note_synced(self, indices: Sequence[int]) -> None:
         for index in indices:
             if (gradient := self._parameters[index].grad) is not None:
-                self._synced[index] = (gradient, _version_of(gradient))
+                self._synced[index] = (gradient, version_of(gradient))
 
     def _warn_if_unbalanced(self, weights: list[float]) -> None:
         is_unbalanced = not self._is_balanced and any(layer.training for layer in self._batchnorms)
@@ -346,10 +356,16 @@ def hook_even_if_frozen(parameter: Tensor, hook: Callable[[Tensor], None]) -> Re
     return handle
 
 
+def _one_at_a_time(hook: Callable[[int, Tensor], None]) -> Callable[[int, Tensor], None]:
+    lock = threading.Lock()
+
+    def locked(index: int, parameter: Tensor) -> None:
+        with lock:
+            hook(index, parameter)
+
+    return locked
+
+
 def _call_when_backward_ends(callback: Callable[[], None]) -> None:
     # Private torch API, with no public equivalent. DDP and FSDP make the same call.
     torch.autograd.Variable._execution_engine.queue_callback(callback)
-
-
-def _version_of(tensor: Tensor) -> int:
-    return tensor._version  # private torch API: it counts the changes in place

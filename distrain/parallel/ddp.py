@@ -68,7 +68,12 @@ class DDPStrategy(DataParallelStrategy):
         self._trailer_size = size if size <= _MAX_TRAILER_SIZE and not comm.is_asynchronous else 0
         # Weights that need no count from the other ranks are not bounded by 1.
         self._may_overflow = any(p.dtype == torch.float16 for p in self._parameters)
-        self._is_on_one_device = all(p.device == self._context.device for p in self._parameters)
+        self._other_gpus = [
+            d for d in self._devices if d.type == "cuda" and d != self._context.device
+        ]
+        # A status on the device vouches only for that device, and comes too late for the buffers.
+        is_on_one_device = self._devices in ([], [self._context.device])
+        self._may_queue = comm.is_asynchronous and is_on_one_device and not buffers.holds_weights
         return self
 
     def disconnect(self) -> None:
@@ -156,7 +161,7 @@ class DDPStrategy(DataParallelStrategy):
             self._weight = self._count / self._info.expected_count
         plan = self._plans.get(self._num_passes)
         if plan is not None and plan.is_steady:
-            self._reduction = Reduction(plan.buckets, self._weight, comm.group)
+            self._reduction = Reduction(plan.buckets, self._weight, comm)
             # A rank on another branch would start its buckets at other places among those.
             is_ordered = not self._mixes_ranks()
             self._early_gradient = early_gradient if self._may_overlap and is_ordered else None
@@ -206,13 +211,10 @@ class DDPStrategy(DataParallelStrategy):
         pairs_of = zip(self._parameters, own.kinds, strict=True)
         has_all = all(kind == DENSE or not p.requires_grad for p, kind in pairs_of)
         # Before it, a pass has shown whether gradients change after they have been sent.
-        may_go_on = (
-            has_all and bool(own.num_items) and self._is_on_one_device and self._num_steps > 1
-        )
-        return own._replace(reads_late=may_go_on)
+        return own._replace(reads_late=has_all and bool(own.num_items) and self._num_steps > 1)
 
     def _queues_status(self) -> bool:
-        return self.is_default_step and self._context.comm.is_asynchronous
+        return self.is_default_step and self._may_queue
 
     def _gather_statuses(self, own: Status, reduction: Reduction | None) -> list[Status] | None:
         """Finish the reduction. Return None if the host need not wait for the statuses."""
@@ -256,7 +258,7 @@ class DDPStrategy(DataParallelStrategy):
         buckets = known[0] if known else Buckets(self._parameters, dense, *sizes)
         is_steady = earlier is None or earlier.used == used
         self._plans[self._num_passes] = _Plan(used, buckets, is_steady)
-        reduction = Reduction(buckets, weight, self._context.comm.group)
+        reduction = Reduction(buckets, weight, self._context.comm)
         reduction.start_rest(self._gradient)
         reduction.wait()
         self._wait_for_device()
@@ -278,6 +280,8 @@ class DDPStrategy(DataParallelStrategy):
 
     def _wait_for_device(self) -> None:
         """Raise unless the collectives that were queued for NCCL have all finished."""
+        for gpu in self._other_gpus:
+            self._context.comm.wait_for_collectives(gpu)
         if self._context.comm.is_asynchronous:
             self._exchange.on_device(self._status(Phase.AFTER_BACKWARD), with_metrics=False).read()
 

@@ -12,7 +12,7 @@ from distrain.context import WorkerContext
 from distrain.distributed.communicator import HostCopy, PeerError
 from distrain.errors import RunError
 
-_HEADER = struct.Struct("<dddc???I")  # the fields of Status up to `kinds`, and the metrics' size
+_HEADER = struct.Struct("<dddc????I")  # the fields of Status up to `kinds`, and the metrics' size
 _METRICS_BYTES = 256  # messages must have equal lengths; longer metrics take a second round
 _BYTES_PER_RECORD = 96  # enough for one batch of the default step
 
@@ -56,6 +56,7 @@ class Status(NamedTuple):
     wants_stop: bool = False
     is_stale: bool = False  # whether what it has sent to the all-reduce was incomplete
     reads_late: bool = False  # whether it updates its weights before it reads the statuses
+    wrote_constant: bool = False  # whether it has changed a buffer that is not yet being synced
     kinds: bytes = b""  # of each parameter's gradient
     buffers: bytes = b""
 
@@ -114,19 +115,21 @@ class StatusExchange:
         buffers_end = kinds_end + self.buffer_bytes
         statuses, by_rank, is_whole = [], [], True
         for rank, message in enumerate(messages):
-            mark, count, value, phase, stop, stale, late, size = _HEADER.unpack_from(message)
+            mark, count, value, phase, stop, stale, late, wrote, size = _HEADER.unpack_from(message)
             step = abs(mark) - 1
             if step != own.step or phase != own.phase:
                 raise self._disagreement(own, rank, step, phase)
             kinds, buffers = message[_HEADER.size : kinds_end], message[kinds_end:buffers_end]
-            statuses.append(Status(step, count, value, phase, stop, stale, late, kinds, buffers))
+            statuses.append(
+                Status(step, count, value, phase, stop, stale, late, wrote, kinds, buffers)
+            )
             by_rank.append(message[buffers_end : buffers_end + size])
             is_whole &= len(by_rank[-1]) == size
         return statuses, by_rank if is_whole else None
 
     def _encode(self, own: Status, size: int, metrics: bytes, metrics_bytes: int) -> bytes:
         wants_stop = self._context.step_log.wants_stop
-        flags = (wants_stop, own.is_stale, own.reads_late)
+        flags = (wants_stop, own.is_stale, own.reads_late, own.wrote_constant)
         return b"".join(
             (
                 _HEADER.pack(_mark(own), own.num_items, own.value, own.phase, *flags, size),

@@ -60,7 +60,10 @@ class WorkerAgent:
             return method(self, *args)
         except Exception as error:
             failure = Failure.from_exception(self.comm.rank, error, is_remote=True)
-            self.leave()
+            if (
+                not failure.has_lost_gpu
+            ):  # leaving would need it, so the supervisor frees the others
+                self.leave()
             return failure
 
     def boot(self, settings: Settings, num_gpus: float) -> WorkerMetadata:
@@ -76,11 +79,12 @@ class WorkerAgent:
         address = rendezvous.host if len(set(nodes)) == 1 else self._metadata.address
         if not self._has_own_interface and (interface := interface_of(address)):
             os.environ[GLOO_INTERFACE] = interface
-        self.comm.join(rendezvous, rank, nodes)
+        with kernels_for(self.worker.context.settings):
+            self.comm.join(rendezvous, rank, nodes)
 
     def run(self, command: Callable[..., Any], *args: Any) -> Any:
         self.comm.set_collective_timeout(traits_of(command).has_timeout)
-        with kernels_for(self.worker):
+        with kernels_for(self.worker.context.settings):
             return command(self.worker, *args)
 
     def leave(self) -> None:

@@ -56,7 +56,7 @@ class Call:
         self._reporter = StallReporter(limits.timeout_s)
         self._probed_at: dict[int, float] = {}
         self._elapsed, self._last_poll = 0.0, time.monotonic()
-        self._has_interrupted = False
+        self._has_interrupted = self._has_freed_waiting = False
 
     def run(self, request: Request) -> Answers:
         self._pending = {
@@ -66,6 +66,7 @@ class Call:
             self._run_in_process(agent, request)
         while self._pending and not self._is_cause_known() and not self._stalled():
             self._poll(self._waits.poll_s)
+            self._free_waiting()
         if self._on_progress is not None and not self._unanswered() and not self._failures():
             # Probes are answered in order, so no request to stop is left over for the next call.
             for last in probe_all(self._slots, [0], Probe.HEARTBEAT, self._waits).values():
@@ -102,6 +103,13 @@ class Call:
             agent.leave()
         else:
             self._answers[0], self._answered_at[0] = answer, self._elapsed
+
+    def _free_waiting(self) -> None:
+        """NCCL does not notice that a rank has left, so the others would seem to have stalled."""
+        has_left = any(failure.kind is Kind.LOST_CONTACT for failure in self._failures())
+        if has_left and self._limits.ends_at_failure and not self._has_freed_waiting:
+            self._has_freed_waiting = True
+            probe_all(self._slots, self._unanswered(), Probe.ABORT_WAITS, self._waits)
 
     def _poll(self, wait_s: float) -> None:
         done = concurrent.futures.wait(self._pending, wait_s, FIRST_COMPLETED).done

@@ -3,11 +3,12 @@
 import time
 import traceback
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 
 from distrain.distributed.communicator import is_link_failure
 from distrain.errors import DistrainError, RunError, WorkerError
+from distrain.runtime.gpu_faults import gpu_fault
 from distrain.runtime.watchdog import format_stacks
 
 
@@ -52,11 +53,28 @@ class Failure:
     error: DistrainError
     cause: BaseException | None = None
     time: float = field(default_factory=time.time)
+    has_lost_gpu: bool = False  # to an error after which its process can never use it again
+
+    @property
+    def is_final(self) -> bool:
+        """Whether the worker must be replaced."""
+        return self.kind is Kind.DIED or self.has_lost_gpu
 
     @classmethod
     def from_exception(cls, rank: int, cause: Exception, is_remote: bool) -> "Failure":
+        """``is_remote`` says that other workers may go on, which run in other processes."""
+        # The GPU is asked, since its fault may surface as an error of cuBLAS, NCCL or a rollback.
+        if (fault := gpu_fault()) is None:
+            return cls._from_code(rank, cause, is_remote)
+        if fault.is_hardware and is_remote:
+            error = WorkerFailure(f"Worker {rank} has lost its GPU. {fault.message}", rank)
+            return cls(rank, Kind.DIED, error, has_lost_gpu=True)
+        return replace(cls._from_code(rank, cause, is_remote), has_lost_gpu=True)
+
+    @classmethod
+    def _from_code(cls, rank: int, cause: Exception, is_remote: bool) -> "Failure":
         if is_remote and is_link_failure(cause):
-            error: WorkerError = WorkerFailure(f"Worker {rank} cannot go on. {cause}", rank)
+            error = WorkerFailure(f"Worker {rank} cannot go on. {cause}", rank)
             return cls(rank, Kind.LOST_CONTACT, error)
         if isinstance(cause, DistrainError):
             return cls(rank, Kind.RAISED, cause)

@@ -24,11 +24,11 @@ class RankView(NamedTuple):
     current_gpu: int
 
 
-def set_up_rank(store: Any, rank: int, world_size: int, num_gpus: float) -> None:
-    """Set this process's CUDA device and gloo's interface. Collective, through ``store``."""
+def set_up_rank(store: Any, host: str, rank: int, world_size: int, num_gpus: float) -> None:
+    """Set the CUDA device and gloo's interface. Collective, through the ``store`` on ``host``."""
     count = torch.cuda.device_count() if num_gpus else 0
     gpus = tuple(str(torch.cuda.get_device_properties(index).uuid) for index in range(count))
-    address = _own_address_towards(os.environ["MASTER_ADDR"])
+    address = _own_address_towards(host)
     own = RankView(address, gpus, torch.cuda.current_device() if gpus else 0)
     store.set(str(rank), pickle.dumps(own))
     views = [pickle.loads(view) for view in store.multi_get(list(map(str, range(world_size))))]

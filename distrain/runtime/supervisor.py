@@ -9,7 +9,8 @@ from dataclasses import replace
 from typing import Any, NoReturn, cast
 
 from distrain.config import Config
-from distrain.distributed.communicator import Rendezvous, nccl_teardown_s
+from distrain.distributed import nccl
+from distrain.distributed.communicator import Rendezvous
 from distrain.engine.commands import traits_of
 from distrain.engine.recovery_state import RecoveryState, WorkerStatus
 from distrain.engine.state import with_rank_states
@@ -18,7 +19,7 @@ from distrain.errors import DistrainError, ResourceError, RunError, WorkerError
 from distrain.metrics.progress import ProgressCallback
 from distrain.runtime.agent import Probe, WorkerAgent
 from distrain.runtime.calls import Call, Limits, probe_all, stacks_of
-from distrain.runtime.failures import Kind, StateLost, WorkerFailure, blame
+from distrain.runtime.failures import StateLost, WorkerFailure, blame
 from distrain.runtime.group import RecoveryReport, T, WorkerGroup
 from distrain.runtime.launchers.base import Launcher, Request
 from distrain.runtime.pool import WorkerPool, WorkerSlot
@@ -306,17 +307,17 @@ class Supervisor(WorkerGroup):
         stacks = stacks_of(slots, answers.stalled, self.waits)
         waiting = [rank for rank in answers.unanswered if rank not in answers.stalled]
         probe_all(slots, waiting, Probe.ABORT_WAITS, self.waits)
-        dead = [failure.rank for failure in answers.failures if failure.kind is Kind.DIED]
-        self._failed |= {slots[rank] for rank in dead + answers.stalled if slots[rank].handle}
+        lost = [failure.rank for failure in answers.failures if failure.is_final] + answers.stalled
+        self._failed |= {slots[rank] for rank in lost if slots[rank].handle}
         error = blame(answers.failures, stacks, timeout_s)
-        if any(slots[rank].agent for rank in answers.stalled):
+        if any(slots[rank].agent for rank in lost):
             raise WorkerError(str(error), 0)  # nothing can take the place of the trial's process
         raise error
 
     def _ask_survivors(self, request: Request) -> dict[int, Any]:
         """The results of those that still give one. The others count as failed."""
         slots, lag_s = self._survivors(), self.waits.straggler_s
-        lag_s += nccl_teardown_s() if self._backend == "nccl" else 0
+        lag_s += nccl.teardown_s() if self._backend == "nccl" else 0
         timeout_s = self._settings.stall_timeout_s
         limits = Limits(timeout_s, lag_s, max(timeout_s, lag_s), ends_at_failure=False)
         answers = Call(slots, limits, self.waits).run(request)

@@ -31,9 +31,12 @@ def new_worker(
 
 
 @contextmanager
-def kernels_for(worker: Worker) -> Iterator[None]:
-    """Deterministic ones if the trainer asks for them. The caller's own choice is put back."""
-    if not worker.context.settings.deterministic:
+def kernels_for(settings: Settings) -> Iterator[None]:
+    """Deterministic ones if the trainer asks for them. The caller's own choice is put back.
+
+    Process groups are built in it too, since that is when torch chooses NCCL's algorithms.
+    """
+    if not settings.deterministic:
         yield
         return
     was_on = torch.are_deterministic_algorithms_enabled()

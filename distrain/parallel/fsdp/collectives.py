@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from distrain.distributed.communicator import Communicator, PeerError, blame_peers
+from distrain.distributed.communicator import Communicator, blame_peers
 
 _meshes: dict[tuple[Any, ...], DeviceMesh] = {}
 
@@ -35,7 +35,7 @@ def all_gather(comm: Communicator, output: Tensor, own: Tensor) -> None:
     shards = comm.shards
     comm.num_gathers += 1
     with blame_peers():
-        if not _is_on_host(output):
+        if not output.is_cpu:
             dist.all_gather_single(output, own, group=shards.group)
             return
         # gloo's own all-gather goes through a second buffer of the whole size.
@@ -51,7 +51,7 @@ def reduce_scatter(comm: Communicator, output: Tensor, own: Tensor, weights: lis
     if not scales_sum:  # a gradient of weight zero may hold NaN, which a product would keep
         own = own.mul_(weight) if weight else own.zero_()
     with blame_peers():
-        if _is_on_host(own):
+        if own.is_cpu:
             _reduce_scatter_on_cpu(shards, output, own)
         else:
             dist.reduce_scatter_single(output, own, group=shards.group)
@@ -62,12 +62,9 @@ def reduce_scatter(comm: Communicator, output: Tensor, own: Tensor, weights: lis
 
 
 def wait_for_device(comm: Communicator, device: torch.device) -> None:
-    """Raise unless all that was queued for NCCL has run: an aborted collective says nothing."""
+    """Raise if a collective of the sharded model was aborted."""
     for part in (comm.shards, comm.twins):
-        if part.is_asynchronous:
-            rows = part.all_gather_on_device(torch.ones(1, dtype=torch.uint8, device=device))
-            if not rows.all():
-                raise PeerError("A collective of the sharded model was aborted.")
+        part.wait_for_collectives(device)
 
 
 def current_mesh(comm: Communicator, device: torch.device) -> DeviceMesh:
@@ -83,10 +80,6 @@ def current_mesh(comm: Communicator, device: torch.device) -> DeviceMesh:
     # Private torch API, with no public equivalent.
     _meshes[key]._dim_group_names = [group.group_name]
     return _meshes[key]
-
-
-def _is_on_host(tensor: Tensor) -> bool:
-    return tensor.is_cpu
 
 
 def _reduce_scatter_on_cpu(shards: Communicator, output: Tensor, own: Tensor) -> None:

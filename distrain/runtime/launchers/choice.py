@@ -7,19 +7,18 @@ from dataclasses import replace
 from distrain.errors import ArgumentError
 from distrain.runtime.group import WorkerGroup, trial_resources
 from distrain.runtime.launchers.in_process import InProcessGroup
+from distrain.runtime.launchers.job import Job, current_job
 from distrain.runtime.launchers.local.launcher import LocalLauncher
 from distrain.runtime.launchers.spmd import SpmdGroup
 from distrain.runtime.supervisor import Supervisor
 from distrain.scaling import Placement
 from distrain.settings import Settings
 
-_SPMD_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
-
 
 def create_group(settings: Settings) -> WorkerGroup:
     trial = trial_resources.get()
-    if _spmd_world_size():
-        return SpmdGroup(settings)
+    if job := _launched_job():
+        return SpmdGroup(settings, job)
     if settings.max_workers == 1 and (trial or settings.launcher == "auto"):
         return InProcessGroup(settings, trial)
     if trial is None and not _uses_ray(settings):
@@ -31,10 +30,10 @@ def create_group(settings: Settings) -> WorkerGroup:
 
 
 def with_launched_size(settings: Settings) -> Settings:
-    """Under torchrun or Ray Train, the launcher decides how many workers there are."""
-    size = _spmd_world_size()
-    if size is None:
+    """Under torchrun, srun or Ray Train, the launcher decides how many workers there are."""
+    if (job := _launched_job()) is None:
         return settings
+    size = job.size
     if settings.launcher != "auto":
         raise ArgumentError(
             f"A launcher has already started {size} processes, and launcher={settings.launcher!r} "
@@ -58,9 +57,5 @@ def _uses_ray(settings: Settings) -> bool:
     return is_asked_for or settings.placement != Placement() or sys.platform != "linux"
 
 
-def _spmd_world_size() -> int | None:
-    """How many processes a launcher has started, if this is one of several."""
-    if trial_resources.get() is not None or not all(name in os.environ for name in _SPMD_VARIABLES):
-        return None
-    size = int(os.environ["WORLD_SIZE"])
-    return size if size > 1 else None
+def _launched_job() -> Job | None:
+    return None if trial_resources.get() else current_job()

@@ -36,7 +36,8 @@ class InProcessGroup(WorkerGroup):
         self._worker.on_progress = on_progress
         may_hang = traits_of(command).is_collective
         reporting = reporting_stalls(self._comm, self._timeout_s) if may_hang else nullcontext()
-        with reporting, _as_worker(self._worker.context.device), kernels_for(self._worker):
+        context = self._worker.context
+        with reporting, _as_worker(context.device), kernels_for(context.settings):
             return [command(self._worker, *args)]
 
     def call_leader(self, command: Callable[..., T], *args: Any) -> T:

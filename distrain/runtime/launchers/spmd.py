@@ -1,4 +1,4 @@
-"""Workers that a launcher such as torchrun or Ray Train has started.
+"""Workers that a launcher such as torchrun, srun or Ray Train has started.
 
 Each process runs the whole script, so each has a trainer of its own with one worker. They make
 the same calls and get the same results. A process that dies is the launcher's to replace.
@@ -6,7 +6,6 @@ the same calls and get the same results. A process that dies is the launcher's t
 
 import atexit
 import itertools
-import os
 import uuid
 from collections.abc import Callable
 from dataclasses import replace
@@ -26,6 +25,7 @@ from distrain.operator import TrainingOperator
 from distrain.runtime.failures import Failure, Kind, blame
 from distrain.runtime.group import RecoveryReport, T, WorkerGroup
 from distrain.runtime.hardware import set_up_rank
+from distrain.runtime.launchers.job import Job
 from distrain.runtime.recovery import Action, plan_recovery, shard_holders
 from distrain.runtime.waits import Waits
 from distrain.runtime.watchdog import reporting_stalls, watching
@@ -40,14 +40,15 @@ class SpmdGroup(WorkerGroup):
 
     runs_the_script = True
 
-    def __init__(self, settings: Settings) -> None:
-        self.waits = Waits()
+    def __init__(self, settings: Settings, job: Job) -> None:
+        self._settings, self.waits = settings, Waits()
         self._timeout = timedelta(seconds=settings.stall_timeout_s)
         num_gpus = settings.gpus_per_worker(torch.cuda.is_available())
         self._backend = settings.backend_for(num_gpus)
-        _join_launcher(self._backend, self._timeout, num_gpus)
-        self._comm, self._num_shards = Communicator(), settings.num_shards
-        self._comm.join_beside_default(self._backend, self._timeout, self._num_shards)
+        with kernels_for(settings):
+            _join_launcher(job, self._backend, self._timeout, num_gpus)
+        self._comm = Communicator()
+        self._join()
         world: Any = dist.group.WORLD
         name = self._comm.broadcast_object(uuid.uuid4().hex, 0)
         self._mailbox = Mailbox(dist.PrefixStore(f"distrain/{name}", world.get_group_store()))
@@ -86,7 +87,7 @@ class SpmdGroup(WorkerGroup):
 
     def call_leader(self, command: Callable[..., T], *args: Any) -> T:
         """Each rank knows all that such a command asks for, so one may ask without the others."""
-        with globals_preserved(self._worker.context.device), kernels_for(self._worker):
+        with globals_preserved(self._worker.context.device), kernels_for(self._settings):
             return command(self._worker, *args)
 
     def any_of(self, flag: bool) -> bool:
@@ -131,17 +132,21 @@ class SpmdGroup(WorkerGroup):
         """After an exception, bring all ranks to where the furthest one is."""
         if self._is_broken and not self._is_lost:
             failures = self._mailbox.receive(self._failure_keys(), self._timeout.total_seconds())
-            self._is_lost = len(list(failures)) < self._comm.size
+            self._is_lost = sum(not failure.is_final for failure in failures) < self._comm.size
         if self._is_lost:
             raise RunError("A worker has died or stalled. Start the job again to go on.")
         if self._is_broken:
             self._generation, self._num_calls, self._is_broken = self._generation + 1, 0, False
-            self._comm.join_beside_default(self._backend, self._timeout, self._num_shards)
+            self._join()
             self._together("recover", self._catch_up)
         return RecoveryReport()
 
     def shutdown(self, force: bool = False) -> None:
         self._worker.close()
+
+    def _join(self) -> None:
+        with kernels_for(self._settings):
+            self._comm.join_beside_default(self._backend, self._timeout, self._settings.num_shards)
 
     def _catch_up(self) -> None:
         worker, comm, state = self._worker, self._comm, None
@@ -177,7 +182,7 @@ class SpmdGroup(WorkerGroup):
                         f"By rank, the processes are at {calls}. Under a launcher every process "
                         "must make the same calls on its trainer."
                     )
-                with globals_preserved(self._worker.context.device), kernels_for(self._worker):
+                with globals_preserved(self._worker.context.device), kernels_for(self._settings):
                     return act()
         except Exception as error:
             blamed = self._fail(error)
@@ -198,14 +203,15 @@ class SpmdGroup(WorkerGroup):
         own = Failure.from_exception(self._comm.rank, error, is_remote=True)
         self._mailbox.post(keys[own.rank], replace(own, cause=None))
         self._mailbox.post(f"any failure/{self._generation}", None)
-        self._worker.disconnect()
-        if own.kind is Kind.RAISED:
-            return blame([own], {}, 0)
+        if not own.has_lost_gpu:  # leaving would need it, and the others watch the store
+            self._worker.disconnect()
+        if own.kind is not Kind.LOST_CONTACT:
+            return _final_error(own)
         silent = set(range(self._comm.size)) - {own.rank}
         wait_s = min(self.waits.straggler_s, self._timeout.total_seconds() / 2)
         for failure in self._mailbox.receive(keys, wait_s):
-            if failure.kind is Kind.RAISED:
-                return blame([failure], {}, 0)
+            if failure.kind is not Kind.LOST_CONTACT:
+                return _final_error(failure)
             silent.discard(failure.rank)
         # Not a WorkerFailure, which would be retried.
         self._is_lost, rank = bool(silent), min(silent, default=own.rank)
@@ -215,17 +221,23 @@ class SpmdGroup(WorkerGroup):
         return [f"failures/{self._generation}/{rank}" for rank in range(self._comm.size)]
 
 
-def _join_launcher(backend: str, timeout: timedelta, num_gpus: float) -> None:
+def _final_error(failure: Failure) -> DistrainError:
+    """Not a WorkerFailure, which would be retried."""
+    error = blame([failure], {}, 0)
+    return error if failure.kind is Kind.RAISED else WorkerError(str(error), failure.rank)
+
+
+def _join_launcher(job: Job, backend: str, timeout: timedelta, num_gpus: float) -> None:
     """Join the default group, unless the script has. It then lasts as long as the process."""
     prefix = f"distrain/ranks/{next(_trainer_numbers)}"
     if dist.is_initialized():
         world: Any = dist.group.WORLD
         views = dist.PrefixStore(prefix, world.get_group_store())
-        set_up_rank(views, dist.get_rank(), dist.get_world_size(), num_gpus)
+        set_up_rank(views, job.host, dist.get_rank(), dist.get_world_size(), num_gpus)
         return
-    # A restarted job finds the keys of its earlier attempts in torchrun's store.
-    store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
-    attempt = dist.PrefixStore(f"attempt/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
-    set_up_rank(dist.PrefixStore(prefix, attempt), rank, size, num_gpus)
-    dist.init_process_group(backend, store=attempt, rank=rank, world_size=size, timeout=timeout)
+    store = job.connect(timeout)
+    set_up_rank(dist.PrefixStore(prefix, store), job.host, job.rank, job.size, num_gpus)
+    dist.init_process_group(
+        backend, store=store, rank=job.rank, world_size=job.size, timeout=timeout
+    )
     atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
