@@ -1,10 +1,14 @@
 PYTHON ?= python3
 VENV ?= .venv
+EMULATOR_VENV ?= .venv-emulator
 DEVICE ?= cuda
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+EMULATOR_INSTALLED := $(EMULATOR_VENV)/.installed
+EMULATE := $(EMULATOR_VENV)/bin/python -m gpu_emulator
 
 .PHONY: install demo test test-slow test-all lint benchmark gpu-check release
+.PHONY: install-emulator test-emulated demo-emulated gpu-check-emulated
 
 install: $(INSTALLED)
 
@@ -17,10 +21,10 @@ demo: install
 	$(BIN)/python -m integration.pbt
 
 test: install
-	$(BIN)/python -m pytest -m 'not slow'
+	$(BIN)/python -m pytest -m 'not slow and not gpus'
 
 test-slow: install
-	$(BIN)/python -m pytest -m slow
+	$(BIN)/python -m pytest -m 'slow and not gpus'
 
 test-all: test test-slow
 
@@ -35,7 +39,24 @@ benchmark: install
 
 # It installs nothing, so that it checks the CUDA build of torch that the machine already has.
 gpu-check:
-	$(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON)) -m release_tests.gpu_check --device $(DEVICE)
+	$(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON)) -m release_tests.gpu_check --device $(DEVICE) $(OPTIONS)
 
 release: install
 	$(BIN)/python -m release_tests
+
+# The emulator has an environment of its own, since torch's CUDA build takes 6 GB.
+install-emulator: $(EMULATOR_INSTALLED)
+
+$(EMULATOR_INSTALLED): pyproject.toml gpu_emulator/requirements.txt
+	$(PYTHON) -m venv $(EMULATOR_VENV)
+	$(EMULATOR_VENV)/bin/python -m pip install --quiet --requirement gpu_emulator/requirements.txt --editable .
+	touch $@
+
+test-emulated: install-emulator
+	$(EMULATE) 4 -m pytest tests/gpu -m gpus
+
+demo-emulated: install-emulator
+	$(EMULATE) $(or $(GPUS),2) -m integration.pbt --gpu $(OPTIONS)
+
+gpu-check-emulated: install-emulator
+	$(EMULATE) $(or $(GPUS),1) -m release_tests.gpu_check --minutes 30 $(OPTIONS)

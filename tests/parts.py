@@ -82,7 +82,10 @@ def mean_loss(losses):
 
 
 def weights_by_rank(trainer):
-    return trainer.apply_all_operators(lambda operator: operator.model.state_dict())
+    def on_the_cpu(operator):
+        return {name: value.cpu() for name, value in operator.model.state_dict().items()}
+
+    return trainer.apply_all_operators(on_the_cpu)
 
 
 def assert_same(actual, expected, atol=0.0):

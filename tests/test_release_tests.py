@@ -68,8 +68,12 @@ def test_the_benchmarks_clock_counts_the_timed_samples(tmp_path, run):
 def test_the_gpu_check_runs_with_the_cpu_as_its_device_and_without_ray(tmp_path):
     (tmp_path / "ray.py").write_text("raise ImportError('there is no Ray here')")
     options = ["--device=cpu", "--models=small", "--rounds=1", f"--out={tmp_path}/table.md"]
+    options += ["-k", "one_worker"]  # `make test` runs the others
     run_python("-m", "release_tests.gpu_check", *options, PYTHONPATH=f"{tmp_path}:{ROOT}")
     rows = [line.split(" | ")[:2] for line in (tmp_path / "table.md").read_text().splitlines()]
-    assert ["| test_one_worker_matches_a_plain_loop_on_the_cpu[cpu]", "pass"] in rows
+    assert [
+        "| test_training.py::test_one_worker_matches_a_plain_loop_on_the_cpu[cpu]",
+        "pass",
+    ] in rows
     assert ["| DDP path: small in bf16", "pass"] in rows
     assert ["| FSDP", "pass" if HAS_FSDP else "skip"] in rows

@@ -13,6 +13,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -31,6 +32,15 @@ class Model(NamedTuple):
     input_shape: tuple[int, ...]  # of one worker's batch
     num_classes: int
     num_steps: int  # in an epoch
+    has_tokens: bool = False
+    lr: float = 1e-3
+
+    def batch(self) -> tuple[torch.Tensor, torch.Tensor]:
+        shape = self.input_shape
+        inputs = (
+            torch.randint(workloads.VOCABULARY, shape) if self.has_tokens else torch.randn(shape)
+        )
+        return inputs, torch.randint(self.num_classes, shape[:1])
 
 
 MODELS = {
@@ -38,6 +48,18 @@ MODELS = {
     "MLP": Model(workloads.mlp, (64, 784), 10, 60),
     "residual": Model(workloads.Residual, (64, 1, 28, 28), 10, 30),
 }
+# At the usual rate their losses on random labels jump about, and could not be compared.
+FOR_GPUS = {
+    "transformer": Model(
+        partial(workloads.Transformer, 768, 12, 256, 12), (32, 256), 10, 20, True, 1e-5
+    ),
+    "ResNet-50": Model(workloads.resnet, (64, 3, 224, 224), 10, 15, lr=1e-5),
+}
+FOR_GPUS_SHRUNK = {
+    "tiny transformer": Model(workloads.Transformer, (4, 16), 10, 4, True, 1e-5),
+    "tiny ResNet": Model(partial(workloads.resnet, (1, 1), 4), (4, 3, 32, 32), 10, 4, lr=1e-5),
+}
+ALL_MODELS = MODELS | FOR_GPUS | FOR_GPUS_SHRUNK
 
 
 class Pair(NamedTuple):
@@ -60,15 +82,15 @@ class NotedLoss(nn.CrossEntropyLoss):
         return loss
 
 
-def fused_adam(model: nn.Module, config: Any = None) -> torch.optim.Optimizer:
-    return torch.optim.Adam(model.parameters(), fused=True)
+def fused_adam(model: nn.Module, lr: float) -> torch.optim.Optimizer:
+    return torch.optim.Adam(model.parameters(), lr, fused=True)
 
 
 def expert_loop(
-    model: nn.Module, criterion: nn.Module, batches: list[Any], device: torch.device, precision: str
+    spec: Model, criterion: nn.Module, batches: list[Any], device: torch.device, precision: str
 ) -> Callable[[], None]:
-    model = model.to(device)
-    optimizer = fused_adam(model)
+    model = spec.make().to(device)
+    optimizer = fused_adam(model, spec.lr)
     if dist.is_initialized():
         batches = batches[dist.get_rank() :: dist.get_world_size()]
         model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
@@ -95,21 +117,18 @@ def expert_loop(
 
 
 def compare(place: str, name: str, precision: str, device: torch.device, num_rounds: int) -> Pair:
-    spec, size = MODELS[name], dist.get_world_size() if dist.is_initialized() else 1
+    spec, size = ALL_MODELS[name], dist.get_world_size() if dist.is_initialized() else 1
     torch.manual_seed(0)
-    batches = [
-        (torch.randn(spec.input_shape), torch.randint(spec.num_classes, spec.input_shape[:1]))
-        for _ in range(spec.num_steps * size)
-    ]
+    batches = [spec.batch() for _ in range(spec.num_steps * size)]
     if device.type == "cuda":
         batches = [(inputs.pin_memory(), target.pin_memory()) for inputs, target in batches]
     criteria = [NotedLoss(), NotedLoss()]
     torch.manual_seed(0)
-    expert = expert_loop(spec.make(), criteria[0], batches, device, precision)
+    expert = expert_loop(spec, criteria[0], batches, device, precision)
     with TorchTrainer(
         model_creator=lambda config: spec.make(),
         data_creator=lambda config: (batches, None),
-        optimizer_creator=fused_adam,
+        optimizer_creator=lambda model, config: fused_adam(model, spec.lr),
         loss_creator=lambda config: criteria[1],
         use_gpu=device.type == "cuda",
         precision=precision,

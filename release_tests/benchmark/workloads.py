@@ -58,13 +58,44 @@ class Residual(nn.Module):
         return self.head(value.flatten(1))
 
 
+def _conv(inputs: int, outputs: int, size: int, stride: int = 1) -> nn.Module:
+    conv = nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False)
+    return nn.Sequential(conv, nn.BatchNorm2d(outputs))
+
+
+class _Bottleneck(nn.Module):
+    def __init__(self, inputs: int, width: int, stride: int) -> None:
+        super().__init__()
+        self.narrow, self.middle = _conv(inputs, width, 1), _conv(width, width, 3, stride)
+        self.widen = _conv(width, 4 * width, 1)
+        self.shortcut = (
+            nn.Identity() if inputs == 4 * width else _conv(inputs, 4 * width, 1, stride)
+        )
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        inner = self.middle(self.narrow(images).relu_()).relu_()
+        return (self.widen(inner) + self.shortcut(images)).relu_()
+
+
+def resnet(depths: tuple[int, ...] = (3, 4, 6, 3), width: int = 64) -> nn.Module:
+    """By default ResNet-50, for ten classes."""
+    layers, inputs = [_conv(3, width, 7, 2), nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1)], width
+    for stage, depth in enumerate(depths):
+        for block in range(depth):
+            layers.append(_Bottleneck(inputs, width << stage, 2 if stage and not block else 1))
+            inputs = 4 * width << stage
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(inputs, 10))
+
+
 class Transformer(nn.Module):
-    def __init__(self, width: int = 64) -> None:
+    def __init__(
+        self, width: int = 64, depth: int = 2, length: int = LENGTH, heads: int = 4
+    ) -> None:
         super().__init__()
         self.tokens = nn.Embedding(VOCABULARY, width)
-        self.positions = nn.Parameter(torch.zeros(LENGTH, width))
-        layer = nn.TransformerEncoderLayer(width, 4, 4 * width, dropout=0.0, batch_first=True)
-        self.encoder = nn.TransformerEncoder(layer, num_layers=2)
+        self.positions = nn.Parameter(torch.zeros(length, width))
+        layer = nn.TransformerEncoderLayer(width, heads, 4 * width, dropout=0.0, batch_first=True)
+        self.encoder = nn.TransformerEncoder(layer, num_layers=depth)
         self.head = nn.Linear(width, 10)
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:

@@ -203,17 +203,6 @@ def test_a_model_on_the_meta_device_does_not_depend_on_the_workers(make_trainer)
     assert_weights(sharded, single.get_model())
 
 
-def test_the_collectives_that_a_gpu_takes(make_trainer):
-    def as_on_a_gpu():
-        from distrain.parallel.fsdp import collectives
-
-        collectives._is_on_host = lambda tensor: False
-
-    trainer = make_trainer(**HSDP, initialization_hook=as_on_a_gpu)
-    trainer.train()
-    assert_weights(trainer, plain_run()[0])
-
-
 @pytest.mark.slow
 def test_compiled_blocks(make_trainer):
     def use_eager_backend():

@@ -1,0 +1,1 @@
+"""`make gpu-check`: the GPU tests and timings, within a time limit."""
