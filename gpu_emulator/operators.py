@@ -167,7 +167,7 @@ class _Operator:
             _host_view(result).copy_(leaf)
             return result
 
-        host_args, host_keywords = _map(to_host, args, keywords)
+        host_args, host_keywords = _map(to_host, (args, keywords))
         # A view cannot grow, and no dry run has given these outputs their sizes.
         outputs = () if self._has_dry_run else self.op._schema.arguments
         unsized = [argument.name for argument in outputs if argument.is_out]
@@ -178,13 +178,13 @@ class _Operator:
         for name in unsized:
             values = host_keywords[name]
             _host_view(keywords[name].resize_(values.shape)).copy_(values)
-        return _map(to_device, result)[0]
+        return _map(to_device, result)
 
 
 def _through_host(op: Any, first: Tensor, *others: Any, **keywords: Any) -> Tensor:
     with _C._AutoDispatchBelowADInplaceOrView():
         on_host = _map(
-            lambda leaf: leaf.cpu() if isinstance(leaf, Tensor) else leaf, first, *others
+            lambda leaf: leaf.cpu() if isinstance(leaf, Tensor) else leaf, (first, *others)
         )
         result: Tensor = op(*on_host, **keywords)
         return first.copy_(result) if op._schema.is_mutable else result.to(first.device)
@@ -204,13 +204,13 @@ def _host_view(tensor: Tensor) -> Tensor:
     return view.set_(same, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
-def _map(function: Callable[[Any], Any], *values: Any) -> list[Any]:
-    def visit(value: Any) -> Any:
-        if type(value) is dict:
-            return {name: visit(item) for name, item in value.items()}
-        return type(value)(map(visit, value)) if type(value) in (list, tuple) else function(value)
-
-    return [visit(value) for value in values]
+def _map(function: Callable[[Any], Any], value: Any) -> Any:
+    """Not by a nested function, whose cycle would keep the tensors' memory until a collection."""
+    if type(value) is dict:
+        return {name: _map(function, item) for name, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_map(function, item) for item in value)
+    return function(value)
 
 
 @contextmanager

@@ -236,7 +236,9 @@ class Communicator:
 
     def wait_for_collectives(self, device: torch.device) -> None:
         """Raise unless all that was queued for NCCL has run: an aborted collective says nothing."""
-        if self.is_asynchronous:
+        if not self.is_asynchronous:
+            return
+        with torch.cuda.device(device):
             rows = self.all_gather_on_device(torch.ones(1, dtype=torch.uint8, device=device))
             if not rows.all():
                 raise PeerError("A collective was aborted.")

@@ -30,7 +30,7 @@ def gpu_fault() -> GpuFault | None:
     for index in range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ():
         try:
             if torch.cuda.memory_reserved(index):
-                torch.cuda.default_stream(index).query()
+                torch.cuda.default_stream(index).record_event().query()
         except RuntimeError as error:
             if (code := getattr(error, "error_code", None)) in _OF_HARDWARE | _OF_CODE:
                 return GpuFault(str(error).partition("\n")[0], code in _OF_HARDWARE)

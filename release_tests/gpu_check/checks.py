@@ -36,7 +36,6 @@ class Reporter:
 
     def pytest_runtest_logreport(self, report: Any) -> None:
         if report.failed and self._row.result != "fail":
-            print(report.longreprtext)  # now, since the time may be up before pytest's summary
             crash = getattr(report.longrepr, "reprcrash", None)
             self._row = Row("", "fail", crash.message.partition("\n")[0] if crash else "")
         elif report.skipped:

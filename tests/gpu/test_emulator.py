@@ -2,6 +2,7 @@
 
 import copy
 import ctypes
+import gc
 import threading
 
 import pytest
@@ -63,6 +64,14 @@ def test_outputs_and_gradients_are_the_cpus(make_layer):
         output.sin().sum().backward()
         found.append([tensor.cpu() for tensor in (output, *(p.grad for p in own.parameters()))])
     assert_same(*found, atol=1e-5)
+
+
+def test_a_result_is_freed_without_the_garbage_collector():
+    values = torch.ones(2**20, device="cuda")
+    gc.collect()
+    before = torch.cuda.memory_allocated()
+    (values + 1).cpu()
+    assert torch.cuda.memory_allocated() == before
 
 
 def test_memory_runs_out_at_the_limit():
