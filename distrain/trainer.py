@@ -63,7 +63,7 @@ class TorchTrainer:
         num_workers: The world size, or ``(min, max)`` for an elastic group.
         spare_workers: Idle workers that are ready to replace a dead one.
         launcher: ``"local"`` for child processes, or ``"ray"`` for actors. ``"auto"`` runs one
-            worker in this process, joins torchrun's or Ray Train's processes, takes Ray if the
+            worker in this process, joins those of torchrun, srun or Ray Train, takes Ray if the
             program uses it, and otherwise is ``"local"``.
         num_cpus_per_worker: Sets torch's threads, and what is reserved on Ray.
         use_gpu: ``"auto"`` uses GPUs if there are any.

@@ -91,10 +91,9 @@ class _Operator:
     def __call__(self, keys: Any, *args: Any, **keywords: Any) -> Any:
         if getattr(_thread, "is_dry_run", False):  # another operator's host code calls this one
             return self._run_host_code(keys, args, keywords)
-        tensors: list[Tensor] = []
-        _map(
-            lambda leaf: tensors.append(leaf) if isinstance(leaf, Tensor) else None, args, keywords
-        )
+        leaves: list[Any] = []
+        _map(leaves.append, (args, keywords))
+        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         device = _device_of(tensors, keywords)
         if self._has_dry_run:
             self._dry_run(keys, args, keywords)
@@ -183,9 +182,7 @@ class _Operator:
 
 def _through_host(op: Any, first: Tensor, *others: Any, **keywords: Any) -> Tensor:
     with _C._AutoDispatchBelowADInplaceOrView():
-        on_host = _map(
-            lambda leaf: leaf.cpu() if isinstance(leaf, Tensor) else leaf, (first, *others)
-        )
+        on_host = _map(lambda x: x.cpu() if isinstance(x, Tensor) else x, (first, *others))
         result: Tensor = op(*on_host, **keywords)
         return first.copy_(result) if op._schema.is_mutable else result.to(first.device)
 
