@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -27,18 +28,18 @@ def device_view(value: Any) -> Any:
 
 
 def _copied(value: Any, move: Callable[[Tensor], Tensor]) -> Any:
-    seen: dict[Any, Tensor] = {}
+    return map_leaves(partial(_copied_leaf, move, {}), value, is_state_container)
 
-    def copy_leaf(leaf: Any) -> Any:
-        if isinstance(leaf, TrackedConfig):  # copying it directly would count as reading every key
-            return map_leaves(copy_leaf, untracked(leaf), is_state_container)
-        if not isinstance(leaf, Tensor) or nn.parameter.is_lazy(leaf):
-            return copy.deepcopy(leaf)
-        if (key := _identity(leaf)) not in seen:
-            seen[key] = move(leaf)
-        return seen[key]
 
-    return map_leaves(copy_leaf, value, is_state_container)
+def _copied_leaf(move: Callable[[Tensor], Tensor], seen: dict[Any, Tensor], leaf: Any) -> Any:
+    """Not nested in ``_copied``, where its cycle would keep each tensor until a collection."""
+    if isinstance(leaf, TrackedConfig):  # copying it directly would count as reading every key
+        return map_leaves(partial(_copied_leaf, move, seen), untracked(leaf), is_state_container)
+    if not isinstance(leaf, Tensor) or nn.parameter.is_lazy(leaf):
+        return copy.deepcopy(leaf)
+    if (key := _identity(leaf)) not in seen:
+        seen[key] = move(leaf)
+    return seen[key]
 
 
 def _identity(tensor: Tensor) -> Any:

@@ -404,6 +404,7 @@ class Worker:
         replaced = {key: view[key] for key in ("optimizers", "attributes")}
         before = snapshot(view | dict.fromkeys(replaced)) | replaced
         try:
+            self.session.drop_optimizer_state()  # or a GPU would hold the moments twice
             restore(self.session, state)
             self.context.comm.barrier()  # fails if any worker has failed
         except BaseException:

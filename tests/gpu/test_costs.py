@@ -3,6 +3,7 @@
 The counts are exact, so that a change which adds one fails. docs/performance.md repeats them.
 """
 
+import gc
 from collections import defaultdict
 from itertools import pairwise
 
@@ -187,5 +188,39 @@ def test_nothing_copies_the_model_on_the_device(make_trainer, tmp_path, place, d
         "a new rate": lambda: trainer.reconfigure({"lr": 0.01}),
         "a new model": lambda: trainer.reconfigure({"dropout": 0.1}),
     }
-    peaks = {name: peak_above_start(call) for name, call in calls.items()}
-    assert max(peaks.values()) < 8, peaks
+    trainer.apply_all_workers(gc.disable)  # or it would be luck whether a cycle shows
+    try:
+        peaks = {name: peak_above_start(call) for name, call in calls.items()}
+    finally:
+        gc.enable()
+    assert {name: peak for name, peak in peaks.items() if peak >= 8} == {}
+
+
+@on("one", "two")
+def test_a_load_or_a_new_config_needs_no_more_memory_than_a_step(make_trainer, tmp_path, place):
+    def peak(call):
+        trainer.apply_all_workers(torch.cuda.reset_peak_memory_stats)
+        call()
+        return max(trainer.apply_all_workers(torch.cuda.max_memory_allocated)) // MIB
+
+    def make_model(config):
+        layers = [nn.Linear(512, 512) for _ in range(16)]  # 16 MiB
+        return nn.Sequential(nn.Linear(8, 512), *layers, nn.Dropout(config["p"]), nn.Linear(512, 3))
+
+    config = {BATCH_SIZE: 12, "p": 0.0, "lr": 1e-3}
+    trainer = make_trainer(**place, **ADAMW, model_creator=make_model, config=config, ema_decay=0.9)
+    trainer.train(num_steps=1)
+    calls = {
+        "save": lambda: trainer.save(tmp_path / "saved.pt"),
+        "load": lambda: trainer.load(tmp_path / "saved.pt"),
+        "a new rate": lambda: trainer.reconfigure({"lr": 1e-4}),
+        "a new model": lambda: trainer.reconfigure({"p": 0.1}),
+        "a step after these": lambda: trainer.train(num_steps=2),
+    }
+    trainer.apply_all_workers(gc.disable)
+    try:
+        limit = peak(lambda: trainer.train(num_steps=1)) + 2
+        peaks = {name: peak(call) for name, call in calls.items()}
+    finally:
+        gc.enable()
+    assert {name: found for name, found in peaks.items() if found > limit} == {}, limit
