@@ -1,4 +1,4 @@
-"""Runs draw what release 0.1.0 drew, and go on from its files as it went on itself.
+"""Runs draw what the releases drew, and go on from their files as they went on themselves.
 
 Sample indices and random draws are integers, and must be equal on any machine. The last bits of
 floats depend on the CPU: ``python -m release_tests.same_bits`` compares those on one machine.
@@ -15,11 +15,14 @@ from ray import tune
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from distrain.tuning import PB2
+from tests.fixtures.accumulating import write as accumulating
 from tests.fixtures.released import write as task
+from tests.sharding.parts import needs_fsdp
 from tests.tuning.versions import needs_pb2
 
 RELEASED = Path(task.__file__).parent
 EXPECTED = json.loads((RELEASED / "expected.json").read_text())
+ACCUMULATING = json.loads((accumulating.HERE / "expected.json").read_text())
 
 
 def assert_close(actual, expected):
@@ -71,6 +74,26 @@ def test_a_released_experiment_under_pbt_is_restored_in_another_folder(cluster, 
     """Two trials, interrupted in their third iteration of five, after two exploits."""
     folder = shutil.copytree(RELEASED / "experiment", tmp_path / "moved")
     assert_close(task.finish_experiment(folder), EXPECTED["experiment"])
+
+
+@pytest.mark.parametrize(
+    "name", ["half-full.pt", pytest.param("half-full-sharded", marks=needs_fsdp)]
+)
+def test_a_checkpoint_from_the_middle_of_an_accumulation_trains_on(name):
+    assert_close(accumulating.finish_checkpoint(name), ACCUMULATING[name])
+
+
+def test_a_run_folder_from_the_middle_of_an_accumulation_trains_on(tmp_path):
+    assert_close(accumulating.finish_run(tmp_path), ACCUMULATING["run"])
+
+
+def test_a_schedule_that_changes_in_the_middle_of_an_accumulation_replays(tmp_path):
+    assert_close(accumulating.replay_schedule(tmp_path), ACCUMULATING["schedule"])
+
+
+@pytest.mark.slow
+def test_a_sweep_from_the_middle_of_an_accumulation_resumes(cluster, tmp_path):
+    assert_close(accumulating.finish_sweep(tmp_path), ACCUMULATING["sweep"])
 
 
 @needs_pb2
