@@ -118,18 +118,13 @@ class RayPBT(PopulationBasedTraining):
         config: Config = super()._get_new_config(trial, donor)[0]
         return config
 
-    def _get_new_config(self, trial: Trial, trial_to_clone: Trial) -> tuple[Config, Config]:
-        if _missing(self, _OPTION_NAMES):
-            return super()._get_new_config(trial, trial_to_clone)
-        return self._explore(trial, trial_to_clone), {}
-
     def _record_score(self, trial: Trial, result: Result) -> None:
         """PB2 fits its model to these."""
         self._save_trial_state(self._trial_state[trial], result[self._time_attr], result, trial)
 
     def _perturb(self, trial: Trial, donor: Trial) -> Config:
         """Explore, and enter the new config in Ray's count and its pbt_policy logs."""
-        config, _ = self._get_new_config(trial, donor)
+        config = self._explore(trial, donor)
         if self._log_config and trial is not donor:  # in a restart; Ray cannot log that
             states = self._trial_state[trial], self._trial_state[donor]
             self._log_config_on_step(*states, trial, donor, config)

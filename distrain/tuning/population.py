@@ -6,7 +6,6 @@ is restored cannot leave the others stuck at the barrier.
 """
 
 import math
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -50,7 +49,6 @@ class Population(RayPBT):
     names for good, and a new one needs a default on the class.
     """
 
-    _uses_public_pause = False  # Ray's own scheduling runs, since a private name is missing
     _left_early: tuple[int, tuple[float, ...]] = (0, ())  # a round, and its bystanders' scores
     _just_ended: tuple[Trial, ...] = ()  # their actors are kept for the members that are paused
 
@@ -78,10 +76,11 @@ class Population(RayPBT):
         if trial in self._members:  # Tune adds a trial again when it retries it
             return
         super().on_trial_add(tune_controller, trial)
-        if not self._members and not self._uses_public_pause:
-            self._check_ray(tune_controller, trial)
-        if self._uses_public_pause:
-            return
+        if not self._members and (missing := self._missing_in_ray(tune_controller, trial)):
+            raise RunError(
+                f"{unsupported_ray(missing)} Choose a scheduler other than PBT and PB2, or "
+                "install a Ray that distrain supports."
+            )
         if self._on_exploit is None:
             trial_checkpoints.recover_latest(trial)
         if trial.status == Trial.PENDING and self._is_full():
@@ -90,8 +89,6 @@ class Population(RayPBT):
         self._members[trial] = _Member(self._round_of(saved.metrics) if saved else 0)
 
     def on_trial_result(self, tune_controller: Any, trial: Trial, result: Result) -> str:
-        if self._uses_public_pause:
-            return super().on_trial_result(tune_controller, trial, result)
         self._has_new_checkpoints, options = True, self._options
         for name in (options.time_attr, options.metric):
             if name not in result:
@@ -109,8 +106,6 @@ class Population(RayPBT):
         return TrialScheduler.NOOP
 
     def on_trial_error(self, tune_controller: Any, trial: Trial) -> None:
-        if self._uses_public_pause:
-            return
         member = self._members[trial]
         member.is_waiting = member.must_save = member.must_reload = False
         # A value that cannot take effect must fail by name, and not be drawn again in silence.
@@ -125,8 +120,6 @@ class Population(RayPBT):
         self._delete_unneeded()
 
     def choose_trial_to_run(self, tune_controller: Any) -> Trial | None:
-        if self._uses_public_pause:
-            return super().choose_trial_to_run(tune_controller)
         actors = TrialActors(tune_controller)
         for trial in self._just_ended:
             actors.offer_actor(trial)
@@ -149,21 +142,6 @@ class Population(RayPBT):
         if to_start is not None and to_start.last_result.get("training_iteration"):
             trial_checkpoints.store_result_logs(to_start)
         return to_start
-
-    def _check_ray(self, tune_controller: Any, trial: Trial) -> None:
-        if missing := self._missing_in_ray(tune_controller, trial):
-            if self._on_exploit is not None:  # Ray's own exploits would not reach the journal
-                raise RunError(
-                    f"{unsupported_ray(missing)} Choose a scheduler other than pbt and pb2, or "
-                    "install a Ray that distrain supports."
-                )
-            self._uses_public_pause = True
-            warnings.warn(
-                f"{unsupported_ray(missing)} {type(self).__name__} falls back to Ray's own "
-                "scheduling, which pauses trials: exploits are slower, NaN may be copied, crashed "
-                "members stay failed, all checkpoints are kept, and max_concurrent is ignored.",
-                stacklevel=1,
-            )
 
     def _save_arrivals(self, actors: TrialActors) -> None:
         for trial, member in self._members.items():

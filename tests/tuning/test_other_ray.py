@@ -22,28 +22,23 @@ def sealed_controller(monkeypatch):
     monkeypatch.setattr(tune_controller, "TrialRunnerWrapper", Sealed)
 
 
-def test_pbt_falls_back_to_rays_pause_with_one_warning(cluster, sealed_controller, tmp_path):
-    with pytest.warns(UserWarning, match="_schedule_trial_train.*PBT falls back") as caught:
-        analysis = tune.run(
+def test_pbt_says_what_is_missing(cluster, sealed_controller, tmp_path):
+    with pytest.raises(RunError, match=r"lacks the private .*_schedule_trial_train"):
+        tune.run(
             Toy,
             config={"rate": tune.grid_search([0.1, 1.0])},
-            scheduler=PBT({"rate": tune.uniform(0.9, 1)}, resample_probability=0, seed=0),
+            scheduler=PBT({"rate": tune.uniform(0.9, 1)}),
             metric="height",
             mode="max",
             stop={"training_iteration": 2},
-            reuse_actors=True,
             storage_path=str(tmp_path),
             verbose=0,
         )
-    assert sum("falls back" in str(warning.message) for warning in caught) == 1
-    recipient, donor = (trial.last_result["rates"] for trial in analysis.trials)
-    assert donor == [1.0, 1.0]
-    assert recipient in ([1.0, 1.0], [1.0, 0.95])  # Ray's own mutation would give 0.8 or 1.2
 
 
 def test_a_pbt_sweep_says_what_is_missing_and_leaves_no_run(cluster, sealed_controller, tmp_path):
     space = {"lr": tune.uniform(0.1, 0.2)}
-    with pytest.raises(RunError, match=r"lacks the private .*_trial_to_actor.*other than pbt"):
+    with pytest.raises(RunError, match=r"lacks the private .*_trial_to_actor.*other than PBT"):
         sweep(creators=PARTS, space=space, scheduler="pbt", samples=2, out=tmp_path)
     assert not (tmp_path / "sweep.json").exists()
 

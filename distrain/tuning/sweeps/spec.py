@@ -48,8 +48,6 @@ KEYS = (
     "loggers",
 )
 MAX_COLUMNS = 12
-# Commands were written before the file had these keys, so --set takes them for the config's first.
-_LATER_KEYS = ("searcher", "steps", "validate_every", "for_each", "columns", "loggers")
 _SECTIONS = ("trainer", "scheduler", "searcher")  # --set reaches into these
 _WORDS = ("launcher", "use_gpu", "backend", "precision", "scheduler_step_freq", "strategy")
 
@@ -133,14 +131,13 @@ def load(
     directory = Path.cwd() if path is None else path.absolute().parent
     with located(path):
         entries = as_mapping(document)
-        check_keys(given := [*entries, *changes], KEYS)
+        check_keys([*entries, *changes], KEYS)
         if not reads_space:  # which would import Ray
             entries["space"] = None
         for name in ("config", "space", "trainer", "for_each"):
             with located(name):
                 entries[name] = _section(entries.get(name), directory)
         chosen = chosen or {}
-        settings = [(_as_released(name, given), v) for name, v in settings]
         names = [name for name, _ in (*chosen.items(), *settings) if name not in entries["config"]]
         entries = _without_other_length(entries, [*changes, *names])
         extra_space = _override(entries, changes)
@@ -171,12 +168,6 @@ def _apply_chosen(entries: dict[str, Any], chosen: Mapping[str, Any], directory:
             entries["config"] = merge(entries["config"], _section(chosen["config"], directory))
     pairs = [(name, value) for name, value in chosen.items() if name != "config"]
     return [key for name, value in pairs if (key := apply_setting(entries, name, value, flag=""))]
-
-
-def _as_released(name: str, given: list[str]) -> str:
-    """In ``--set``, a later key is the file's only if the file has it, or after ``file.``."""
-    head = name.partition(".")[0]
-    return f"config.{name}" if head in _LATER_KEYS and head not in given else name
 
 
 def _without_other_length(entries: dict[str, Any], names: list[str]) -> dict[str, Any]:
@@ -212,8 +203,6 @@ def apply_setting(
     """Carry out one ``--set``. Returns its path if it is a key of the config."""
     head, _, rest = name.partition(".")
     with located(f"{flag}{name}"):
-        if head in _LATER_KEYS and head in entries["config"]:
-            name, head, rest = f"config.{name}", "config", name
         if head in KEYS and head != "config" and head in entries["config"]:
             raise ArgumentError(
                 f"both config and the file have it. Write config.{name} or file.{name}."

@@ -368,9 +368,11 @@ def test_whole_numbers_may_be_written_as_floats(write_sweep):
     assert repr((loaded.steps, loaded.validate_every, loaded.seed)) == "(10000, 250, 7)"
 
 
-def test_set_still_reaches_a_config_key_that_the_file_now_has_too(write_sweep):
+def test_set_must_say_which_if_the_config_has_a_key_of_the_file(write_sweep):
     file = write_sweep("  steps: 5\nepochs: 3")
-    loaded = spec.load(file, {}, [("steps", 6)])
+    with pytest.raises(ArgumentError, match=r"Write config\.steps or file\.steps"):
+        spec.load(file, {}, [("steps", 6)])
+    loaded = spec.load(file, {}, [("config.steps", 6)])
     assert (loaded.config["steps"], loaded.epochs) == (6, 3)
     assert spec.load(file, {}, [("file.steps", 6)]).length == Length((6,), 1)
     with pytest.raises(ArgumentError, match="Give only one"):
@@ -404,8 +406,9 @@ def test_for_each_keeps_its_seed_and_never_lists_a_run_that_is_being_replaced(
     assert len(seeds()) == 1 and seeds() != before
 
 
-def test_set_steps_means_the_config_unless_the_file_counts_steps(write_sweep):
+def test_set_steps_sets_the_files_length(write_sweep):
     by_epochs, by_steps = write_sweep("epochs: 3"), write_sweep("steps: 7", "steps.yaml")
-    assert spec.load(by_epochs, {}, [("steps", 500)]).length == Length((3,))
+    assert spec.load(by_epochs, {}, [("steps", 500)]).steps == 500
+    assert spec.load(by_epochs, {}, [("config.steps", 500)]).length == Length((3,))
     assert spec.load(by_epochs, {}, [("file.steps", 500)]).steps == 500
     assert spec.load(by_steps, {}, [("steps", 500)]).steps == 500
