@@ -18,7 +18,7 @@ from torch import Tensor
 
 from gpu_emulator import cuda_only, native
 
-# These launch no kernel, so torch's own code does all their work.
+# torch's own code does all the work of these. One that does launch a kernel raises.
 _LEFT_ALONE = re.compile(
     r"empty|resize|set_|as_strided|view|_reshape_alias|unfold$|record_stream|_local_scalar_dense"
     r"|is_set_to|is_pinned|_pin_memory|_efficientzero|_resize_output|_copy_from|_nested|_sparse"
@@ -44,6 +44,7 @@ _aten: Any = torch.ops.aten
 # The operators on sparse gradients that launch kernels of their own.
 _SPARSE = (_aten._coalesce.default, _aten.add.Tensor, _aten.add_.Tensor, _aten.sparse_mask.default)
 
+_NOT_SUPPORTED = 801  # the error of a kernel that is launched outside a dry run
 _CPU = torch.device("cpu")
 _C: Any = torch._C
 _thread = threading.local()
@@ -64,6 +65,7 @@ def install() -> None:
         for name, function in cuda_only.COMPOSITES.items():
             library.impl(name, function, "AutogradCUDA", allow_override=True)
     _C._set_cudnn_enabled(False)
+    torch.backends.mha.set_fastpath_enabled(False)  # which takes nested tensors
     torch.backends.cuda.enable_flash_sdp(False)
     torch.backends.cuda.enable_mem_efficient_sdp(False)
     torch.backends.cuda.enable_cudnn_sdp(False)
@@ -91,6 +93,9 @@ class _Operator:
     def __call__(self, keys: Any, *args: Any, **keywords: Any) -> Any:
         if getattr(_thread, "is_dry_run", False):  # another operator's host code calls this one
             return self._run_host_code(keys, args, keywords)
+        if _holding_gil.cudaPeekAtLastError() == _NOT_SUPPORTED:  # not all host code looks
+            _holding_gil.cudaGetLastError()
+            raise RuntimeError("An earlier operation is not supported by the emulator.")
         leaves: list[Any] = []
         _map(leaves.append, (args, keywords))
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]

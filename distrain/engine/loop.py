@@ -195,14 +195,13 @@ class TrainLoop:
             is_dummy_batch.set(False)
 
     def _begin(self, call: CallState, batch: LocalBatch, data: Any) -> StepState:
-        # Only deterministic kernels promise the same bits after a resume, for which this is needed.
+        # Exact resuming needs a restart in each step, which waits for the device.
         self._seed(
             "step", self.global_step, restarts_rnn_dropout=self.context.settings.deterministic
         )
         accumulates, ends = self.optimizer_step.begin_batch(self.position, batch.is_last)
-        step = StepState(
-            batch.num_samples, batch, (data, batch.data), self._buffers.save(), accumulates, ends
-        )
+        buffers = self._buffers.save(self.strategy.is_syncing)
+        step = StepState(batch.num_samples, batch, (data, batch.data), buffers, accumulates, ends)
         # Ranks do not wait for each other while they accumulate, so this may cover several batches.
         self._rollback_point = self._rollback_point or RollbackPoint(
             self.position, step.buffers_before, self.optimizer_step.accumulation.copy()
@@ -247,8 +246,6 @@ class TrainLoop:
         if not self.strategy.is_syncing:
             if step.num_samples == 0:
                 step.buffers_before.restore()
-            if self._buffers.holds_weights:
-                self._buffers.track(self._buffers.written_constants())
         elif is_custom and (self._buffers or not step.deferred):
             # A custom loop may run forward again after its update, and reports its metrics last.
             self.strategy.broadcast_buffers(step.batch.first_rank)
@@ -534,7 +531,7 @@ class TrainLoop:
     def seek(self, seed: int, position: Position) -> None:
         self.seed, self.position, self.drift = seed, position, None
         self.monitor.forget_non_finite()
-        self._buffers.forget_values()
+        self._buffers.constants.forget_values()
         self._is_at_epoch_end, self._open_batches = False, None
 
     def compare_replicas(self) -> None:
@@ -564,6 +561,8 @@ class TrainLoop:
         self.strategy, self.optimizer_step.in_doubt = create_strategy(self.context), None
         self.connect(extras)
         self._step = StepState(self.num_samples)
+        if self.strategy.is_syncing:
+            self._buffers.track_unequal(self.context.comm)
         self.strategy.broadcast_buffers(source=0)
 
     def disconnect(self) -> None:

@@ -99,7 +99,12 @@ class TrainingSession:
 
     def drop_optimizer_state(self) -> None:
         """Free the moments, when another state is about to take their place for good."""
-        for state in _optimizer_states(self.components.optimizers):
+        # Another way of loading than torch's may copy into the tensors that are there.
+        load, optimizers = torch.optim.Optimizer.load_state_dict, self.components.optimizers
+        plain = [
+            item for item in optimizers if getattr(type(item), "load_state_dict", None) is load
+        ]
+        for state in _optimizer_states(plain):
             state.clear()
 
     @property

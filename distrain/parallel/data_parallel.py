@@ -14,7 +14,7 @@ from torch.utils.hooks import RemovableHandle
 from distrain.context import WorkerContext
 from distrain.errors import ArgumentError
 from distrain.parallel import cross_rank, replicas
-from distrain.parallel.buffers import Buffers, version_of
+from distrain.parallel.buffers import Buffers
 from distrain.parallel.gradients import (
     UNUSED,
     agree_on_used,
@@ -186,7 +186,7 @@ class DataParallelStrategy(ParallelStrategy):
         packed = buffers.pack()
         size = sum(flat.nbytes for flat in packed)
         may_ride = size <= self._max_riding_bytes and all(flat.is_cpu for flat in packed)
-        may_ride &= not (self._context.comm.is_asynchronous or buffers.holds_weights)
+        may_ride &= not (self._context.comm.is_asynchronous or buffers.has_constants)
         self._exchange = StatusExchange(
             self._context, len(parameters), size * may_ride, self._all_gather_bytes()
         )
@@ -262,11 +262,11 @@ class DataParallelStrategy(ParallelStrategy):
         raw = self._buffers.to_bytes() if is_source and capacity else b""
         if len(raw) == capacity:  # otherwise a buffer has been resized
             own = own._replace(buffers=raw, value=len(raw))
-        if written := self._buffers.holds_weights and self._buffers.written_constants():
+        if written := self._buffers.constants.written():
             own = own._replace(wrote_constant=True)
         statuses = self._exchange.on_host(own, all_gather=all_gather)
         if any(status.wrote_constant for status in statuses):
-            self._buffers.track(set().union(*self._context.comm.all_gather_object(written or [])))
+            self._buffers.track(set().union(*self._context.comm.all_gather_object(written)))
         if not statuses[source].value:
             self._broadcast_packed_buffers(source)
         elif not is_source:
@@ -316,12 +316,12 @@ class DataParallelStrategy(ParallelStrategy):
         if (gradient := self._parameters[index].grad) is None:
             return False
         synced, version = self._synced.get(index, (None, 0))
-        return gradient is not synced or version_of(gradient) != version
+        return gradient is not synced or _version_of(gradient) != version
 
     def _note_synced(self, indices: Sequence[int]) -> None:
         for index in indices:
             if (gradient := self._parameters[index].grad) is not None:
-                self._synced[index] = (gradient, version_of(gradient))
+                self._synced[index] = (gradient, _version_of(gradient))
 
     def _warn_if_unbalanced(self, weights: list[float]) -> None:
         is_unbalanced = not self._is_balanced and any(layer.training for layer in self._batchnorms)
@@ -369,3 +369,7 @@ def _one_at_a_time(hook: Callable[[int, Tensor], None]) -> Callable[[int, Tensor
 def _call_when_backward_ends(callback: Callable[[], None]) -> None:
     # Private torch API, with no public equivalent. DDP and FSDP make the same call.
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def _version_of(tensor: Tensor) -> int:
+    return tensor._version  # private torch API: it counts the changes in place

@@ -71,9 +71,8 @@ class DDPStrategy(DataParallelStrategy):
         self._other_gpus = [
             d for d in self._devices if d.type == "cuda" and d != self._context.device
         ]
-        # A status on the device vouches only for that device, and comes too late for the buffers.
-        is_on_one_device = self._devices in ([], [self._context.device])
-        self._may_queue = comm.is_asynchronous and is_on_one_device and not buffers.holds_weights
+        self._is_on_one_device = self._devices in ([], [self._context.device])
+        self._choose_status_path()
         return self
 
     def disconnect(self) -> None:
@@ -83,6 +82,8 @@ class DDPStrategy(DataParallelStrategy):
     def set_step(self, info: StepInfo) -> None:
         super().set_step(info)
         self._num_passes = 0
+        if self.is_syncing:
+            self._choose_status_path()
 
     @contextmanager
     def training(self, is_default_step: bool) -> Iterator[None]:
@@ -112,11 +113,13 @@ class DDPStrategy(DataParallelStrategy):
         super().backward_locally(loss)
 
     def broadcast_buffers(self, source: int) -> None:
-        if not self._queues_status():
+        if self._are_buffers_synced:
+            return
+        if self._queues_status():  # the next status will vouch for it
+            self._broadcast_packed_buffers(source)
+        else:
             super().broadcast_buffers(source)
             self._wait_for_device()
-        elif not self._are_buffers_synced:  # the next status will vouch for it
-            self._broadcast_packed_buffers(source)
 
     def end_call(self) -> None:
         self._wait_for_device()
@@ -212,6 +215,12 @@ class DDPStrategy(DataParallelStrategy):
         has_all = all(kind == DENSE or not p.requires_grad for p, kind in pairs_of)
         # Before it, a pass has shown whether gradients change after they have been sent.
         return own._replace(reads_late=has_all and bool(own.num_items) and self._num_steps > 1)
+
+    def _choose_status_path(self) -> None:
+        """For the coming step. A queued status vouches for one device alone, and it is read too
+        late to say that a constant buffer has been written and must be broadcast."""
+        is_plain = self._is_on_one_device and not self._buffers.has_constants
+        self._may_queue = is_plain and self._context.comm.is_asynchronous
 
     def _queues_status(self) -> bool:
         return self.is_default_step and self._may_queue

@@ -60,9 +60,8 @@ class WorkerAgent:
             return method(self, *args)
         except Exception as error:
             failure = Failure.from_exception(self.comm.rank, error, is_remote=True)
-            if (
-                not failure.has_lost_gpu
-            ):  # leaving would need it, so the supervisor frees the others
+            # Leaving needs the GPU. Without one, it is the supervisor that frees the others.
+            if not failure.has_lost_gpu:
                 self.leave()
             return failure
 

@@ -3,7 +3,7 @@
 import time
 import traceback
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from enum import IntEnum
 
 from distrain.distributed.communicator import is_link_failure
@@ -64,26 +64,19 @@ class Failure:
     def from_exception(cls, rank: int, cause: Exception, is_remote: bool) -> "Failure":
         """``is_remote`` says that other workers may go on, which run in other processes."""
         # The GPU is asked, since its fault may surface as an error of cuBLAS, NCCL or a rollback.
-        if (fault := gpu_fault()) is None:
-            return cls._from_code(rank, cause, is_remote)
-        if fault.is_hardware and is_remote:
-            error = WorkerFailure(f"Worker {rank} has lost its GPU. {fault.message}", rank)
-            return cls(rank, Kind.DIED, error, has_lost_gpu=True)
-        return replace(cls._from_code(rank, cause, is_remote), has_lost_gpu=True)
-
-    @classmethod
-    def _from_code(cls, rank: int, cause: Exception, is_remote: bool) -> "Failure":
+        if (fault := gpu_fault()) is not None:
+            if fault.is_hardware and is_remote:
+                error = WorkerFailure(f"Worker {rank} has lost its GPU. {fault.message}", rank)
+                return cls(rank, Kind.DIED, error, has_lost_gpu=True)
+            raised = _as_worker_error(rank, fault.message, cause, is_remote)
+            return cls(rank, Kind.RAISED, raised, cause, has_lost_gpu=True)
         if is_remote and is_link_failure(cause):
             error = WorkerFailure(f"Worker {rank} cannot go on. {cause}", rank)
             return cls(rank, Kind.LOST_CONTACT, error)
         if isinstance(cause, DistrainError):
             return cls(rank, Kind.RAISED, cause)
         headline = " ".join("".join(traceback.format_exception_only(cause)).splitlines())
-        details = "".join(traceback.format_exception(cause)) if is_remote else ""
-        message = f"Worker {rank} raised {headline}\n\n{details}".rstrip()
-        # Text that is no UTF-8, such as a file's name, would make printing the error fail.
-        printable = message.encode(errors="backslashreplace").decode()
-        return cls(rank, Kind.RAISED, WorkerError(printable, rank), cause)
+        return cls(rank, Kind.RAISED, _as_worker_error(rank, headline, cause, is_remote), cause)
 
     @classmethod
     def from_death(cls, rank: int, reason: BaseException) -> "Failure":
@@ -93,6 +86,13 @@ class Failure:
         line = (str(reason).strip() or repr(reason)).splitlines()[-1]
         message = f"Worker {rank} died. {line.partition(' Some common causes')[0]}"
         return cls(rank, Kind.DIED, WorkerFailure(message, rank))
+
+
+def _as_worker_error(rank: int, headline: str, cause: Exception, is_remote: bool) -> WorkerError:
+    details = "".join(traceback.format_exception(cause)) if is_remote else ""
+    message = f"Worker {rank} raised {headline}\n\n{details}".rstrip()
+    # Text that is no UTF-8, such as a file's name, would make printing the error fail.
+    return WorkerError(message.encode(errors="backslashreplace").decode(), rank)
 
 
 def blame(

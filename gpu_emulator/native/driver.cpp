@@ -7,6 +7,7 @@ extern "C" {
 
 int cudaGetDeviceCount(int* count);
 int emulator_num_gpus();
+int emulator_launch();
 bool emulator_has_context(int device);
 
 int cuInit(unsigned) {
@@ -55,12 +56,15 @@ SUCCEEDS(nvmlDeviceGetNvLinkRemotePciInfo_v2)
 SUCCEEDS(nvmlSystemGetCudaDriverVersion_v2)
 SUCCEEDS(cuCtxSetCurrent)
 
-// Kernels do nothing: operators.py computes their results.
-SUCCEEDS(cudaLaunchKernel)
-SUCCEEDS(cudaLaunchKernelExC)
-SUCCEEDS(cudaLaunchCooperativeKernel)
+#define LAUNCHES(name) \
+  int name() { return emulator_launch(); }
+
+LAUNCHES(cudaLaunchKernel)
+LAUNCHES(cudaLaunchKernelExC)
+LAUNCHES(cudaLaunchCooperativeKernel)
+LAUNCHES(__cudaLaunchKernel)
+
 SUCCEEDS(cudaFuncSetAttribute)
-SUCCEEDS(__cudaLaunchKernel)
 SUCCEEDS(__cudaGetKernel)
 SUCCEEDS(__cudaPushCallConfiguration)
 SUCCEEDS(__cudaPopCallConfiguration)

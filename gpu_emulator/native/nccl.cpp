@@ -51,8 +51,7 @@ struct Slot {
   std::atomic<long> num_barriers;
   size_t host;
   int gpu;
-  Kind kind;
-  size_t num_bytes;
+  char call[64];  // its current collective, in words
   alignas(64) char data[kSlotBytes];
 };
 
@@ -180,14 +179,14 @@ struct ncclComm {
     // Late on purpose, so that a stream which has not waited for the result reads too early.
     usleep(500);
     size_t num_bytes = collective.count * size_of(collective.type);
-    slots[rank].kind = collective.kind;
-    slots[rank].num_bytes = num_bytes;
+    snprintf(slots[rank].call, sizeof slots[rank].call, "%s of %zu of type %d, op %d, root %d",
+             kKindNames[int(collective.kind)], collective.count, collective.type,
+             collective.reduction, collective.root);
     if (!barrier()) return;
     for (int other = 0; other < size; other++) {
-      if (slots[other].kind != collective.kind || slots[other].num_bytes != num_bytes) {
-        fprintf(stderr, "Emulated NCCL: MISMATCH. Rank %d is in %s of %zu bytes, rank %d in %s of %zu.\n",
-                rank, kKindNames[int(collective.kind)], num_bytes, other,
-                kKindNames[int(slots[other].kind)], slots[other].num_bytes);
+      if (strcmp(slots[other].call, slots[rank].call)) {
+        fprintf(stderr, "Emulated NCCL: MISMATCH. Rank %d: %s. Rank %d: %s.\n", rank,
+                slots[rank].call, other, slots[other].call);
         return hang();
       }
     }

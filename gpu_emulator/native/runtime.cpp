@@ -49,6 +49,7 @@ struct State {
 State& state = *new State;
 thread_local int current = 0;
 thread_local bool is_dry_run = false;
+thread_local cudaError_t launch_error = cudaSuccess;
 
 int num_gpus() {
   const char* count = getenv("FAKE_GPUS");
@@ -196,10 +197,23 @@ void emulator_catch_up(cudaStream_t stream, int device) {
   wait_for(pending_in(stream ? static_cast<void*>(stream) : &state.default_streams[device]));
 }
 
+// A kernel does nothing. Outside a dry run no one computes its result either, which must not pass.
+int emulator_launch() {
+  if (!is_dry_run) launch_error = cudaErrorNotSupported;
+  return cudaPeekAtLastError();
+}
+
 // Devices.
 
-cudaError_t cudaGetLastError() { return cudaError_t(state.sticky_error.load()); }
-cudaError_t cudaPeekAtLastError() { return cudaGetLastError(); }
+cudaError_t cudaPeekAtLastError() {
+  return state.sticky_error ? cudaError_t(state.sticky_error.load()) : launch_error;
+}
+
+cudaError_t cudaGetLastError() {
+  cudaError_t error = cudaPeekAtLastError();
+  launch_error = cudaSuccess;
+  return error;
+}
 
 cudaError_t cudaGetDeviceCount(int* count) {
   *count = 0;

@@ -57,11 +57,13 @@ class GpuCheck:
             with self._child(
                 "collect", "-m", marks, "-k", self._args.k, *self._args.tests
             ) as child:
-                tests: list[tuple[str, int]] = self._receive(child)
+                tests, broken_files = self._receive(child)
         except (ChildError, TimeoutError) as error:
             self._add(Row("collecting the tests", "fail", str(error)))
             return []
-        return tests
+        for row in broken_files:
+            self._add(row)
+        return list(tests)
 
     def _run_side_by_side(self, tests: list[str]) -> None:
         num_lanes = max(1, len(os.sched_getaffinity(0)) // _CORES_PER_LANE)
@@ -122,9 +124,9 @@ class GpuCheck:
 
 def _machine(device: str) -> str:
     if device == "cpu":
-        return f"On the CPU with torch {torch.__version__}. These are no GPU results."
+        return f"On the CPU with torch {torch.__version__}. These are not GPU results."
     gpus = f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}"
-    caveat = " These are no GPU results, and the times mean nothing." * gpu_emulator.is_active()
+    caveat = " These are not GPU results, and the times mean nothing." * gpu_emulator.is_active()
     return f"On {gpus} with torch {torch.__version__}.{caveat}"
 
 

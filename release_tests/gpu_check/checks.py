@@ -28,11 +28,19 @@ class Reporter:
     def __init__(self, parent: Connection, only_collects: bool) -> None:
         self._parent, self._only_collects = parent, only_collects
         self._row = Row("", "pass")
+        self._broken_files: list[Row] = []
+
+    def pytest_collectreport(self, report: Any) -> None:
+        if report.failed:
+            self._broken_files.append(
+                Row(report.nodeid, "fail", report.longreprtext.splitlines()[-1])
+            )
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> None:
-        if self._only_collects and not session.testsfailed:
-            self._parent.send([(_address(item), _num_gpus(item)) for item in session.items])
+        if self._only_collects:
+            tests = [(_address(item), _num_gpus(item)) for item in session.items]
+            self._parent.send((tests, self._broken_files))
 
     def pytest_runtest_logreport(self, report: Any) -> None:
         if report.failed and self._row.result != "fail":

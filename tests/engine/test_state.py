@@ -179,3 +179,20 @@ def test_a_lazy_model_trains_and_resumes_on_one_worker(make_trainer):
     target.load_state_dict(source.state_dict())
     target.reconfigure({"lr": 0.2})
     assert target.validate() == source.validate()
+
+
+def test_an_optimizer_that_loads_into_its_own_tensors_resumes(make_trainer):
+    class InPlace(torch.optim.Adagrad):
+        def load_state_dict(self, state):
+            for index, parameter in enumerate(self.param_groups[0]["params"]):
+                for name, value in state["state"][index].items():
+                    self.state[parameter][name].copy_(value)
+
+    trainer = make_trainer(optimizer_creator=lambda model, config: InPlace(model.parameters()))
+    trainer.train(num_steps=3)
+    saved = trainer.state_dict()
+    trainer.train()
+    expected = learned(trainer.state_dict())
+    trainer.load_state_dict(saved)
+    trainer.train()
+    assert_same(learned(trainer.state_dict()), expected)

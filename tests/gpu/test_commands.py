@@ -31,14 +31,15 @@ def test_finds_the_results_so_far():
 def test_the_gpu_check_goes_on_after_failures_and_needs_no_ray(tmp_path):
     (tmp_path / "ray.py").write_text("raise ImportError('there is no Ray here')")
     (tmp_path / "test_planted.py").write_text(PLANTED)
+    (tmp_path / "test_broken.py").write_text("import missing")
     table, own = tmp_path / "table.md", ROOT / "tests/gpu/test_training.py"
-    options = ["--tests", tmp_path / "test_planted.py", own, "--rounds=1", f"--out={table}"]
+    options = ["--tests", *sorted(tmp_path.glob("test_*.py")), own, "--rounds=1", f"--out={table}"]
     options += ["-k", "planted or (results_pred and default and two)"]
     command = ["-m", "gpu_emulator", 1, "-m", "release_tests.gpu_check", *options]
-    with pytest.raises(AssertionError, match="fail: 2, pass: 6"):
+    with pytest.raises(AssertionError, match="fail: 3, pass: 6"):
         run_python(*command, PYTHONPATH=str(tmp_path), TABLE=str(table))
     heading, _, _, _, *lines, _, _ = table.read_text().splitlines()
-    assert re.match(r"On 1 x Emulated GPU .* no GPU results", heading)
+    assert re.match(r"On 1 x Emulated GPU .* not GPU results", heading)
     rows = {name.rpartition("::")[2]: rest for name, *rest in (x[2:-2].split(" | ") for x in lines)}
     assert rows["test_loses_the_gpu"][0] == "fail" and "ECC" in rows["test_loses_the_gpu"][1]
     assert rows["test_finds_the_results_so_far"][0] == "pass"

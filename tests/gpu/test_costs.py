@@ -45,6 +45,21 @@ def presplit(config):
     return DataLoader(data, 6, sampler=DistributedSampler(data))
 
 
+MIB = 2**20
+
+
+def with_frozen_weights(config):
+    """64 MiB of them, in 32 tensors: in buffers, as when they are quantised, or in parameters."""
+    model = parts.model_creator(config)
+    for index in range(32):
+        values = torch.zeros(MIB // 2, dtype=config["dtype"])
+        if config["are_buffers"]:
+            model[0].register_buffer(f"packed{index}", values)
+        else:
+            model[0].register_parameter(f"frozen{index}", nn.Parameter(values, False))
+    return model
+
+
 def cost(waits=0, events=0, nccl=0, host=0):
     return Counts(waits, 0, events, nccl, host)
 
@@ -60,6 +75,10 @@ BUSY = ADAMW | {
 BATCH_NORM = {"config": {"batch_norm": True}}
 OWN = {"training_operator_cls": CountingPlainBackward}
 SHARDED = {"strategy": "fsdp", "model_creator": Net, "config": {"is_sharded": True}}
+QUANTISED = {
+    "model_creator": with_frozen_weights,
+    "config": {"dtype": torch.int32, "are_buffers": True},
+}
 # For an update. Each wait for an event is for the update before, or else for a status.
 COSTS = {
     "one": (ONE, cost()),
@@ -77,6 +96,8 @@ COSTS = {
     "two, accumulating": (TWO | {"accumulate_batches": 2}, cost(events=1, nccl=2)),
     "two, presplit": (TWO | {"data_creator": presplit}, cost(events=1, nccl=2)),
     "two, own step": (TWO | OWN, cost(waits=1, events=2, nccl=3, host=4)),
+    "one, quantised": (ONE | QUANTISED, cost(waits=1)),
+    "two, quantised": (TWO | QUANTISED, cost(waits=3, events=1, nccl=2, host=1)),
     "four": (FOUR, cost(events=1, nccl=2)),
     "FSDP": (TWO | SHARDED, cost(waits=2, nccl=9, host=11)),
     "FSDP, clipped": (TWO | SHARDED | {"clip_grad_norm": 1}, cost(waits=3, nccl=9, host=12)),
@@ -139,21 +160,6 @@ def test_buckets_are_sent_while_backward_runs(make_trainer, keywords):
     counts = trainer.apply_all_operators(lambda operator: operator.counts)[1]
     assert between(counts["forward"][14], counts["last gradient"][14]).nccl_collectives > 0
     assert_trained_like(trainer, plain.model)
-
-
-MIB = 2**20
-
-
-def with_frozen_weights(config):
-    """64 MiB of them, in 32 tensors: in buffers, as when they are quantised, or in parameters."""
-    model = parts.model_creator(config)
-    for index in range(32):
-        values = torch.zeros(MIB // 2, dtype=config["dtype"])
-        if config["are_buffers"]:
-            model[0].register_buffer(f"packed{index}", values)
-        else:
-            model[0].register_parameter(f"frozen{index}", nn.Parameter(values, False))
-    return model
 
 
 @on("one", "two")

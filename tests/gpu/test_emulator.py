@@ -66,6 +66,12 @@ def test_outputs_and_gradients_are_the_cpus(make_layer):
     assert_same(*found, atol=1e-5)
 
 
+def test_a_kernel_that_nothing_computes_raises():
+    nested = torch.nested.as_nested_tensor([torch.ones(2, 2).cuda(), torch.ones(3, 2).cuda()])
+    with pytest.raises(RuntimeError, match="not supported"):
+        nested.to_padded_tensor(0).cpu()
+
+
 def test_a_result_is_freed_without_the_garbage_collector():
     values = torch.ones(2**20, device="cuda")
     gc.collect()

@@ -118,8 +118,20 @@ def test_a_failed_gpu_is_a_lost_worker(make_trainer, tmp_path, keywords, fault):
 
 @emulated
 @needs(2)
-def test_a_failed_assertion_is_raised_and_its_worker_replaced(make_trainer, tmp_path):
-    trainer = make_trainer(**TWO, **losing_a_gpu(tmp_path, gpu_emulator.FAILED_ASSERTION))
+@pytest.mark.parametrize("is_seen_by_nccl", [False, True])
+def test_a_failed_assertion_is_raised_and_its_worker_replaced(
+    make_trainer, tmp_path, is_seen_by_nccl
+):
+    class InNccl(LosesGpu):
+        def check(self, moment):
+            super().check(moment)
+            if gpu_emulator.native.emulator_sticky_error():
+                raise torch.distributed.DistBackendError("NCCL error: unhandled cuda error")
+
+    keywords = TWO | losing_a_gpu(tmp_path, gpu_emulator.FAILED_ASSERTION)
+    trainer = make_trainer(
+        **keywords | ({"training_operator_cls": InNccl} if is_seen_by_nccl else {})
+    )
     start = trainer.state_dict()
     trainer.train()
     expected = learned(trainer.state_dict())

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from distrain import BATCH_SIZE, WorkerError
+from distrain import BATCH_SIZE, TrainingOperator, WorkerError
 from tests import parts
 from tests.parts import SYNCS, PlainLoop, assert_same, assert_trained_like, data_creator
 from tests.runtime.test_failures import Faulty, divide_by_zero
@@ -12,6 +12,7 @@ from tests.runtime.test_failures import Faulty, divide_by_zero
 WRITES = {
     "in place": lambda model, values: model.bank.mul_(0.5).add_(values),
     "through data": lambda model, values: model.bank.data.mul_(0.5).add_(values),
+    "swapped": lambda model, values: setattr(model.bank, "data", model.bank * 0.5 + values),
     "assigned": lambda model, values: setattr(model, "bank", model.bank * 0.5 + values),
 }
 
@@ -41,7 +42,7 @@ class Quantised(nn.Module):
 )
 @pytest.mark.parametrize(
     ("write", "first"),
-    [("in place", 0), ("through data", 0), ("in place", 3), ("assigned", 3), ("in place", 5)],
+    [("in place", 0), ("assigned", 3), ("through data", 2), ("through data", 3), ("swapped", 5)],
 )
 def test_a_large_buffer_that_is_written_is_synced_and_rolled_back(
     make_trainer, keywords, write, first
@@ -59,11 +60,31 @@ def test_a_large_buffer_that_is_written_is_synced_and_rolled_back(
     assert_trained_like(trainer, plain.model)
 
 
-def test_a_write_through_data_in_a_first_step_that_fails_is_rolled_back(make_trainer):
-    config = {BATCH_SIZE: 12, "write": "through data", "from": 3}
+def test_a_write_between_two_calls_outlasts_a_rollback(make_trainer):
+    config = {BATCH_SIZE: 12, "write": "in place", "from": 3}
     trainer = make_trainer(model_creator=Quantised, config=config, training_operator_cls=Faulty)
     trainer.train(num_steps=3)
-    trainer.load_state_dict(saved := trainer.state_dict())
+    trainer.apply_all_operators(lambda operator: operator.model.bank.data.fill_(2).sum())
+    saved = trainer.state_dict()
     with pytest.raises(WorkerError, match="ZeroDivisionError"):
         trainer.train(info={"fault": divide_by_zero, "when": "before"})
     assert_same(trainer.state_dict()["models"], saved["models"])
+
+
+def test_a_write_that_a_failure_has_kept_from_its_broadcast_is_synced(make_trainer):
+    class WritesLast(TrainingOperator):
+        def train_batch(self, batch, batch_info):
+            metrics = super().train_batch(batch, batch_info)
+            self.model.bank.fill_(batch[0][0, 0])
+            if (self.global_step, self.world_rank) == (3, 1):
+                divide_by_zero()
+            return metrics
+
+    config = {BATCH_SIZE: 12, "from": 99}
+    trainer = make_trainer(
+        num_workers=2, model_creator=Quantised, config=config, training_operator_cls=WritesLast
+    )
+    with pytest.raises(WorkerError, match="ZeroDivisionError"):
+        trainer.train()
+    first = list(data_creator(config)[0])[3][0][0, 0].item()
+    assert trainer.apply_all_operators(lambda op: op.model.bank[0, 0].item()) == [first] * 2

@@ -75,7 +75,7 @@ def job_under(variables):
         (SRUN | TORCHRUN | {"RANK": "0", "WORLD_SIZE": "1"}, None),
         ({"SLURM_JOB_ID": "812", "SLURM_NTASKS": "8", "SLURM_PROCID": "0"}, None),
         (SRUN | {"SLURM_STEP_NUM_TASKS": "1", "SLURM_PROCID": "0"}, None),
-        (SRUN | {"SLURM_PTY_PORT": "4000"}, None),
+        (SRUN | {"RAY_ADDRESS": "auto"}, (5, 8, "gpu3")),
         (SRUN | {"RAY_RAYLET_PID": "77"}, None),
     ],
     ids=[
@@ -85,13 +85,19 @@ def job_under(variables):
         "torchrun with one process",
         "sbatch",
         "one task",
-        "an interactive shell",
+        "a Ray that is not used",
         "a worker of a Ray that srun has started",
     ],
 )
 def test_the_job_that_a_process_belongs_to(variables, expected):
     job = job_under(variables)
     assert (job and (job.rank, job.size, job.host)) == expected
+
+
+@pytest.mark.parametrize(("terminal", "is_alone"), [("/dev/pts/1", True), (None, False)])
+def test_an_interactive_shell_is_alone_but_not_an_srun_from_it(monkeypatch, terminal, is_alone):
+    monkeypatch.setattr("psutil.Process.terminal", lambda _: terminal)
+    assert (job_under(SRUN | {"SLURM_PTY_PORT": "4000"}) is None) == is_alone
 
 
 def test_the_tasks_of_a_step_meet_at_one_port_and_other_steps_elsewhere():

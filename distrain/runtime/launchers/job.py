@@ -7,6 +7,7 @@ import sys
 from dataclasses import dataclass
 from datetime import timedelta
 
+import psutil
 import torch.distributed as dist
 
 from distrain.errors import RunError
@@ -32,7 +33,8 @@ class Job:
 
         def report() -> None:
             logger.warning(
-                "Rank %d is waiting at %s for the job's %d processes to build a trainer.",
+                "Rank %d is waiting at %s for the job's %d processes to build a trainer. "
+                "Under srun, `env -u SLURM_STEP_NUM_TASKS` lets a task train alone.",
                 *(self.rank, self.host, self.size),
             )
 
@@ -71,8 +73,7 @@ def _slurm_job() -> Job | None:
     env = os.environ
     # Not SLURM_NTASKS, which sbatch sets for its one process too.
     size = int(env.get("SLURM_STEP_NUM_TASKS", 1))
-    # In `srun --pty bash`, only the first task runs what is typed.
-    if size < 2 or "SLURM_PTY_PORT" in env or _is_on_ray_cluster():
+    if size < 2 or _is_in_interactive_shell() or _is_on_ray_cluster():
         return None
     job, step = (int(env.get(name, 0)) for name in ("SLURM_JOB_ID", "SLURM_STEP_ID"))
     is_one_node = env.get("SLURM_STEP_NUM_NODES") == "1"
@@ -84,9 +85,17 @@ def _slurm_job() -> Job | None:
     return Job(int(env["SLURM_PROCID"]), size, host, url, f"{job}.{step}")
 
 
+def _is_in_interactive_shell() -> bool:
+    """In ``srun --pty bash`` only the first task runs what is typed.
+
+    The tasks of an ``srun`` that is typed there inherit the variable, but not the terminal.
+    """
+    return "SLURM_PTY_PORT" in os.environ and psutil.Process().terminal() is not None
+
+
 def _is_on_ray_cluster() -> bool:
     """If srun has started the nodes of one, its drivers and workers inherit SLURM's variables."""
-    if os.environ.get("RAY_ADDRESS") or "RAY_RAYLET_PID" in os.environ:
+    if "RAY_RAYLET_PID" in os.environ:
         return True
     ray = sys.modules.get("ray")
     return bool(ray and ray.is_initialized() and len(ray.nodes()) > 1)
