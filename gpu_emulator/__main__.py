@@ -4,6 +4,7 @@ python -m gpu_emulator NUM_GPUS PYTHON_ARGUMENT...
 """
 
 import argparse
+import fcntl
 import importlib.metadata
 import os
 import shutil
@@ -73,7 +74,9 @@ def main() -> None:
         parser.error("it needs torch's build for CUDA 13. Run `make install-emulator`.")
     if not shutil.which("g++"):
         parser.error("it needs g++ 12 or later.")
-    variables = environment(build(), args.num_gpus)
+    with open(__file__) as lock:  # against another process that builds at the same time
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        variables = environment(build(), args.num_gpus)
     os.execve(sys.executable, [sys.executable, *args.arguments], variables)
 
 

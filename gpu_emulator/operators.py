@@ -127,6 +127,8 @@ class _Operator:
         return self._real.call_boxed(keys, *wrapped, **keywords)
 
     def _dry_run(self, keys: Any, args: Any, keywords: Any) -> None:
+        if self._name.startswith("_foreach"):  # whose tensors on the CPU would really be changed
+            args = _map(lambda x: x.clone() if isinstance(x, Tensor) and x.is_cpu else x, args)
         _thread.is_dry_run = True
         _holding_gil.emulator_set_dry_run(True)
         try:

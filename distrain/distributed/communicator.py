@@ -19,6 +19,12 @@ T = TypeVar("T")
 
 # All ranks that join are up and idle, so this bounds only the wait for one that has just died.
 _JOIN_TIMEOUT = timedelta(seconds=15)
+# What gloo, NCCL and pickle all take. Others, such as float8 and int16, travel as integers.
+PORTABLE_DTYPES = {
+    *(torch.float64, torch.float32, torch.float16, torch.bfloat16),
+    *(torch.int64, torch.int32, torch.int8, torch.uint8, torch.bool),
+    *(torch.complex128, torch.complex64),
+}
 _LONG = timedelta(days=1)  # a watchdog reports such a wait, and ends it if a rank is dead
 
 
@@ -250,9 +256,11 @@ class Communicator:
         if self.size == 1:
             return
         self.connect(tensor.device)
-        dense = tensor.detach().contiguous()
+        sent = dense = tensor.detach().contiguous()
+        if dense.dtype not in PORTABLE_DTYPES:
+            sent = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
         with blame_peers():
-            dist.broadcast(dense, group=self.group_for(tensor), group_src=source)
+            dist.broadcast(sent, group=self.group_for(tensor), group_src=source)
         tensor.detach().copy_(dense)
 
 

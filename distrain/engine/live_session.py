@@ -1,5 +1,6 @@
 """A worker's current session, and how a new one takes its place on all ranks or on none."""
 
+import gc
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -30,6 +31,7 @@ class LiveSession:
         self.effects = KeyEffects()
         self.state_before_call: State | None = None  # for steps that cannot be rolled back
         self.prediction: Prediction | None = None  # one that is under way
+        self._has_old_shards = False
 
     @property
     def session(self) -> TrainingSession:
@@ -42,6 +44,12 @@ class LiveSession:
 
     def capture(self) -> State:
         return capture(self.session, self.origin)
+
+    def free_old_shards(self) -> None:
+        """Those of a model that has been replaced. FSDP's hooks keep it in a cycle."""
+        if self._has_old_shards:
+            self._has_old_shards = False
+            gc.collect()
 
     def loaders_for(self, config: Config, seed: int, changed: set[Key]) -> Loaders:
         """The live ones, if all ranks have some that are still valid. Collective."""
@@ -102,6 +110,7 @@ class LiveSession:
         The new one takes over the ``kept`` models, or else the old one waits on the host.
         """
         old, session = self.current, None
+        self.free_old_shards()
         if loaders.registration is not None and loaders.registration.is_used:
             loaders = create_loaders(self.context, config, seed)
         with old.set_aside(lends_models=kept is not None) if old else nullcontext():
@@ -116,6 +125,7 @@ class LiveSession:
                 raise
         if old is not None:
             old.close()
+            self._has_old_shards = self.is_sharded and kept is None
         self.prediction = None
         loaders.tracker.refresh(merge(as_seen_by_data(self.context, config), loaders.written))
         self.current = session

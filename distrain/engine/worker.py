@@ -116,6 +116,7 @@ class Worker:
         self, num_steps: int | None, profile: bool, info: dict[str, Any], log_every: int | None
     ) -> Result:
         self.context.timers.reset(profile)
+        self._live.free_old_shards()
         session = self.session
         # A step with several updates cannot be rolled back if a worker dies between them.
         is_at_risk = has_custom_loop(session.operator) and len(session.components.optimizers) > 1

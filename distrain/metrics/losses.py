@@ -52,8 +52,13 @@ def forward(
     if criterion is None:
         raise ArgumentError(NO_LOSS)
     *inputs, target = batch
-    output = model(*inputs)
-    loss = criterion(output, target)
+    output = as_returned = model(*inputs)
+    is_on_gpu = isinstance(output, torch.Tensor) and output.is_cuda
+    if is_on_gpu and isinstance(target, torch.Tensor) and target.is_cuda:
+        output = output.to(target.device)  # from a model that ends on the worker's second GPU
+    # A loss of the user's own has its own idea of where the two meet.
+    is_moved = output is not as_returned and type(criterion).__module__ == nn.MSELoss.__module__
+    loss = criterion(output if is_moved else as_returned, target)
     if isinstance(loss, tuple) and len(loss) == 2:
         return LossOutput(_checked(loss[0]), checked_count(loss[1]), False, output, target)
     loss = _checked(loss)

@@ -13,10 +13,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from distrain.distributed.communicator import PORTABLE_DTYPES
 from distrain.errors import ArgumentError
 
 _MAX_DEPTH = 5
 _MIN_OUT_OF_BAND_BYTES = 2**16
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by size
 
 
 class Packed(NamedTuple):
@@ -92,6 +94,8 @@ class _Pickling:
 
     def reducer_override(self, value: Any) -> Any:
         is_tensor = isinstance(value, torch.Tensor) and not isinstance(value, torch.nn.Parameter)
+        if type(value) is torch.Tensor and _needs_view(value):
+            return _viewed_as, (value.detach().view(_INTEGERS[value.element_size()]), value.dtype)
         if is_tensor and value.is_cuda and not self.reader_has_gpu:  # a parameter's data comes next
             return value.detach().cpu().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
         # cloudpickle knows only plain modules. Code that names both `self.config` and
@@ -99,6 +103,16 @@ class _Pickling:
         if isinstance(value, ModuleType) and type(value) is not ModuleType:
             return importlib.import_module, (value.__name__,)
         return super().reducer_override(value)  # type: ignore[misc]
+
+
+def _needs_view(tensor: torch.Tensor) -> bool:
+    """torch pickles its newer dtypes, such as float8, but cannot unpickle them."""
+    is_known = tensor.dtype in PORTABLE_DTYPES or tensor.dtype in _INTEGERS.values()
+    return not is_known and not tensor.is_quantized and tensor.layout == torch.strided
+
+
+def _viewed_as(integers: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return integers.view(dtype)
 
 
 class _OutOfBandTensors:

@@ -16,9 +16,9 @@ import gpu_emulator
 from distrain import BATCH_SIZE, TrainingOperator
 from gpu_emulator import Counts
 from tests import parts
-from tests.gpu.parts import FOUR, ONE, TWO, emulated, needs, on
+from tests.gpu.parts import FOUR, ONE, TWO, emulated, nccl, needs, on
 from tests.parts import PlainBackward, PlainLoop, assert_trained_like, dataset
-from tests.sharding.parts import Net
+from tests.sharding.parts import Net, needs_fsdp
 
 
 class Counting(TrainingOperator):
@@ -230,3 +230,25 @@ def test_a_load_or_a_new_config_needs_no_more_memory_than_a_step(make_trainer, t
     finally:
         gc.enable()
     assert {name: found for name, found in peaks.items() if found > limit} == {}, limit
+
+
+@needs_fsdp
+@nccl(4)
+def test_a_gpu_never_holds_a_sharded_model_whole_nor_its_old_shards(make_trainer):
+    def make_model(config):
+        layers = [nn.Sequential(nn.Linear(256, 256), nn.Dropout(config["p"])) for _ in range(32)]
+        return nn.Sequential(nn.Linear(8, 256), *layers, nn.Linear(256, 3))  # 8 MiB
+
+    def most(measure):
+        return max(trainer.apply_all_workers(measure)) / MIB
+
+    config = {BATCH_SIZE: 12, "p": 0.0}
+    trainer = make_trainer(**FOUR, strategy="fsdp", model_creator=make_model, config=config)
+    assert most(torch.cuda.max_memory_allocated) < 4
+    trainer.apply_all_workers(gc.disable)
+    held = []
+    for p in (0.0, 0.1, 0.2):
+        trainer.reconfigure({"p": p})
+        trainer.train(num_steps=1)
+        held.append(most(torch.cuda.memory_allocated))
+    assert max(held) < held[0] + 0.5

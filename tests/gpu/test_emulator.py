@@ -72,6 +72,12 @@ def test_a_kernel_that_nothing_computes_raises():
         nested.to_padded_tensor(0).cpu()
 
 
+def test_a_list_on_two_devices_is_changed_once():
+    tensors = [torch.zeros(1).cuda(), torch.zeros(1)]
+    torch._foreach_add_(tensors, 1)
+    assert [tensor.item() for tensor in tensors] == [1, 1]
+
+
 def test_a_result_is_freed_without_the_garbage_collector():
     values = torch.ones(2**20, device="cuda")
     gc.collect()

@@ -15,7 +15,7 @@ from distrain.engine.creators import Creators
 from distrain.runtime.serialization import Serializer, unpack
 from distrain.settings import Settings
 from tests.engine.test_precision import NotesTypes
-from tests.gpu.parts import ATOL, HALF_TYPES, TWO, nccl, on, plain_amp, weights
+from tests.gpu.parts import ATOL, HALF_TYPES, TWO, nccl, needs, on, plain_amp, weights
 from tests.parts import (
     PARTS,
     SEED,
@@ -25,6 +25,7 @@ from tests.parts import (
     assert_trained_like,
     dataset,
     mean_loss,
+    model_creator,
 )
 
 
@@ -169,3 +170,42 @@ def test_sync_batchnorm_is_exact(make_trainer, place, size, options, accumulate_
         plain.optimizer.step(), plain.optimizer.zero_grad()
     trainer.train()
     assert_trained_like(trainer, plain.model)
+
+
+@on("cpu", "two")
+def test_buffers_of_packed_types_are_synced_and_saved(make_trainer, tmp_path, place):
+    dtypes = [torch.int16, torch.uint16, torch.uint32, torch.float8_e4m3fn]
+
+    def make_model(config):
+        model = nn.Linear(8, 3)
+        for index, dtype in enumerate(dtypes):
+            values = torch.tensor([1, 2 + torch.distributed.get_rank()]).to(dtype)
+            model.register_buffer(f"packed{index}", values)
+        return model
+
+    trainer = make_trainer(**place, model_creator=make_model)
+    trainer.train(num_steps=2)
+    trainer.load(trainer.save(tmp_path / "saved.pt"))
+    for buffers in trainer.apply_all_operators(lambda op: [b.cpu() for b in op.model.buffers()]):
+        assert [(b.dtype, b.tolist()) for b in buffers] == [(dtype, [1, 2]) for dtype in dtypes]
+    assert [buffer.dtype for buffer in trainer.get_model().buffers()] == dtypes
+
+
+@needs(2)
+@pytest.mark.parametrize(
+    "loss_creator",
+    [nn.CrossEntropyLoss, lambda config: lambda x, y: nn.functional.cross_entropy(x, y.cuda(1))],
+    ids=["torch's", "own"],
+)
+def test_a_model_may_end_on_its_second_gpu(make_trainer, loss_creator):
+    def make_model(config):
+        model = model_creator(config).cuda(0)
+        model[-1].cuda(1).register_forward_pre_hook(lambda _, inputs: inputs[0].cuda(1))
+        return model
+
+    trainer = make_trainer(
+        use_gpu=True, num_gpus_per_worker=2, model_creator=make_model, loss_creator=loss_creator
+    )
+    on_cpu = make_trainer()
+    trainer.train(), on_cpu.train()
+    assert trainer.validate() == pytest.approx(on_cpu.validate(), abs=ATOL)

@@ -85,7 +85,8 @@ class Unit:
             self._is_dry_run = False
         for parameter, whole in zip(self.parameters, self._whole, strict=True):
             if whole.is_floating_point() or whole.is_complex():
-                hook_even_if_frozen(whole, partial(self._note_use, id(parameter)))
+                # Not a method: the collector cannot free a cycle through such a hook.
+                hook_even_if_frozen(whole, partial(_note_use, self.used, id(parameter)))
         self.is_prepared = True
 
     def sample(self) -> dict[str, list[float]]:
@@ -122,9 +123,6 @@ class Unit:
                     "copy, so the change would be lost. Make it after the optimizer's step."
                 )
 
-    def _note_use(self, key: int, _: Tensor) -> None:
-        self.used.add(key)
-
     def _all_gather(self, output: Tensor, own: Tensor) -> None:
         _limit_heap(output)
         if self._is_dry_run:
@@ -156,7 +154,8 @@ def shard(context: WorkerContext, model: nn.Module, number: int, broadcast: bool
     if units_of([model]):  # the creator has returned the same model as before
         return
     settings, owner = context.settings, f"model {number}" if number else "the model"
-    originals = dict(model.named_parameters())
+    # Not the parameters themselves, which would keep each whole block on the device.
+    old_attributes = {name: vars(parameter) for name, parameter in model.named_parameters()}
     for prefix, root in blocks.roots(model):
         found = blocks.find_blocks(root, settings.block_classes)
         for name, part in meta_init.block_by_block(root, found, context.device):
@@ -169,10 +168,10 @@ def shard(context: WorkerContext, model: nn.Module, number: int, broadcast: bool
     if not blocks.has_forward(model):  # what a container holds itself stays whole
         meta_init.initialize(model, None, context.device)
         _place(context, model, broadcast)
-    for name, old in originals.items():
-        if (new := model.get_parameter(name)) is not old:
-            vars(new).update(vars(old) | vars(new))  # marks, such as one against weight decay
-            vars(old)[_REPLACED] = name
+    for name, old in old_attributes.items():
+        if (new := vars(model.get_parameter(name))) is not old:
+            new.update(old | new)  # marks, such as one against weight decay
+            old[_REPLACED] = name
 
 
 def refuse_replaced(optimizer: torch.optim.Optimizer) -> None:
@@ -200,6 +199,10 @@ def check_shardable(models: Sequence[nn.Module]) -> None:
                         "FSDP would untie it. Put both into one module that has a forward."
                     )
                 owners[parameter] = root
+
+
+def _note_use(used: set[int], key: int, _: Tensor) -> None:
+    used.add(key)
 
 
 def _limit_heap(buffer: Tensor) -> None:
