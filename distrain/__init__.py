@@ -1,5 +1,6 @@
 """Exact data-parallel PyTorch training, on one machine or on Ray."""
 
+from distrain.compat.raysgd import AverageMeter, override
 from distrain.constants import (
     BATCH_COUNT,
     BATCH_SIZE,
@@ -21,7 +22,6 @@ from distrain.errors import (
 )
 from distrain.metrics.meters import AverageMeterCollection
 from distrain.operator import TrainingOperator
-from distrain.raysgd import AverageMeter, override
 from distrain.trainer import TorchTrainer
 
 __all__ = [

@@ -5,7 +5,6 @@ import json
 import sys
 import traceback
 from collections.abc import Sequence
-from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -70,30 +69,20 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _train(args: argparse.Namespace) -> int:
+    from distrain.sweeps.run import commands, single
     from distrain.tuning.schedule import Schedule
-    from distrain.tuning.sweeps import commands
 
     specs = _specs(args.file, args, reads_space=False)
     schedule = Schedule.load(args.schedule) if args.schedule else None
     if schedule is not None:
-        specs = [
-            replace(
-                spec,
-                seed=schedule.seed,
-                config=schedule.first_config(spec.config),
-                epochs=spec.epochs and schedule.num_epochs,
-                steps=spec.steps and schedule.num_steps,
-                validate_every=spec.length.validate_every,
-            )
-            for spec in specs
-        ]
+        specs = [single.following_schedule(spec, schedule) for spec in specs]
     plan, statuses = commands.Plan(specs, "train", args.out, args.resume, args.overwrite), [0]
     commands.train(plan, schedule, args.address, lambda error: statuses.append(_complain(error)))
     return max(statuses)
 
 
 def _tune(args: argparse.Namespace) -> int:
-    from distrain.tuning.sweeps import commands
+    from distrain.sweeps.run import commands
 
     plans: dict[Path, commands.Plan] = {}
     for file in args.files:
@@ -113,7 +102,7 @@ def _tune(args: argparse.Namespace) -> int:
 
 
 def _report(args: argparse.Namespace) -> int:
-    from distrain.tuning.sweeps.commands import report
+    from distrain.sweeps.run.commands import report
 
     report(args.folder)
     return 0
@@ -121,7 +110,7 @@ def _report(args: argparse.Namespace) -> int:
 
 def _evaluate(args: argparse.Namespace) -> int:
     from distrain.fit.history import as_plain_data, json_line
-    from distrain.tuning.sweeps.commands import evaluate
+    from distrain.sweeps.run.commands import evaluate
 
     result = evaluate(args.folder, _parsed(args.set))
     print(json.dumps(json.loads(json_line(as_plain_data(result))), indent=2))
@@ -129,7 +118,7 @@ def _evaluate(args: argparse.Namespace) -> int:
 
 
 def _specs(file: str, args: argparse.Namespace, reads_space: bool = True) -> list[Any]:
-    from distrain.tuning.sweeps import for_each
+    from distrain.sweeps.run import for_each
 
     flags = {
         name: getattr(args, name, None) for name in ("scheduler", "searcher", "samples", "seed")
@@ -147,7 +136,7 @@ def _pair(text: str) -> tuple[str, str]:
 
 
 def _parsed(pairs: list[tuple[str, str]]) -> list[tuple[str, Any]]:
-    from distrain.tuning.sweeps.documents import parse_value
+    from distrain.sweeps.spec.documents import parse_value
 
     return [(key, parse_value(value)) for key, value in pairs]
 

@@ -1,29 +1,46 @@
 """TrainingOperator: the training and validation loops, made to be overridden."""
 
+import inspect
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from operator import attrgetter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
+from distrain.compat.raysgd import RegisteringOperator, chosen_optimizers, with_scheduler_step
 from distrain.config import same
 from distrain.constants import NUM_SAMPLES, SCHEDULER_STEP
-from distrain.context import StepContext
 from distrain.errors import ArgumentError
 from distrain.metrics import losses, torchmetrics
 from distrain.metrics.meters import AverageMeterCollection, Deferred, Ratio, to_plain
-from distrain.raysgd import RegisteringOperator, chosen_optimizers, with_scheduler_step
+from distrain.optimizers import zero_grad
+
+if TYPE_CHECKING:
+    from distrain.step.context import StepContext
 
 
 class _FromStep:
-    """A non-data descriptor, so that a subclass may assign an attribute of the same name."""
+    """An attribute that an operator reads from its step, until it assigns one of its own."""
 
     def __init__(self, path: str) -> None:
         self._get = attrgetter(path)
 
     def __get__(self, operator: Any, owner: type) -> Any:
-        return 0 if operator is None else self._get(operator._distrain_step)
+        return None if operator is None else self._get(operator._distrain_step)
+
+
+class _Given:
+    """A part from the creators. Its use is noted, as that of a config's key is."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, operator: Any, owner: type) -> Any:
+        if operator is None:
+            return None
+        operator._distrain_step.used.add(self._name)
+        return operator._distrain_step.given[self._name]
 
 
 class TrainingOperator(RegisteringOperator):
@@ -36,7 +53,7 @@ class TrainingOperator(RegisteringOperator):
         criterion, metrics: What ``loss_creator`` and ``metrics_creator`` returned.
         train_loader, validation_loader: Loaders that yield this rank's batches.
         device, world_rank, world_size, local_rank: Where this worker runs.
-        global_step: The number of batches trained so far.
+        global_step: The number of updates so far, skipped ones too.
         updates_per_epoch: Given the workers and accumulation. None if the loader has no length.
         timers: ``with self.timers.record(name):`` adds a block to the profile.
         use_fp16, use_gpu, use_tqdm, scheduler_step_freq: The trainer's settings.
@@ -53,23 +70,31 @@ class TrainingOperator(RegisteringOperator):
                 return {"train_loss": loss}
     """
 
-    global_step = _FromStep("global_step")
-    updates_per_epoch = _FromStep("updates_per_epoch")
+    model, models = _Given(), _Given()
+    optimizer, optimizers = _Given(), _Given()
+    scheduler, schedulers = _Given(), _Given()
+    criterion, metrics = _Given(), _Given()
+    train_loader, validation_loader, updates_per_epoch = _Given(), _Given(), _Given()
+    global_step = _FromStep("position.global_step")
     scheduler_step_freq = _FromStep("context.settings.scheduler_step_freq")
 
-    def __init__(self, config: dict[str, Any], step: StepContext, loaders: tuple[Any, Any]) -> None:
-        self._distrain_step = step
-        components, context = step.components, step.context
-        self.config = config
-        self.models: list[Any] = list(components.wrapped_models)
-        self.optimizers = list(components.optimizers)
-        self.schedulers = list(components.schedulers)
-        self.model: Any = next(iter(self.models), None)  # there is none before `register`
-        self.optimizer: Any = next(iter(self.optimizers), None)
-        self.scheduler: Any = next(iter(self.schedulers), None)
-        self.criterion = components.criterion
-        self.metrics = components.metrics
-        self.train_loader, self.validation_loader = loaders
+    _distrain_step: "StepContext"
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        """A placeholder such as ``model = None`` in the class must not hide the real thing."""
+        super().__init_subclass__(**keywords)
+        for name, member in vars(TrainingOperator).items():
+            own = getattr(cls, name, None)
+            if isinstance(member, _Given) and isinstance(own, list | dict | None) and not own:
+                setattr(cls, name, member)
+
+    def __init__(self, config: dict[str, Any], step: "StepContext") -> None:
+        self._distrain_step, self.config, context = step, config, step.context
+        # A part from a creator wins over the class's own member. RaySGD 1.x has set none.
+        for name in () if context.settings.is_registered else step.components.by_attribute():
+            if not isinstance(inspect.getattr_static(type(self), name), _Given):
+                setattr(self, name, step.given[name])
+                step.used.add(name)
         self.device = context.device
         self.world_rank = context.comm.rank
         self.world_size = context.comm.size
@@ -92,21 +117,24 @@ class TrainingOperator(RegisteringOperator):
         """Train on this call's batches, step the schedulers and return the metrics.
 
         Args:
-            iterator: This rank's batches, on its device. Taking one commits the previous step.
+            iterator: This rank's batches, on its device. Taking one ends the one before.
             info: The ``info`` given to ``train``, with ``SCHEDULER_STEP``, ``NUM_STEPS``,
-                ``USE_FP16`` and ``epoch_idx`` added.
+                ``USE_FP16`` and ``epoch_idx`` added. ``NUM_STEPS`` is in batches, as the loop is.
             *args, **keywords: Unused. An override that also takes ``num_steps`` and ``epoch_idx``
                 is given them, and may pass them on.
         """
         step, meters = self._distrain_step, AverageMeterCollection()
         info = with_scheduler_step(self, info)
         for batch in iterator:
-            batch_info = {**info, "batch_idx": step.batch_index, "global_step": step.global_step}
-            with step.stepping_schedulers(info.get(SCHEDULER_STEP) == "batch"):
-                returned = self.train_batch(batch, batch_info)
-            metrics = _with_count(_checked(returned, "train_batch"), step.counted_loss)
-            meters.update(metrics, n=metrics.get(NUM_SAMPLES, step.num_samples))
-            step.show_loss(next((v for name, v in metrics.items() if "loss" in str(name)), None))
+            position, current = step.position, step.batch
+            batch_info = {**info, "batch_idx": position.batch, "global_step": position.global_step}
+            current.steps_schedulers = info.get(SCHEDULER_STEP) == "batch"
+            returned = self.train_batch(batch, batch_info)
+            if step.updater.is_step_done:
+                step.updater.step_schedulers()
+            metrics = _with_count(_checked(returned, "train_batch"), step.batch.counted_loss)
+            meters.update(metrics, n=metrics.get(NUM_SAMPLES, step.batch.num_samples))
+            current.shown_loss = next((v for k, v in metrics.items() if "loss" in str(k)), None)
         step.end_epoch_if_done(step_schedulers=info.get(SCHEDULER_STEP) == "epoch")
         return meters.summary()
 
@@ -118,17 +146,16 @@ class TrainingOperator(RegisteringOperator):
             batch_info: The epoch's ``info``, with ``batch_idx`` and ``global_step``.
         """
         step = self._distrain_step
-        if step.needs_closure:
+        if step.updater.direct_steps.needs_closure:
             return _train_with_closure(self, batch)
-        optimizers = chosen_optimizers(self) if self._distrain_is_registered else self.optimizers
-        step.zero_grad(optimizers)
+        zero_grad(optimizers := chosen_optimizers(self))
         with step.channels_last(), step.gradient_views(optimizers):
-            output = _forward(step, self.model, self.criterion, batch)
+            output = step.forward(self.model, self.criterion, batch)
             metrics = {"train_loss": output.reported_loss()}
-            step.record_metrics(metrics, step.num_samples)
-            step.backward(output.loss, output.count, output.is_sum)
+            step.record_metrics(metrics, step.batch.num_samples)
+            step.updater.backward(output.loss, output.count, output.is_sum)
             step.broadcast_buffers()
-            step.step(optimizers)
+            step.updater.step(optimizers)
         return _reported(step, metrics)
 
     def validate(self, val_iterator: Iterable[Any], info: dict[str, Any]) -> dict[str, Any]:
@@ -141,10 +168,10 @@ class TrainingOperator(RegisteringOperator):
         step, meters = self._distrain_step, AverageMeterCollection()
         with torch.no_grad():
             for index, batch in enumerate(val_iterator):
-                batch_info = {**info, "batch_idx": index, "global_step": step.global_step}
+                batch_info = {**info, "batch_idx": index, "global_step": step.position.global_step}
                 metrics = _checked(self.validate_batch(batch, batch_info), "validate_batch")
                 step.note_rows(metrics)
-                meters.update(metrics, n=metrics.get(NUM_SAMPLES, step.num_samples))
+                meters.update(metrics, n=metrics.get(NUM_SAMPLES, step.batch.num_samples))
         return meters.summary()
 
     def validate_batch(self, batch: Any, batch_info: dict[str, Any]) -> dict[str, Any]:
@@ -156,7 +183,7 @@ class TrainingOperator(RegisteringOperator):
         """
         step = self._distrain_step
         with step.channels_last():
-            output = _forward(step, self.model, self.criterion, batch)
+            output = step.forward(self.model, self.criterion, batch)
         torchmetrics.update(step.components.metrics, output, self.criterion)
         metrics = {"val_loss": output.reported_loss()}
         if (accuracy := losses.accuracy(output, self.criterion)) is not None:
@@ -186,7 +213,7 @@ class TrainingOperator(RegisteringOperator):
 
     def autocast(self) -> AbstractContextManager[Any]:
         """Return a context for the forward pass and the loss, in the trainer's precision."""
-        return self._distrain_step.autocast()
+        return self._distrain_step.updater.precision.autocast()
 
     def backward(self, loss: torch.Tensor, count: float | torch.Tensor | None = None) -> None:
         """``loss.backward()`` with loss scaling and accumulation. Follow it with ``self.step``.
@@ -195,7 +222,8 @@ class TrainingOperator(RegisteringOperator):
             loss: A mean over this rank's batch.
             count: How many items, such as tokens, it is a mean over. By default the samples.
         """
-        self._distrain_step.backward(loss, None if count is None else losses.checked_count(count))
+        count = None if count is None else losses.checked_count(count)
+        self._distrain_step.updater.backward(loss, count)
 
     def step(self, optimizer: torch.optim.Optimizer) -> bool:
         """Clip, update and clear the gradients, unless they overflowed or are still accumulating.
@@ -206,7 +234,7 @@ class TrainingOperator(RegisteringOperator):
         Returns:
             Whether the weights were updated.
         """
-        return self._distrain_step.step([optimizer])
+        return self._distrain_step.updater.step([optimizer])
 
     def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
         """Join the workers' rows in rank order, with gradients. Dummy batches are left out.
@@ -224,7 +252,7 @@ class TrainingOperator(RegisteringOperator):
             value: A number, or a tensor that holds one.
         """
         step = self._distrain_step
-        step.context.log_buffer.add_scalar(name, step.global_step + step.has_batch, value)
+        step.context.log_buffer.add_scalar(name, step.transaction.step_number, value)
 
     def log_image(self, name: str, image: Any) -> None:
         """Log rank 0's image, or batch of images, to the same place as ``log_scalar``.
@@ -234,7 +262,7 @@ class TrainingOperator(RegisteringOperator):
             image: H x W, C x H x W or N x C x H x W, as uint8 or as floats in [0, 1].
         """
         step = self._distrain_step
-        step.context.log_buffer.add_image(name, step.global_step + step.has_batch, image)
+        step.context.log_buffer.add_image(name, step.transaction.step_number, image)
 
 
 def overrides(operator: TrainingOperator, method: str) -> bool:
@@ -250,32 +278,27 @@ def uses_defaults(operator: TrainingOperator, methods: Iterable[str]) -> bool:
     return not any(overrides(operator, name) or name in vars(operator) for name in methods)
 
 
-def _forward(step: StepContext, model: Any, criterion: Any, batch: Any) -> losses.LossOutput:
-    with step.context.timers.record("forward"), step.autocast():
-        return losses.forward(model, criterion, batch, step.host_copy(batch), step.num_samples)
-
-
 def _train_with_closure(operator: TrainingOperator, batch: Any) -> dict[str, Any]:
     """The default step for an optimizer such as LBFGS. It reports the loss before the update."""
     step, metrics = operator._distrain_step, dict[str, Deferred]()
 
     def closure() -> torch.Tensor:
-        step.zero_grad(operator.optimizers)
-        output = _forward(step, operator.model, operator.criterion, batch)
+        zero_grad(operator.optimizers)
+        output = step.forward(operator.model, operator.criterion, batch)
         if not metrics:
             metrics["train_loss"] = output.reported_loss()
-            step.record_metrics(metrics, step.num_samples)
-        step.backward(output.loss, output.count, output.is_sum)
+            step.record_metrics(metrics, step.batch.num_samples)
+        step.updater.backward(output.loss, output.count, output.is_sum)
         step.broadcast_buffers()
         return output.loss
 
-    step.step_with_closure(operator.optimizers, closure)
+    step.updater.direct_steps.step_with_closure(operator.optimizers, closure)
     return _reported(step, metrics)
 
 
-def _reported(step: StepContext, metrics: dict[str, Deferred]) -> dict[str, Any]:
+def _reported(step: "StepContext", metrics: dict[str, Deferred]) -> dict[str, Any]:
     values = metrics if step.defers_metrics else {k: v.read() for k, v in metrics.items()}
-    return {**values, NUM_SAMPLES: step.num_samples}
+    return {**values, NUM_SAMPLES: step.batch.num_samples}
 
 
 def _checked(metrics: Any, source: str) -> Mapping[str, Any]:

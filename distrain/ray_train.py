@@ -77,13 +77,12 @@ def _run(trainer_cls: type[TorchTrainer], keywords: dict[str, Any], loop_config:
     if torch.distributed.is_initialized() and torch.distributed.get_backend() == "gloo":
         launched["backend"] = "gloo"
 
-    in_folders = keywords.get("strategy") == "fsdp"
-
     def report(trainer: TorchTrainer, result: Result) -> None:
         with tempfile.TemporaryDirectory() as folder:
             path = os.path.join(folder, CHECKPOINT_FILE)
-            if in_folders:  # Ray Train joins what the workers report
-                controller_of(trainer).checkpointer.save_folder(path, {}, is_shared=False)
+            stores = controller_of(trainer).stores
+            if in_folders := stores.default is stores.folders:
+                stores.folders.save(path, {}, is_shared=False)  # Ray Train joins what is reported
             else:
                 trainer.save(path)
             saved = ray.train.Checkpoint.from_directory(folder) if is_leader or in_folders else None

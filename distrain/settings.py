@@ -147,6 +147,14 @@ class Settings:
     def num_reserved(self) -> int:
         return self.min_workers + self.spare_workers
 
+    def batches_in(self, num_steps: int | None) -> int | None:
+        """At most."""
+        return num_steps and num_steps * self.accumulate_batches
+
+    def steps_in(self, num_batches: int) -> int:
+        """The updates that so many batches make, if they end an epoch."""
+        return -(-num_batches // self.accumulate_batches)
+
     @property
     def num_shards(self) -> int:
         """Into how many parts the weights are cut. It is 1 if each worker holds them whole."""

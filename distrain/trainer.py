@@ -7,11 +7,10 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self, TypeVar, overloa
 
 from torch import nn
 
-from distrain import raysgd
 from distrain.callbacks import Callback
 from distrain.checkpoint import PathLike
+from distrain.compat import raysgd
 from distrain.config import Config, merge, name_keys
-from distrain.engine.creators import check_signature
 from distrain.errors import ArgumentError
 from distrain.fit.loop import Fit
 from distrain.fit.options import FitOptions
@@ -20,6 +19,7 @@ from distrain.metrics.progress import ProgressBar, is_interactive
 from distrain.metrics.reduction import Result
 from distrain.operator import TrainingOperator
 from distrain.runtime.controller import Controller
+from distrain.session.creators import check_signature
 from distrain.settings import Creator, Settings, check_count
 
 if TYPE_CHECKING:
@@ -174,7 +174,7 @@ class TorchTrainer:
         Args:
             override_tune_step: ``(trainer, info)`` to an iteration's result. By default an
                 iteration trains for an epoch and then validates.
-            steps_per_iteration: Train for so many batches in place of an epoch.
+            steps_per_iteration: Train for so many updates in place of an epoch.
             **keywords: Those of ``TorchTrainer``. A trial's config is merged over ``config``.
         """
         from distrain.tuning.trainable import make_trainable
@@ -240,7 +240,7 @@ class TorchTrainer:
         """Train to the end of the epoch, and return the metrics.
 
         Args:
-            num_steps: Stop after so many global batches, if the epoch has not ended by then.
+            num_steps: Stop after so many updates, if the epoch has not ended by then.
             profile: Add timings to the result, under ``profile``.
             reduce_results: ``False`` returns a list with each rank's own result.
             max_retries: How many worker failures to recover from before raising.
@@ -344,7 +344,7 @@ class TorchTrainer:
 
         Args:
             epochs: How many to reach in all, counting those of earlier calls.
-            max_steps: The same in global batches.
+            max_steps: The same in updates.
             validate_every: In steps, across epochs. Left out: after each epoch. The end is
                 always validated.
             run_dir: A folder or an fsspec URL, for logs and checkpoints. If it holds a run, that
@@ -434,7 +434,8 @@ class TorchTrainer:
             path: A local path or an fsspec URL.
             sharded: Write a folder instead, with a file from each worker. All must see it.
         """
-        self._controller.save(path, sharded=sharded)
+        stores = self._controller.stores
+        self._controller.save(path, stores.folders if sharded else stores.files, {})
         return path
 
     def load(self, path: PathLike, *, weights_only: bool = True) -> None:
@@ -444,7 +445,7 @@ class TorchTrainer:
             path: A local path or an fsspec URL.
             weights_only: ``False`` unpickles any object, and so runs whatever code the file holds.
         """
-        self._controller.load(self._controller.checkpointer.read(path, weights_only), path)
+        self._controller.load(self._controller.stores.read(path, weights_only), path)
 
     def reconfigure(self, changes: Mapping[str, Any]) -> None:
         """Change the config of the live run: ``trainer.reconfigure({"lr": 0.01})``.

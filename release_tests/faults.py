@@ -31,6 +31,8 @@ LOCAL_SETUPS: list[dict[str, Any]] = [
     {"num_workers": 4},
     {"num_workers": 2, "ddp_args": {}},
     {"num_workers": 4, "ddp_args": {}},
+    {"num_workers": 2, "accumulate_batches": 2},
+    {"num_workers": 4, "strategy": "fsdp", "shard_size": 2},
 ]
 RAY_SETUPS: list[dict[str, Any]] = [{"num_workers": 2}, {"num_workers": 3, "ddp_args": {}}]
 WEIGHTS = {"SIGKILL": 4, "SIGSTOP": 1, "exception": 5}  # each freeze takes a whole timeout
@@ -48,7 +50,7 @@ class Fallible(TrainingOperator):
 
     def setup(self, config: dict[str, Any]) -> None:
         self.model.register_forward_hook(lambda *_: self.check("forward"))
-        self.model[0].weight.register_hook(lambda _: self.check("backward"))
+        self.model[-1].register_full_backward_hook(lambda *_: self.check("backward"))
         self.optimizer.register_step_post_hook(lambda *_: self.check("update"))
 
     def check(self, moment: str) -> None:
@@ -87,10 +89,11 @@ def inject(trainer: TorchTrainer, kind: str, dice: random.Random) -> list[Any]:
     """Train through one fault, to the end of an epoch. A result is None if its call has raised."""
     rank = dice.randrange(trainer.num_workers)
     if kind == "exception":
-        ahead, moment = dice.randrange(9), dice.choice(["forward", "backward", "update"])
+        share, moment = dice.random(), dice.choice(["forward", "backward", "update"])
 
         def arm(operator: Fallible) -> None:
             if operator.world_rank == rank:
+                ahead = int(share * operator.updates_per_epoch)
                 operator.armed = (operator.global_step + ahead, moment)
 
         trainer.apply_all_operators(arm)

@@ -15,7 +15,7 @@ TOLERANCE = 1e-3
 
 
 def loss_curve(text_file: str, num_workers: int, num_steps: int, strategy: Any) -> list[float]:
-    """Each batch's loss, between the validation losses before and after."""
+    """Each step's loss, between the validation losses before and after."""
     with TorchTrainer(
         **creators.keywords_of("language_model"),
         strategy=strategy,

@@ -22,12 +22,12 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import distrain
 
-RELEASE = "6d53e82"
-SYNCS: dict[str, dict[str, Any]] = {"shared memory": {}, "DDP": {"ddp_args": {}}}
-# From three ranks up, gloo's order of summation depends on an element's place in its bucket, and
-# the release laid its buckets out otherwise. These cases must agree in their training losses.
-ROUND_OTHERWISE = ("3 worker(s), DDP",)
-LOSS_TOLERANCE = 1e-5
+RELEASE = "e35e472"
+SYNCS: dict[str, dict[str, Any]] = {
+    "shared memory": {},
+    "DDP": {"ddp_args": {}},
+    "FSDP, clipped": {"strategy": "fsdp", "clip_grad_norm": 0.5},
+}
 
 Bits = dict[str, dict[str, Any]]  # by case, then by what was measured
 
@@ -56,7 +56,9 @@ def bits_of_run(**keywords: Any) -> dict[str, Any]:
         use_gpu=False,
         **keywords,
     ) as trainer:
-        results = [trainer.train(num_steps=1) for _ in range(9)] + [trainer.train()]
+        # Whole epochs with accumulation, since a step has not always been an update.
+        num_steps = [1] * 9 if keywords["accumulate_batches"] == 1 else [None]
+        results = [trainer.train(each) for each in (*num_steps, None)]
         state = trainer.get_model().state_dict()
         return {
             "train_loss": [float(result["train_loss"]).hex() for result in results],
@@ -91,7 +93,7 @@ def measured_in(tree: Path) -> Bits:
 
 
 def measured_at(commit: str, root: Path) -> Bits:
-    """Kept in runs/, since the release needs minutes to start all these workers."""
+    """Kept in runs/, for the next comparison."""
     archive = subprocess.check_output(["git", "archive", commit, "distrain"], cwd=root)
     machine = f"{platform.uname()} {torch.__version__} {torch.backends.cpu.get_cpu_capability()}"
     key = hashlib.sha256(archive + Path(__file__).read_bytes() + machine.encode()).hexdigest()
@@ -106,14 +108,9 @@ def measured_at(commit: str, root: Path) -> Bits:
     return bits
 
 
-def verdict(case: str, before: dict[str, Any], now: dict[str, Any]) -> str:
-    if not (differing := [name for name in before if now.get(name) != before[name]]):
-        return "same bits"
-    losses = zip(before["train_loss"], now["train_loss"], strict=True)
-    gap = max(abs(float.fromhex(old) - float.fromhex(new)) for old, new in losses)
-    if case.startswith(ROUND_OTHERWISE) and gap <= LOSS_TOLERANCE:
-        return f"rounds otherwise, as expected: the losses are up to {gap:.1e} apart"
-    return f"DIFFERS in {', '.join(differing)}"
+def verdict(before: dict[str, Any], now: dict[str, Any]) -> str:
+    differing = [name for name in before if now.get(name) != before[name]]
+    return f"DIFFERS in {', '.join(differing)}" if differing else "same bits"
 
 
 def main() -> None:
@@ -126,7 +123,7 @@ def main() -> None:
         return
     root = Path(__file__).resolve().parent.parent
     before, now = measured_at(args.commit, root), measured_in(root)
-    verdicts = {case: verdict(case, bits, now[case]) for case, bits in before.items()}
+    verdicts = {case: verdict(bits, now[case]) for case, bits in before.items()}
     for case, text in verdicts.items():
         print(f"{case}: {text}")
     raise SystemExit(any(text.startswith("DIFFERS") for text in verdicts.values()))

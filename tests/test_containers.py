@@ -6,8 +6,8 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence, pack_sequence
 
+from distrain.checkpoint.snapshot import snapshot
 from distrain.containers import is_dict_or_list, leaves, map_leaves
-from distrain.engine.snapshot import snapshot
 
 Pair = collections.namedtuple("Pair", "left right")
 

@@ -73,7 +73,7 @@ def test_fit_trains_validates_and_prints_a_plain_line_an_epoch(make_trainer, cap
 def test_the_bar_covers_the_whole_fit_with_loss_speed_and_time_left(make_trainer, capsys):
     make_trainer(use_tqdm=True, num_workers=2).fit(3)
     assert re.search(
-        r"epoch 3: 100%.* 27/27 \[[\d:]+<00:00, +[\d.]+batch/s, loss=", capsys.readouterr().err
+        r"epoch 3: 100%.* 27/27 \[[\d:]+<00:00, +[\d.]+step/s, loss=", capsys.readouterr().err
     )
 
 

@@ -12,11 +12,16 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from distrain import BATCH_SIZE, cli
+from distrain.tuning import Schedule
+from tests.fixtures.accumulating import write as accumulating
 from tests.parts import PlainLoop, assert_trained_like, dataset
+from tests.sharding.parts import needs_fsdp
 
 FIXTURES = Path(__file__).parent / "fixtures"
+ACCUMULATING = json.loads((accumulating.HERE / "expected.json").read_text())
 
 # format-1.pt holds this run on two workers, after one epoch and three batches of the next.
+# The third was half an accumulation, so it runs again.
 FORMAT_1 = {
     "scheduler_creator": torch.optim.lr_scheduler.ExponentialLR,
     "scheduler_step_freq": "epoch",
@@ -30,7 +35,7 @@ def test_format_1_goes_on_like_a_plain_loop(make_trainer, num_workers):
     trainer, plain = make_trainer(num_workers=num_workers, seed=None, **FORMAT_1), PlainLoop()
     trainer.load(FIXTURES / "format-1.pt")
     result = trainer.train()
-    assert (result["epoch"], result["num_samples"], result["lr"]) == (2, 101 - 36, 0.05)
+    assert (result["epoch"], result["num_samples"], result["lr"]) == (2, 101 - 24, 0.05)
     for lr in (0.1, 0.05):
         plain.optimizer.param_groups[0]["lr"] = lr
         plain.train(DataLoader(dataset(101), 24))
@@ -57,6 +62,35 @@ def test_a_file_from_raysgd_loads(make_trainer, num_workers):
     assert [(r["epoch"], r["lr"]) for r in results] == [(4, 0.05), (5, 0.025)]
     trainer.reconfigure({"lr": 0.4})
     assert trainer.train()["lr"] == 0.1
+
+
+@pytest.mark.parametrize(
+    ("name", "source"),
+    [
+        ("checkpoint.pt", "half-full.pt"),
+        pytest.param("sharded", "half-full-sharded", marks=needs_fsdp),
+    ],
+)
+def test_format_3_trains_on(make_trainer, name, source):
+    """The files in format-3/ go on from those in accumulating/, so they end as those do."""
+    trainer = make_trainer(**accumulating.PARTS | accumulating.CHECKPOINTS[source] | {"seed": None})
+    trainer.load(FIXTURES / "format-3" / name)
+    assert trainer.train()["batch_count"] == 1
+    trainer.train()
+    assert accumulating.weights(trainer) == pytest.approx(ACCUMULATING[source], abs=2e-6)
+
+
+def test_a_sweep_of_format_3_reports_and_its_schedule_replays(make_trainer, tmp_path, capsys):
+    shutil.copytree(accumulating.HERE, tmp_path / "accumulating")
+    folder = shutil.copytree(FIXTURES / "format-3", tmp_path / "format-3")
+    assert cli.main(["report", str(folder / "sweep")]) == 0
+    best = min(value for *_, value in ACCUMULATING["sweep"])
+    assert re.search(rf"{best:.6g}, from trial \d at step 8", capsys.readouterr().out)
+    schedule = Schedule.load(folder / "schedule.json")
+    config = schedule.first_config({"momentum": 0.5, "gamma": 0.9})
+    trainer = make_trainer(**accumulating.PARTS | {"config": config, "seed": schedule.seed})
+    schedule.replay(trainer)
+    assert accumulating.weights(trainer) == pytest.approx(ACCUMULATING["schedule"], abs=2e-6)
 
 
 def test_a_sweep_of_format_1_reports_evaluates_replays_and_resumes(cluster, tmp_path, capsys):

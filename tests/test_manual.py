@@ -7,7 +7,7 @@ import pytest
 
 import distrain
 from distrain import cli
-from distrain.tuning.sweeps import for_each
+from distrain.sweeps.run import for_each
 from tests.scripts import ROOT, run_python
 from tests.sharding.parts import needs_fsdp
 

@@ -21,7 +21,7 @@ from fsspec.implementations.local import LocalFileSystem
 from distrain.checkpoint import tree
 from distrain.checkpoint.atomic import opened, replacing, resolve_url
 from distrain.checkpoint.file import write
-from distrain.checkpoint.format import State
+from distrain.checkpoint.format import RANK_STATES, State
 from distrain.checkpoint.shard_file import Piece, Rows, ShardFile, read_header, read_if_stored
 from distrain.containers import map_leaves
 from distrain.distributed.shards import is_sharded, local, rows_of
@@ -29,9 +29,8 @@ from distrain.errors import CheckpointError
 
 FOLDER_FORMAT = 1
 MANIFEST = "checkpoint.json"
-RANK_STATES = "rank_states"  # in a state that was read: what each worker held for itself
 
-# The entries whose tensors stay in the files until they are used.
+# The entries whose tensors stay in the files until they are used. Format 2 has `accumulation`.
 _BULK = ("models", "optimizers", "ema", "attributes", "accumulation", "held", "operator", "by_rank")
 # A one-file checkpoint that stands for the folder while that has no manifest.
 _LONE_FILE = ".distrain-earlier.pt"
@@ -105,7 +104,7 @@ def write_lone_file(state: State, location: str) -> None:
         filesystem.rm_file(f"{path}/{MANIFEST}")
 
 
-def contents_of(state: State, rank_state: Any, rank: int, num_shards: int) -> ShardFile:
+def contents_of(state: State, rank_state: Any, rank: int, is_first_copy: bool) -> ShardFile:
     """Rank 0 has all whole tensors, and the ranks of the first copy have their shards."""
     encoder = tree.Encoder()
     contents = {"state": encoder.encode(state, "")}
@@ -116,7 +115,7 @@ def contents_of(state: State, rank_state: Any, rank: int, num_shards: int) -> Sh
     tensors = {
         key: Rows(local(tensor), rows_of(tensor).start if is_sharded(tensor) else 0)
         for key, tensor in encoder.tensors.items()
-        if not is_sharded(tensor) or (rank < num_shards and rows_of(tensor))
+        if not is_sharded(tensor) or (is_first_copy and rows_of(tensor))
     }
     return ShardFile(contents, tensors)
 

@@ -1,5 +1,6 @@
-"""The entries that a state must have, and the migration of older ones. See docs/formats.md."""
+"""The entries that a state must have. See docs/formats.md."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,7 +9,8 @@ from distrain.errors import CheckpointError
 
 State = dict[str, Any]
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+RANK_STATES = "rank_states"  # in a state from a sharded folder: what each worker held for itself
 _KINDS: dict[str, Any] = {
     "epoch": int,
     "models": list,
@@ -19,12 +21,11 @@ _KINDS: dict[str, Any] = {
     "amp": dict | None,
     "seed": int,
     "position": dict,
-    "accumulation": dict | None,
     "scheduler_history": list,
     "origin": dict,
     "keys_read": list,
 }
-_ADDED_IN_2: dict[str, Any] = {
+ADDED_IN_2: dict[str, Any] = {
     "parameter_names": dict,
     "requires_grad": dict | None,
     "attributes": dict,
@@ -43,17 +44,17 @@ def check_format(state: Any) -> None:
             f"It has format {state['format_version']}, and this release reads formats up to "
             f"{FORMAT_VERSION}. Upgrade distrain."
         )
-    for key, kind in (_KINDS | (_ADDED_IN_2 if state["format_version"] > 1 else {})).items():
+    for key, kind in (_KINDS | (ADDED_IN_2 if state["format_version"] > 1 else {})).items():
         if key not in state or not isinstance(state[key], kind):
             raise CheckpointError(f"Its entry `{key}` is missing or of the wrong type.")
 
 
-def migrated(state: Mapping[str, Any]) -> State:
-    """The state in today's format. What format 1 does not know, a load leaves as it is."""
-    if state["format_version"] > 1:
-        return dict(state)
-    unknown: State = {key: {} for key in _ADDED_IN_2}
-    return {**state, **unknown, "requires_grad": None, "format_version": FORMAT_VERSION}
+def history_of(state: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """The rows of the ``fit`` that has saved it."""
+    own = state.get("fit", {})
+    if "history_jsonl" not in own:
+        return list(own.get("history", []))
+    return [json.loads(line) for line in own["history_jsonl"].splitlines()]
 
 
 def run_id_of(state: Mapping[str, Any]) -> str | None:

@@ -31,7 +31,6 @@ def completed(old: Mapping[str, Any], live: Mapping[str, Any]) -> dict[str, Any]
         "operator": old["operator"],
         "amp": None,  # apex's loss scale has another form
         "position": live["position"] | {"batch": 0, "sample": 0, "global_step": global_step},
-        "accumulation": None,
         "scheduler_history": [[plain_steps, num_steps]] if plain_steps and num_steps else [],
     }
 

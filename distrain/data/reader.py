@@ -27,15 +27,19 @@ class Position:
     epoch: int = 0  # epochs finished
     batch: int = 0  # global batches into the epoch
     sample: int = 0  # samples into the epoch, valid for any batch size or world size
-    global_step: int = 0
+    global_step: int = 0  # updates, skipped ones too
+    global_batch: int = 0  # batches in all, from which the random streams derive
     # For a stream with a state of its own, the bookmarks of data/stateful.py.
     stream: dict[str, Any] | None = field(default=None, compare=False, repr=False)
 
     def after(self, local_batch: LocalBatch) -> "Position":
         sample = self.sample + local_batch.num_consumed
-        return Position(
-            self.epoch, self.batch + 1, sample, self.global_step + 1, local_batch.stream
-        )
+        counts = (self.global_step, self.global_batch + 1)
+        return Position(self.epoch, self.batch + 1, sample, *counts, local_batch.stream)
+
+    def next_step(self) -> "Position":
+        counts = (self.global_step + 1, self.global_batch)
+        return Position(self.epoch, self.batch, self.sample, *counts, self.stream)
 
     def next_epoch(self) -> "Position":
         return replace(self, epoch=self.epoch + 1, batch=0, sample=0)

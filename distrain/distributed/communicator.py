@@ -249,6 +249,12 @@ class Communicator:
             if not rows.all():
                 raise PeerError("A collective was aborted.")
 
+    def count_collectives(self) -> int:
+        """A number that grows with each one on torch's default group, or on any of these."""
+        groups: set[Any] = {dist.group.WORLD, *self._groups()} if dist.is_initialized() else set()
+        # Private torch API, with no public equivalent.
+        return sum(group._get_sequence_number_for_group() for group in groups)
+
     def barrier(self) -> None:
         self.all_gather_bytes(b".")
 

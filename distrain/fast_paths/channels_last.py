@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from distrain.context import WorkerContext
+from distrain.distributed.shards import is_sharded
 from distrain.fast_paths import hooks
 
 _ACTIVATIONS = (nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid)
@@ -28,7 +29,6 @@ class ChannelsLast:
         settings = context.settings
         is_eager_cpu = context.device.type == "cpu" and not settings.compile
         is_enabled = settings.fast_paths and is_eager_cpu and settings.precision_name == "fp32"
-        is_enabled &= settings.num_shards == 1
         self._sequences = [
             module
             for module in nn.ModuleList(models if is_enabled else []).modules()
@@ -56,7 +56,8 @@ class ChannelsLast:
 def _gains(sequence: nn.Sequential) -> bool:
     """Max pooling is slow in channels-first format. Without it, the copies cancel the gain."""
     kinds = {type(layer) for layer in sequence}
-    return nn.Conv2d in kinds and nn.MaxPool2d in kinds
+    is_plain = not any(map(is_sharded, sequence.parameters()))
+    return is_plain and nn.Conv2d in kinds and nn.MaxPool2d in kinds
 
 
 def _forward(sequence: nn.Sequential, input: Any) -> Any:

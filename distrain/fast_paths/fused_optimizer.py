@@ -20,7 +20,7 @@ _KINDS = (Adam, AdamW, SGD)  # exactly these, since a subclass may rely on anyth
 _DTYPES = (torch.float32, torch.float64)
 _CHOICES = ("fused", "foreach")
 
-Update = Callable[[Tensor | None], None]  # it changes nothing if its argument holds 1
+FusedUpdate = Callable[[Tensor | None], None]  # it changes nothing if its argument holds 1
 
 
 class FusedOptimizers:
@@ -37,7 +37,7 @@ class FusedOptimizers:
                 self._hooks.append(optimizer.register_step_pre_hook(self._switch_on))
                 self._hooks.append(optimizer.register_step_post_hook(self.switch_off))
 
-    def prepare(self, optimizer: Optimizer) -> Update | None:
+    def prepare(self, optimizer: Optimizer) -> FusedUpdate | None:
         """An update that equals ``optimizer.step()``, or None if only that will do."""
         kernels = self._kernels.get(optimizer)
         if kernels is None or has_users_step_hooks(optimizer):

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 _MODULE_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_OWN_HOOKS = {"distrain.step.direct_steps", "distrain.fast_paths.fused_optimizer"}
 
 
 def tables_of(module: nn.Module) -> list[OrderedDict[int, Any]]:
@@ -59,16 +60,14 @@ def has_users_step_hooks(optimizer: Optimizer) -> bool:
     wraps_torchs_own = getattr(step, "__wrapped__", None) is type(optimizer).step
     if step is not None and not (wraps_torchs_own and hasattr(step, "_wrapped_by_lr_sched")):
         return True
-    for table in (
-        own["_optimizer_step_pre_hooks"],
-        own["_optimizer_step_post_hooks"],
-        shared["_global_optimizer_pre_hooks"],
-        shared["_global_optimizer_post_hooks"],
-    ):
-        for hook in table.values():
-            if not str(getattr(hook, "__module__", "")).startswith("distrain."):
-                return True
-    return False
+    hooks = (
+        *own["_optimizer_step_pre_hooks"].values(),
+        *own["_optimizer_step_post_hooks"].values(),
+        *shared["_global_optimizer_pre_hooks"].values(),
+        *shared["_global_optimizer_post_hooks"].values(),
+    )
+    modules = {getattr(hook, "__module__", None) for hook in hooks}
+    return not modules <= _OWN_HOOKS
 
 
 def next_hook_id() -> int:

@@ -1,9 +1,9 @@
 """What ``fit`` prints: a progress bar, and a line for each result."""
 
-from distrain.engine.worker import TrainingStatus
 from distrain.fit.options import FitOptions
 from distrain.metrics.progress import Progress, ProgressBar
 from distrain.metrics.reduction import Result
+from distrain.worker import TrainingStatus
 
 _UNSHOWN = (
     "epoch",
@@ -30,16 +30,12 @@ class Console:
         """Show a call's progress as a part of the whole, so that the time left is the fit's."""
         if not self._bar.is_shown:
             return
-        position, length, options = start.position, start.batches_per_epoch, self._options
-        ends = [options.max_steps]
-        if length and options.epochs:
-            left = (options.epochs - position.epoch) * length - position.batch
-            ends.append(position.global_step + left)
-        done, total = (
-            position.global_step + progress.num_batches_done,
-            min(filter(None, ends), default=None),
-        )
-        self._bar.show(progress._replace(num_batches_done=done, num_batches=total))
+        ends, epochs = [self._options.max_steps], self._options.epochs
+        if epochs and (end := start.step_after(epochs)):
+            ends.append(end)
+        done = start.position.global_step + progress.num_steps_done
+        total = min(filter(None, ends), default=None)
+        self._bar.show(progress._replace(num_steps_done=done, num_steps=total))
 
     def show_result(self, result: Result) -> None:
         options, parts = self._options, []

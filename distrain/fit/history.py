@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from distrain.checkpoint.format import history_of
 from distrain.containers import map_leaves
 from distrain.metrics.reduction import Result
 
@@ -22,10 +23,7 @@ class History:
 
     @classmethod
     def of(cls, state: Mapping[str, Any]) -> "History":
-        own = state.get("fit", {})
-        if "history_jsonl" not in own:
-            return cls(own.get("history", []))
-        return cls([json.loads(line) for line in own["history_jsonl"].splitlines()])
+        return cls(history_of(state))
 
     def for_checkpoint(self, is_final: bool) -> dict[str, Any]:
         """On the way, a long history goes as one string, so that saving does not slow down."""

@@ -1,8 +1,7 @@
 """The train-and-validate loop, which ``fit`` and a Tune trial both run."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
-from distrain.constants import BATCH_COUNT
 from distrain.metrics.reduction import Result, join_calls, join_validation
 
 
@@ -23,7 +22,3 @@ def train_and_validate(
         calls.append(call)
     result = join_calls(calls)
     return result if validate is None else join_validation(result, validate())
-
-
-def num_steps_in(calls: Sequence[Result]) -> int:
-    return sum(call[BATCH_COUNT] for call in calls)

@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING, Any
 from distrain.callbacks import EarlyStopping
 from distrain.checkpoint.format import run_id_of
 from distrain.config import changed_keys, name_keys, to_storable
-from distrain.constants import NUM_SAMPLES
+from distrain.constants import BATCH_COUNT, NUM_SAMPLES
 from distrain.data.reader import Position
 from distrain.errors import ArgumentError, ResourceError
 from distrain.fit.console import Console
 from distrain.fit.history import History, as_plain_data
-from distrain.fit.interval import num_steps_in, train_and_validate
+from distrain.fit.interval import train_and_validate
 from distrain.fit.options import FitOptions, Limit
 from distrain.fit.run_folder import BestCheckpoints, RunFolder, SavedBest
 from distrain.fit.run_logs import RunLogs
@@ -28,6 +28,7 @@ from distrain.metrics.reduction import Result, join_calls
 from distrain.runtime.controller import Controller
 from distrain.runtime.failures import StateLost, WorkerFailure
 from distrain.runtime.retries import DEFAULT_RETRIES
+from distrain.runtime.stores import BackgroundSave
 
 if TYPE_CHECKING:
     from distrain.trainer import TorchTrainer
@@ -44,7 +45,9 @@ class Fit:
     ) -> None:
         self._trainer, self._controller, self._options = trainer, controller, options
         self._is_leader = controller.group.is_leader
-        self._folder = None if options.run_dir is None else RunFolder(options.run_dir)
+        self._folder = None
+        if options.run_dir is not None:
+            self._folder = RunFolder(options.run_dir, controller.settings.accumulate_batches)
         self._logs = RunLogs(options.loggers if self._is_leader else ())
         self._bar = ProgressBar(controller.shows_progress)
         self._console = Console(self._bar, options, self._is_leader)
@@ -58,7 +61,7 @@ class Fit:
         self._saved_step: int | None = None
         self._keeps_logs = self._folder is not None or bool(options.loggers)
         self._has_finite_checkpoint = self._has_diverged = False
-        self._writes_folders = controller.settings.strategy == "fsdp"
+        self._store = controller.stores.default
 
     def run(self) -> list[Result]:
         self._options.check_metrics(self._controller.settings, self._controller.validation_sets)
@@ -84,15 +87,15 @@ class Fit:
         return self._history.rows
 
     def _attempt(self) -> None:
-        controller, checkpointer = self._controller, self._controller.checkpointer
+        controller, stores = self._controller, self._controller.stores
         try:
             self._resume()
             self._run_intervals()
             if self._folder is not None:
-                while self._writes_folders and not checkpointer.finish_writing():
+                while not stores.folders.wait():
                     is_validated = bool(self._history.rows) and not self._calls
                     self._save(self._names_earned(self._history.rows[-1]) if is_validated else [])
-                controller.group.write_once(checkpointer.finish_writing)
+                controller.group.write_once(stores.wait)
                 if self._saved_step is not None and not self._has_diverged:
                     self._console.print(self._folder.describe(self._saved_step, self._best))
         except (ResourceError, WorkerFailure):  # it cannot go on, but the state is whole
@@ -107,8 +110,8 @@ class Fit:
             if self._folder is not None:
                 with contextlib.closing(self._folder):  # which holds the lock until then
                     self._logs.close_files()
-                    checkpointer.settle_folders()
-                    checkpointer.finish_writing()
+                    stores.settle()
+                    stores.wait()
 
     def _run_intervals(self) -> None:
         controller, options = self._controller, self._options
@@ -146,7 +149,7 @@ class Fit:
         options, calls, position = self._options, self._calls, self._position()
         # If its validation has failed, an interval is unfinished though its training is done.
         if every := options.validate_every:
-            start = position.global_step - num_steps_in(calls)
+            start = position.global_step - any(call[BATCH_COUNT] for call in calls)
             end = Limit(None, (start // every + 1) * every)
         else:
             end = Limit(calls[0]["epoch"] if calls else position.epoch + 1, None)
@@ -215,7 +218,7 @@ class Fit:
             )
             seconds = time.perf_counter() - start
             if log_every:
-                self._logs.log_entries(results.step_logs(log_every))
+                self._logs.log_entries(results.step_logs())
             return as_plain_data(results.reduced()) | {"seconds": seconds}
 
     def _validate(self) -> Result:
@@ -235,7 +238,7 @@ class Fit:
             self._call_back(result, self._position().batch == 0, is_validated=True)
         finally:  # a callback's error must not cost the interval
             self._history.append(result)
-            self._controller.checkpointer.finish_writing()  # so the logs are one row ahead at most
+            self._controller.stores.wait()  # so the logs are one row ahead at most
             try:
                 best_paths = self._names_earned(result)
             finally:  # nor must an unknown metric
@@ -285,19 +288,15 @@ class Fit:
     def _save(self, best_names: list[str] | None = None) -> None:
         if (folder := self._folder) is None:
             return
-        checkpointer = self._controller.checkpointer
+        stores = self._controller.stores
         # While no worker can be asked, the driver has a state, but only for a file.
-        if in_folders := self._writes_folders and not self._controller.group.awaits_workers:
-            state: dict[str, Any] = {"non_finite": self._controller.non_finite_weights()}
-            position = self._position()
-        else:
-            with checkpointer.for_writing():
-                state = self._trainer.state_dict()
-            position = Position(state["epoch"], global_step=state["position"]["global_step"])
+        store = stores.files if self._controller.group.awaits_workers else self._store
+        state = store.prepare(self._trainer.state_dict)
+        position = Position(state["epoch"], global_step=state["position"]["global_step"])
         self._saved_step = step = position.global_step
         is_final = self._options.limit.is_reached(position)
         own: Result = {"run_id": self._controller.run_id, "unfinished": list(self._calls)}
-        state = state | {"fit": own | self._history.for_checkpoint(is_final or self._is_stopping)}
+        own |= self._history.for_checkpoint(is_final or self._is_stopping)
         if self._is_leader:
             folder.upload_logs()
         # last.pt comes last, so that a run that is killed in between repeats the interval.
@@ -308,11 +307,9 @@ class Fit:
             self._warn_of_divergence(state["non_finite"][0], step, paths[0])
         else:
             self._has_finite_checkpoint, self._has_diverged = not state.get("non_finite"), False
-        clean_up = partial(folder.delete, outranked)
-        if in_folders:
-            checkpointer.write_folders_in_background(state, paths, clean_up, self._note_lost_save)
-        else:
-            checkpointer.write_in_background(state, paths, clean_up)
+        stores.wait()
+        save = BackgroundSave(paths, partial(folder.delete, outranked), self._note_lost_save)
+        store.save_in_background(state, {"fit": own}, save)
 
     def _warn_of_divergence(self, name: str, step: int, path: str) -> None:
         if not self._has_diverged:
@@ -334,9 +331,10 @@ class Fit:
         )
         if folder is not None:
             # A file cannot take the place of a folder in one move.
-            self._writes_folders |= controller.group.read_once(folder.has_sharded_checkpoints)
-            if self._writes_folders:
-                controller.checkpointer.check_storage(folder.location_of(""))
+            if controller.group.read_once(folder.has_sharded_checkpoints):
+                self._store = controller.stores.folders
+            if self._store is controller.stores.folders:
+                controller.stores.folders.check(folder.location_of(""))
         if folder is not None and state is not None:
             self._go_on_from(state, folder.location_of("last.pt"))
         is_new = folder is not None and state is None
@@ -345,7 +343,10 @@ class Fit:
         self._best = BestCheckpoints(self._options, self._history.rows, saved_best)
         logs_dir = folder.logs_dir if folder is not None and self._is_leader else None
         step = self._position().global_step
-        self._logs.open(logs_dir, run_id, controller.config, self._history.rows, step)
+        is_renumbered = folder is not None and folder.is_renumbered
+        self._logs.open(
+            logs_dir, run_id, controller.config, self._history.rows, step, is_renumbered
+        )
 
     def _go_on_from(self, state: dict[str, Any], source: str) -> None:
         controller, saved_step = self._controller, state.get("position", {}).get("global_step", 0)
@@ -366,6 +367,10 @@ class Fit:
         self._history = History.of(state)
         self._calls = state.get("fit", {}).get("unfinished", []) if step == saved_step else []
         self._console.print(f"Resuming {source} at step {step}.")
+        if self._folder is not None and self._folder.is_renumbered:
+            self._console.print(
+                "It has counted batches, and now counts updates, as max_steps does."
+            )
 
     def _warn_of_changes(self, state: dict[str, Any]) -> None:
         if changed := changed_keys(state["origin"]["config"], to_storable(self._trainer.config)):

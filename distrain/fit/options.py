@@ -7,12 +7,12 @@ from typing import Any
 from distrain.callbacks import Callback, EarlyStopping
 from distrain.checkpoint import PathLike
 from distrain.data.reader import Position
-from distrain.engine.creators import check_signature
 from distrain.errors import ArgumentError
 from distrain.loggers import Logger
 from distrain.metrics.best import check_mode, mode_or_min, unknown_metric
 from distrain.metrics.meters import to_plain
 from distrain.metrics.reduction import Result
+from distrain.session.creators import check_signature
 from distrain.settings import Settings, check_count
 
 _TRAINING_METRICS = (

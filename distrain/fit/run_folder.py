@@ -13,10 +13,12 @@ from fsspec.implementations.local import LocalFileSystem
 
 from distrain import checkpoint
 from distrain.checkpoint import PathLike, folder
-from distrain.checkpoint.atomic import resolve_url
+from distrain.checkpoint.atomic import replacing, resolve_url
 from distrain.checkpoint.format import check_format
 from distrain.checkpoint.lock import locked
+from distrain.checkpoint.migration import StepNumbers, counts_batches, migrated
 from distrain.errors import ArgumentError, CheckpointError, RunError
+from distrain.fit import migration
 from distrain.fit.history import History
 from distrain.fit.options import FitOptions
 from distrain.fit.run_logs import METRICS_FILE, SCALARS_FILE
@@ -81,7 +83,7 @@ class BestCheckpoints:
 class RunFolder:
     """Owns the folder's lock. An object store cannot append, so its logs are written locally."""
 
-    def __init__(self, location: PathLike) -> None:
+    def __init__(self, location: PathLike, accumulate_batches: int) -> None:
         if not isinstance(location, str | os.PathLike):
             raise ArgumentError(f"run_dir must be a folder's path or URL, not {location!r}.")
         self._location = self._root = os.path.expanduser(location).rstrip("/") or "/"
@@ -94,6 +96,7 @@ class RunFolder:
         self.logs_dir = Path(self._root)
         self._uploaded: dict[Path, int] = {}  # each file's size at that time
         self._held = contextlib.ExitStack()
+        self._accumulate_batches, self.is_renumbered = accumulate_batches, False
 
     def location_of(self, name: str) -> str:
         return f"{self._location}/{name}"
@@ -117,12 +120,12 @@ class RunFolder:
         num_rows = len(metrics.read_bytes().strip().splitlines()) if metrics.exists() else 0
         if self.has_last():
             try:
-                return self._read("last.pt")
+                return self._resumed("last.pt")
             except CheckpointError as error:
                 raise CheckpointError(f"{error}{self._advice()}") from error.__cause__
         # One row is logged before the first checkpoint, and best.pt is written before last.pt.
         if self._has("best.pt") and num_rows == 1:
-            return self._read("best.pt")
+            return self._resumed("best.pt")
         if self._has("best.pt") or num_rows > 1:
             advice = self._advice() or " Choose another run_dir, or empty this one."
             held = "logs" if num_rows else "best checkpoint"
@@ -132,12 +135,7 @@ class RunFolder:
         return None
 
     def saved_best(self) -> SavedBest:
-        with self._reaching(RunError):
-            is_there = self._filesystem.isdir(self._root)
-            entries = self._filesystem.ls(self._root, detail=False) if is_there else ()
-        found = (_BEST_STEP.fullmatch(os.path.basename(entry.rstrip("/"))) for entry in entries)
-        steps = frozenset(int(name[1]) for name in found if name and self._has(name[0]))
-        return SavedBest(self._best_row(), steps)
+        return SavedBest(self._best_row(), frozenset(self._best_steps()))
 
     def upload_logs(self) -> None:
         for path in () if self._is_local else filter(Path.is_file, self.logs_dir.rglob("*")):
@@ -166,6 +164,38 @@ class RunFolder:
     def _has(self, name: str) -> bool:
         return folder.exists(self.location_of(name))
 
+    def _names_in(self, subfolder: str) -> list[str]:
+        with self._reaching(RunError):
+            path = f"{self._root}/{subfolder}"
+            entries = (
+                self._filesystem.ls(path, detail=False) if self._filesystem.isdir(path) else ()
+            )
+        return [os.path.basename(entry.rstrip("/")) for entry in entries]
+
+    def _best_steps(self) -> list[int]:
+        found = map(_BEST_STEP.fullmatch, self._names_in(""))
+        return sorted(int(name[1]) for name in found if name and self._has(name[0]))
+
+    def _resumed(self, name: str) -> Any:
+        """Its state. The folder's other files are brought to the same step numbers."""
+        stored, size = self._stored(name), self._accumulate_batches
+        self.is_renumbered = counts_batches(stored) and size > 1
+        if self.is_renumbered:
+            with self._reaching(RunError):
+                self._renumber(StepNumbers.of(stored, size))
+        return migrated(stored, size)
+
+    def _renumber(self, numbers: StepNumbers) -> None:
+        boards = [name for name in self._names_in("tensorboard") if "tfevents" in name]
+        migration.keep_originals(self.location_of, [f"tensorboard/{name}" for name in boards])
+        with replacing(self.logs_dir / SCALARS_FILE) as file:
+            file.writelines(migration.renumbered_scalars(self.location_of, numbers))
+        for name in map(_name_of, self._best_steps()):  # those of one update have the same weights
+            with contextlib.suppress(CheckpointError):  # a damaged one stays as it is
+                if (new := _name_of(self._read(name)["position"]["global_step"])) != name:
+                    folder.copy(self.location_of(name), self.location_of(new))
+                    folder.delete(self.location_of(name))
+
     def _best_row(self) -> Result:
         """The result that earned best.pt, if that is whole."""
         try:
@@ -183,6 +213,9 @@ class RunFolder:
             self._filesystem.rm_file(f"{self._root}/.probe")
 
     def _read(self, name: str) -> Any:
+        return migrated(self._stored(name), self._accumulate_batches)
+
+    def _stored(self, name: str) -> Any:
         state = checkpoint.read(self.location_of(name))
         try:
             check_format(state)

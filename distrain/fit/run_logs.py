@@ -37,7 +37,13 @@ class RunLogs:
         self._is_finished = False
 
     def open(
-        self, folder: Path | None, run_id: str, config: Config, history: Sequence[Result], step: int
+        self,
+        folder: Path | None,
+        run_id: str,
+        config: Config,
+        history: Sequence[Result],
+        step: int,
+        is_renumbered: bool,
     ) -> None:
         """Drop what was logged after ``step``, since those steps are about to run again."""
         self._folder, scalars = folder, []
@@ -49,12 +55,16 @@ class RunLogs:
                     scalars = [entry for entry in _read_scalars(path) if entry.step <= step]
                     with replacing(path) as file:
                         file.writelines(_scalar_line(entry).encode() for entry in scalars)
-                self._board = TensorBoardLogger(folder / "tensorboard", purge_step=step + 1)
+                first_dropped = 0 if is_renumbered else step + 1
+                self._board = TensorBoardLogger(folder / "tensorboard", purge_step=first_dropped)
+                for number, values in _so_far(scalars, history) if is_renumbered else ():
+                    self._board.log_scalars(values, number)
         if self._run_id is None:
             self._run_id = run_id
             self._send(methodcaller("open", run_id, to_storable(config)))
             # A kill may have kept the last of these from a logger. It skips those that it has.
-            self._send_scalars([*scalars, *(e for row in history for e in _entries_of(row))])
+            for number, values in _so_far(scalars, history) if self._loggers else ():
+                self._send(methodcaller("log_scalars", values, number))
 
     def log_result(self, result: Result) -> None:
         self._send_scalars(entries := _entries_of(result))
@@ -165,6 +175,12 @@ def _entries_of(result: Result) -> list[Entry]:
     numbers = {name: value for name, value in result.items() if isinstance(value, int | float)}
     step = int(numbers.pop("global_step"))
     return [Entry(name, step, value) for name, value in numbers.items()]
+
+
+def _so_far(
+    scalars: Sequence[Entry], history: Sequence[Result]
+) -> list[tuple[int, dict[str, Any]]]:
+    return sorted(_by_step([*scalars, *(e for row in history for e in _entries_of(row))]).items())
 
 
 def _by_step(entries: Sequence[Entry]) -> dict[int, dict[str, Any]]:

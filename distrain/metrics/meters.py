@@ -73,23 +73,30 @@ class Series:
     @staticmethod
     def join(parts: Sequence["Series"]) -> tuple[float, float]:
         """The sample-weighted mean over the global batches, and the last one's value."""
-        _, values, samples = Series._global_batches(parts)
+        rows = Series._all_rows(parts)
+        _, values, samples = parts[0]._grouped(rows[:, 0], rows)
         with np.errstate(invalid="ignore"):
             return float(np.average(values, weights=samples)), float(values[-1])
 
     @staticmethod
-    def by_batch(parts: Sequence["Series"]) -> dict[int, float]:
-        """The value for each global batch. The first is number 1."""
-        numbers, values, _ = Series._global_batches(parts)
-        return dict(zip(numbers.astype(int).tolist(), values.tolist(), strict=True))
+    def by_step(parts: Sequence["Series"], steps: Mapping[int, range]) -> dict[int, float]:
+        """The value of each step's batches, as if they were one. The first batch is number 1."""
+        step_of = {batch: step for step, batches in steps.items() for batch in batches}
+        rows = Series._all_rows(parts)
+        rows = rows[np.isin(rows[:, 0], list(step_of))]
+        found, values, _ = parts[0]._grouped([step_of[batch] for batch in rows[:, 0]], rows)
+        return dict(zip(found.tolist(), values.tolist(), strict=True))
 
     @staticmethod
-    def _global_batches(parts: Sequence["Series"]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        rows = np.concatenate([np.array(part._rows) for part in parts]).reshape(-1, 4)
-        numbers, batch = np.unique(rows[:, 0], return_inverse=True)
-        totals, counts, samples = (np.bincount(batch, rows[:, column]) for column in (1, 2, 3))
+    def _all_rows(parts: Sequence["Series"]) -> np.ndarray:
+        return np.concatenate([np.array(part._rows) for part in parts]).reshape(-1, 4)
+
+    def _grouped(self, keys: Any, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Each key that occurs, with the value and the samples of its rows."""
+        found, group = np.unique(keys, return_inverse=True)
+        totals, counts, samples = (np.bincount(group, rows[:, column]) for column in (1, 2, 3))
         with np.errstate(invalid="ignore"):
-            return numbers, totals if parts[0]._is_sum else totals / counts, samples
+            return found, totals if self._is_sum else totals / counts, samples
 
 
 class Summary(float):

@@ -1,6 +1,6 @@
 """What a worker tells the driver about a call beside its metrics, and what follows from that."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -20,26 +20,31 @@ class NonFinite(NamedTuple):
 
 @dataclass(frozen=True)
 class Notes:
-    steps: range = range(0)  # the values of global_step before each of the call's batches
+    batches: range = range(0)  # the values of global_batch before each of the call's batches
+    logged: Mapping[int, range] = field(default_factory=dict)  # the same, for each logged step
     entries: list[Entry] = field(default_factory=list)  # every `log_every` steps
     non_finite: NonFinite | None = None  # the first
     cut: frozenset[str] = frozenset()  # results of which only the last batch's rows are left
 
 
-def step_logs(results: Sequence[Result], notes: Notes, log_every: int) -> list[Entry]:
-    """One rank's entries, with each logged step's metrics over all ranks."""
-    steps = notes.steps
-    entries = [entry for entry in notes.entries if entry.step - 1 in steps]
-    if any(result[BATCH_COUNT] != len(steps) for result in results):
-        return entries  # the operator's meters count something other than steps
+def step_logs(results: Sequence[Result], notes: Notes) -> list[Entry]:
+    """One rank's entries, with each logged step's metrics over all its batches and all ranks."""
+    first = notes.batches.start
+    logged = {
+        step: range(batches.start - first + 1, batches.stop - first + 1)
+        for step, batches in notes.logged.items()
+        if batches.start in notes.batches
+    }
+    entries = [entry for entry in notes.entries if entry.step in logged]
+    if any(result[BATCH_COUNT] != len(notes.batches) for result in results):
+        return entries  # the operator's meters count something other than batches
     for name in dict.fromkeys(name for result in results for name in result):
         found = (result.get(name) for result in results)
         parts = [
             value.series for value in found if isinstance(value, Summary) and not value.is_last
         ]
-        for batch, value in Series.by_batch(parts).items() if parts else ():
-            if (step := steps.start + batch) % log_every == 0:
-                entries.append(Entry(f"step/{name}", step, value))
+        values = Series.by_step(parts, logged) if parts else {}
+        entries += [Entry(f"step/{name}", step, value) for step, value in values.items()]
     return entries
 
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, Self
 
 class Progress(NamedTuple):
     epoch: int
-    num_batches_done: int
-    num_batches: int | None
+    num_steps_done: int
+    num_steps: int | None
     loss: float | None
     is_divisible: bool  # whether the call can be split into several without the operator noticing
 
@@ -29,15 +29,15 @@ class ProgressBar:
         if self._bar is None:
             from tqdm.auto import tqdm  # slow to import in a notebook
 
-            # Batches that were done before the bar appeared do not count towards its rate.
-            done, total = progress.num_batches_done, progress.num_batches
-            self._bar = tqdm(unit="batch", initial=done, total=total, dynamic_ncols=True)
+            # Steps that were done before the bar appeared do not count towards its rate.
+            done, total = progress.num_steps_done, progress.num_steps
+            self._bar = tqdm(unit="step", initial=done, total=total, dynamic_ncols=True)
         bar = self._bar
-        bar.total = progress.num_batches
+        bar.total = progress.num_steps
         bar.set_description(f"epoch {progress.epoch}", refresh=False)
         if progress.loss is not None:
             bar.set_postfix(loss=f"{progress.loss:.4g}", refresh=False)
-        bar.update(progress.num_batches_done - bar.n)
+        bar.update(progress.num_steps_done - bar.n)
 
     def print(self, line: str) -> None:
         (print if self._bar is None else self._bar.write)(line)

@@ -15,15 +15,15 @@ from distrain.metrics.meters import AverageMeterCollection, Deferred, Ratio, res
 from distrain.metrics.reduction import Result
 
 Record = tuple[int, dict[str, Any]]  # a local batch's number of samples, and its metrics
-Records = dict[tuple[int, int], Record]  # by step and rank
+Records = dict[tuple[int, int], Record]  # by batch and rank
 
-_ALL_RANKS = -1  # in place of a rank, for a step whose records have been joined
+_ALL_RANKS = -1  # in place of a rank, for a batch whose records have been joined
 _MAX_KEPT_MESSAGES = 2048
 _DOUBLE = struct.Struct("<d")
 
 
 class StepMetricsLog:
-    """Owns one call's metrics of each step, both unsent and received, and the stop flags."""
+    """Owns one call's metrics of each batch, both unsent and received, and the stop flags."""
 
     def __init__(self) -> None:
         self.open(is_shared=False)
@@ -35,13 +35,13 @@ class StepMetricsLog:
         self._in_flight: dict[int, Record] = {}
         self._received: list[Sequence[bytes]] = []  # not yet unpickled
         self._recent: Records = {}
-        self._joined: list[bytes] = []  # older steps, with one record for all ranks
+        self._joined: list[bytes] = []  # older batches, with one record for all ranks
         self.wants_stop = self.must_stop = False
 
-    def record(self, step: int, num_samples: int, metrics: Mapping[str, Any]) -> None:
+    def record(self, batch: int, num_samples: int, metrics: Mapping[str, Any]) -> None:
         if self._is_shared:
-            _, earlier = self._unsent.get(step, (0, {}))
-            self._unsent[step] = (num_samples, {**earlier, **metrics})
+            _, earlier = self._unsent.get(batch, (0, {}))
+            self._unsent[batch] = (num_samples, {**earlier, **metrics})
 
     def request_stop(self) -> None:
         self.wants_stop = True
@@ -70,13 +70,13 @@ class StepMetricsLog:
         if self._is_shared and any(messages):
             self._received.append(messages)
             if len(self._received) * len(messages) > _MAX_KEPT_MESSAGES:
-                self._join_old_steps()
+                self._join_old_batches()
 
     def records(self, rank: int) -> Records:
         own = [
-            {(step, rank): (n, {name: resolve(value) for name, value in metrics.items()})}
+            {(batch, rank): (n, {name: resolve(value) for name, value in metrics.items()})}
             for part in (self._in_flight, self._unsent)
-            for step, (n, metrics) in part.items()
+            for batch, (n, metrics) in part.items()
         ]
         return merge_records([*map(pickle.loads, self._joined), self._unpickled(), *own])
 
@@ -89,34 +89,34 @@ class StepMetricsLog:
         self._in_flight |= sent
         return pickle.dumps(
             {
-                step: (n, {name: _packed(convert(value)) for name, value in metrics.items()})
-                for step, (n, metrics) in sent.items()
+                batch: (n, {name: _packed(convert(value)) for name, value in metrics.items()})
+                for batch, (n, metrics) in sent.items()
             }
         )
 
     def _unpickled(self) -> Records:
         found = [
-            {(step, sender): (n, {name: _unpacked(v, message) for name, v in metrics.items()})}
+            {(batch, sender): (n, {name: _unpacked(v, message) for name, v in metrics.items()})}
             for messages in self._received
             for sender, message in enumerate(messages)
             if message
-            for step, (n, metrics) in pickle.loads(message).items()
+            for batch, (n, metrics) in pickle.loads(message).items()
         ]
         return merge_records([self._recent, *found])
 
-    def _join_old_steps(self) -> None:
+    def _join_old_batches(self) -> None:
         """Keeps the log's size independent of the number of ranks."""
-        by_step: dict[int, Records] = defaultdict(dict)
+        by_batch: dict[int, Records] = defaultdict(dict)
         for key, record in self._unpickled().items():
-            by_step[key[0]][key] = record
+            by_batch[key[0]][key] = record
         self._received, self._recent = [], {}
         joined: Records = {}
-        latest = max(by_step, default=0)
-        for step, records in by_step.items():
-            if step >= latest - 1:  # more of its metrics may yet arrive
+        latest = max(by_batch, default=0)
+        for batch, records in by_batch.items():
+            if batch >= latest - 1:  # more of its metrics may yet arrive
                 self._recent |= records
             else:
-                joined |= _joined(step, records)
+                joined |= _joined(batch, records)
         self._joined.append(pickle.dumps(joined))
 
 
@@ -132,7 +132,7 @@ def _unpacked(value: Any, message: bytes) -> Any:
     return Ratio.of(*value) if isinstance(value, tuple) else value
 
 
-def _joined(step: int, records: Records) -> Records:
+def _joined(batch: int, records: Records) -> Records:
     """One record for all ranks, if they have all reported the same metrics."""
     counted = [record for record in records.values() if record[0]]
     if len({tuple(metrics) for _, metrics in counted}) != 1:
@@ -145,7 +145,7 @@ def _joined(step: int, records: Records) -> Records:
         else:
             count, total = sum(c for _, c in parts), sum(v * c for v, c in parts if c)
             joined[name] = Ratio.of(total / count if count else float("nan"), count)
-    return {(step, _ALL_RANKS): (sum(n for n, _ in counted), joined)}
+    return {(batch, _ALL_RANKS): (sum(n for n, _ in counted), joined)}
 
 
 def merge_records(parts: Sequence[Records]) -> Records:
@@ -158,14 +158,14 @@ def merge_records(parts: Sequence[Records]) -> Records:
     return records
 
 
-def results_of(records: Records, steps: range, num_workers: int) -> list[Result]:
-    """What each rank would have reported for these steps."""
+def results_of(records: Records, batches: range, num_workers: int) -> list[Result]:
+    """What each rank would have reported for these batches."""
     results = []
     for rank in range(num_workers):
         meters = AverageMeterCollection()
-        for step in steps:
-            is_joined = (step, _ALL_RANKS) in records
-            key = (step, _ALL_RANKS - rank if is_joined else rank)  # rank 0 then stands for all
+        for batch in batches:
+            is_joined = (batch, _ALL_RANKS) in records
+            key = (batch, _ALL_RANKS - rank if is_joined else rank)  # rank 0 then stands for all
             num_samples, metrics = records.get(key, (0, {}))
             meters.update(metrics, num_samples)
         results.append(meters.summary())

@@ -1,14 +1,14 @@
-"""How models are spread over the ranks: a ``ParallelStrategy``, and its implementations."""
+"""How models are spread over the ranks: a ``Strategy``, and its implementations."""
 
 from distrain.context import WorkerContext
-from distrain.parallel.ddp import DDPStrategy
-from distrain.parallel.shared_memory import SharedMemoryStrategy
-from distrain.parallel.strategy import ParallelStrategy, SingleDeviceStrategy
+from distrain.parallel.replicated.ddp import DDPStrategy
+from distrain.parallel.replicated.shared_memory import SharedMemoryStrategy
+from distrain.parallel.strategy import SingleDeviceStrategy, Strategy
 
-__all__ = ["ParallelStrategy", "create_strategy"]
+__all__ = ["Strategy", "create_strategy"]
 
 
-def create_strategy(context: WorkerContext) -> ParallelStrategy:
+def create_strategy(context: WorkerContext) -> Strategy:
     """The fastest strategy for these workers, not yet connected. All ranks choose the same."""
     settings, comm = context.settings, context.comm
     if comm.size == 1 or not settings.wrap_ddp:

@@ -9,10 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from distrain.context import WorkerContext
 from distrain.errors import ArgumentError
+from distrain.optimizers import parameters_of
 from distrain.parallel import cross_rank, replicas
 from distrain.parallel.buffers import Buffers
 from distrain.parallel.gradients import (
@@ -23,12 +25,12 @@ from distrain.parallel.gradients import (
     reduce_one_by_one,
 )
 from distrain.parallel.status import AllGather, Phase, Status, StatusExchange
-from distrain.parallel.strategy import ParallelStrategy, StepInfo
+from distrain.parallel.strategy import StepInfo, Strategy, UpcomingReduction
 
 _CHECKED_STEPS = (1, 4, 16)  # after `connect`
 
 
-class DataParallelStrategy(ParallelStrategy):
+class DataStrategy(Strategy):
     """Owns hooks that all-reduce the gradients of any backward pass, with no model wrapper."""
 
     _max_riding_bytes = 16 * 1024  # of buffers, which then need no broadcast of their own
@@ -63,14 +65,6 @@ class DataParallelStrategy(ParallelStrategy):
         if not info.num_samples:
             self._dummy_hooks = cross_rank.hide_batch_from(self._batchnorms)
 
-    @contextmanager
-    def training(self, is_default_step: bool) -> Iterator[None]:
-        self.is_default_step = is_default_step
-        try:
-            yield
-        finally:
-            self.is_default_step = False
-
     def balance(self, loss: Tensor, count: float, is_sum: bool) -> tuple[Tensor, float]:
         if not self._mixes_ranks() or self._is_paused:
             return loss, count
@@ -92,7 +86,9 @@ class DataParallelStrategy(ParallelStrategy):
         finally:
             self._count, self._is_sum = default, False
 
-    def backward_locally(self, loss: Tensor, upcoming: Any = None) -> None:
+    def backward_to_accumulate(
+        self, loss: Tensor, count: float, is_sum: bool, upcoming: UpcomingReduction | None
+    ) -> None:
         with self.no_sync():
             self._run_backward(loss)
 
@@ -128,7 +124,18 @@ class DataParallelStrategy(ParallelStrategy):
         self._reduce_ready()
         self._note_synced(indices)
 
-    def global_loss(self, loss: float) -> float:
+    def global_closure(self, closure: Callable[[], Any], optimizer: Optimizer) -> Callable[[], Any]:
+        def synced() -> Any:
+            loss = closure()
+            self.sync_changed_gradients(parameters_of([optimizer]))
+            if isinstance(loss, Tensor) and loss.numel() == 1:
+                return torch.full_like(loss, self._global_loss(loss.item()))
+            return self._global_loss(loss) if isinstance(loss, float) else loss
+
+        return synced if self.is_syncing else closure
+
+    def _global_loss(self, loss: float) -> float:
+        """The loss whose gradient the latest backward pass has left on all ranks."""
         count, is_sum = self._latest_weight
         statuses = self._exchange.on_host(
             self._status(Phase.CLOSURE, loss)._replace(num_items=count)

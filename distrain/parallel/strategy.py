@@ -1,16 +1,20 @@
 """The interface between the training loop and a way of spreading models over the ranks."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from distrain.checkpoint.format import RANK_STATES, State
+from distrain.checkpoint.outline import Path
+from distrain.checkpoint.snapshot import device_view
 from distrain.context import WorkerContext
 from distrain.parallel import blocks, cross_rank, meta_init
 from distrain.parallel.buffers import Buffers
+from distrain.parallel.resharding import Owners, Take, for_this_worker
 
 
 class StepInfo(NamedTuple):
@@ -20,6 +24,7 @@ class StepInfo(NamedTuple):
     num_samples: int = 1  # on this rank, and the default weight of its gradients
     expected_count: int = 1  # the samples of all ranks in the update, going by the position
     first_rank: int = 0  # whose buffers all ranks take
+    is_batch: bool = False  # and not the time between two
 
 
 class UpcomingReduction(NamedTuple):
@@ -30,8 +35,17 @@ class UpcomingReduction(NamedTuple):
     gradient_of: Callable[[Tensor], Tensor | None]  # what a parameter's ``.grad`` will then be
 
 
-class ParallelStrategy:
-    """Owns the models' placement and the collectives of a step.
+class ShardStatus(NamedTuple):
+    """What one rank has of a sharded model, after a failure."""
+
+    num_shards: int
+    version: tuple[int, int]  # the steps done, and the updates made in an open one
+    is_in_doubt: bool = False  # whether it can still make an update that others may have made
+    can_go_back: bool = False  # whether it failed between two updates, and has an earlier state
+
+
+class Strategy:
+    """Owns all that differs between one device, replicas and shards.
 
     The defaults suit a rank that holds whole models and syncs nothing. The calls come in this
     order: ``setup_model``, the optimizer's creator, the operator's ``setup``, ``connect``.
@@ -39,7 +53,7 @@ class ParallelStrategy:
 
     name: str  # the profile's `gradient_sync`
     is_syncing = False  # whether gradients and buffers are being synced between ranks
-    is_sharded = False  # whether the models' parameters are DTensors, of which a rank has some rows
+    leaves_cycles = False  # whether only the garbage collector frees a model that it has set up
     is_default_step = False  # see `training`
     has_used_gradient_views = False
     has_overlapped = False  # whether, in the latest call, a reduction began during backward
@@ -87,16 +101,21 @@ class ParallelStrategy:
 
     def connect(
         self, models: Sequence[nn.Module], extra: Sequence[Tensor], buffers: Buffers
-    ) -> "ParallelStrategy":
+    ) -> "Strategy":
         """Start syncing the models and ``extra`` parameters. Return self, or a fallback."""
         return self
 
     def disconnect(self) -> None:
         """Stop syncing, and drop every reference to the process group."""
 
-    def training(self, is_default_step: bool) -> AbstractContextManager[None]:
-        """Wraps a call of ``train``. A default step is one forward, backward and update."""
-        return nullcontext()
+    @contextmanager
+    def training(self, is_default_step: bool) -> Iterator[None]:
+        """Wraps a call of ``train``. A default step runs forward and backward once a batch."""
+        self.is_default_step = is_default_step
+        try:
+            yield
+        finally:
+            self.is_default_step = False
 
     def running_models(self, models: Sequence[nn.Module]) -> AbstractContextManager[None]:
         """Wraps the user's code outside ``train``, in which each rank may run forward at will."""
@@ -116,8 +135,10 @@ class ParallelStrategy:
         """Leave in ``.grad`` the sum over the ranks, or their mean weighted by ``count``."""
         loss.backward()
 
-    def backward_locally(self, loss: Tensor, upcoming: UpcomingReduction | None = None) -> None:
-        """Leave this rank's own gradients in ``.grad``. An ``upcoming`` reduction may begin."""
+    def backward_to_accumulate(
+        self, loss: Tensor, count: float, is_sum: bool, upcoming: UpcomingReduction | None
+    ) -> None:
+        """For a step of several batches. The ``upcoming`` reduction of its last one may begin."""
         loss.backward()
 
     def accumulation_count(self, count: float) -> float:
@@ -131,14 +152,14 @@ class ParallelStrategy:
     def all_reduce_gradients(
         self, parameters: Sequence[Tensor], count: float, is_sum: bool
     ) -> None:
-        """Sync gradients that were computed under ``no_sync``."""
+        """Sync gradients that have been accumulated."""
 
     def sync_changed_gradients(self, parameters: Sequence[Tensor]) -> None:
         """Sync those gradients that no backward pass made, or that have changed since."""
 
-    def global_loss(self, loss: float) -> float:
-        """The loss whose gradient the latest backward pass has left on all ranks."""
-        return loss
+    def global_closure(self, closure: Callable[[], Any], optimizer: Optimizer) -> Callable[[], Any]:
+        """One with the same loss and gradients on all ranks, so that all search alike."""
+        return closure
 
     def all_gather(self, tensor: Tensor, is_dummy: bool) -> Tensor:
         """Join the ranks' rows, with gradients for a mean over the ranks."""
@@ -165,8 +186,23 @@ class ParallelStrategy:
         """Whether it holds for any part of the gradients, given that it does for this rank's."""
         return flag
 
-    def agree_on_update(self) -> None:
-        """Return once all ranks have their gradients, if they cannot catch up from each other."""
+    def local_parameters(self, parameters: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Plain tensors whose ``.grad`` is this rank's part of the gradients."""
+        return parameters
+
+    def agree_on_update(self, optimizers: Sequence[Optimizer] | None) -> None:
+        """Return once all ranks have their gradients, if they cannot catch up from each other.
+
+        A rank that loses contact here keeps those of ``optimizers``, in case others have gone on.
+        """
+
+    def take_doubtful_update(self) -> Sequence[Optimizer]:
+        """Put those gradients back, and return the optimizers that are to step."""
+        return ()
+
+    def needing_agreement(self, held: Sequence[Optimizer]) -> Sequence[Optimizer]:
+        """Those of an operator's own optimizers that need ``agree_on_update``. Collective."""
+        return ()
 
     def updating(self, optimizer: Optimizer) -> AbstractContextManager[None]:
         """Wraps an ``optimizer.step()`` of distrain's own."""
@@ -195,17 +231,32 @@ class ParallelStrategy:
     def model_state(self, model: nn.Module) -> dict[str, Any]:
         return model.state_dict()
 
-    def load_model_state(self, model: nn.Module, state: dict[str, Any]) -> None:
-        model.load_state_dict(state)
+    def export_state(self, state: State) -> State:
+        """Add what a load on other workers must know."""
+        return state
 
-    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        return optimizer.state_dict()
+    def import_state(self, state: State, take: Take, owners: Owners) -> tuple[State, Take]:
+        """The part of a state that this rank loads, and how a load is to take from that."""
+        if RANK_STATES not in state:
+            return state, take
+        return for_this_worker(state, take, None, ()), device_view  # a folder is read only now
 
-    def load_optimizer_state(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
-        optimizer.load_state_dict(state)
+    def unchanged_everywhere(self, names: list[str]) -> list[str]:
+        """Those of this rank's unchanged weights of which no other rank has changed a part."""
+        return names
+
+    def shard_status(self, version: tuple[int, int], can_go_back: bool) -> ShardStatus | None:
+        """None if any survivor has the whole model."""
+        return None
+
+    def restore_from_peers(
+        self, outlines: list[State], rows: Mapping[Path, Tensor] | None, holders: set[int]
+    ) -> list[State]:
+        """Fill the gaps in these states from this rank's ``rows``, or a holder's. Collective."""
+        return outlines
 
 
-class SingleDeviceStrategy(ParallelStrategy):
+class SingleDeviceStrategy(Strategy):
     """For one worker, and for ``wrap_ddp=False``, where the operator does its own syncing."""
 
     name = "none"

@@ -8,9 +8,8 @@ from dataclasses import replace
 from enum import IntEnum
 from typing import Any, NamedTuple
 
+from distrain.commands import traits_of
 from distrain.distributed.communicator import Communicator, Rendezvous
-from distrain.engine.commands import traits_of
-from distrain.engine.worker import Worker
 from distrain.errors import ArgumentError
 from distrain.metrics.progress import Progress
 from distrain.runtime.failures import Failure
@@ -19,6 +18,7 @@ from distrain.runtime.serialization import Packed, Serializer, unpack
 from distrain.runtime.watchdog import stack_of
 from distrain.runtime.worker_setup import kernels_for, new_worker
 from distrain.settings import Settings
+from distrain.worker import Worker
 
 
 class WorkerMetadata(NamedTuple):
@@ -47,6 +47,7 @@ class WorkerAgent:
         self._metadata = WorkerMetadata(node_id, address, os.getpid(), uuid.uuid4().hex)
         self.comm = Communicator(rank=slot)  # errors call it by its slot until it has a rank
         self._worker: Worker | None = None
+        self._fatal_errors: list[Exception] = []
         self._has_own_interface = False
 
     @property
@@ -61,7 +62,10 @@ class WorkerAgent:
         except Exception as error:
             failure = Failure.from_exception(self.comm.rank, error, is_remote=True)
             # Leaving needs the GPU. Without one, it is the supervisor that frees the others.
-            if not failure.has_lost_gpu:
+            if failure.has_lost_gpu:
+                # Its frames hold the batch. To free that needs the GPU too, or torch aborts.
+                self._fatal_errors.append(error)
+            else:
                 self.leave()
             return failure
 

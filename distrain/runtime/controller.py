@@ -10,29 +10,28 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from distrain.checkpoint import PathLike
+from distrain.checkpoint import PathLike, outline
 from distrain.checkpoint.export import export
 from distrain.checkpoint.format import State, check_format, run_id_of
+from distrain.checkpoint.snapshot import snapshot
 from distrain.config import Config, Key, changed_keys, copy_config
 from distrain.distributed.rng import draw_seed
-from distrain.engine import outline
-from distrain.engine.loaders import GivenData
-from distrain.engine.models import rebuild_models
-from distrain.engine.snapshot import snapshot
-from distrain.engine.worker import TrainingStatus, Worker
 from distrain.errors import ArgumentError, CheckpointError, RunError
 from distrain.metrics.log_buffer import Entry
 from distrain.metrics.meters import to_plain
 from distrain.metrics.progress import ProgressCallback
 from distrain.metrics.reduction import Result
 from distrain.runtime import prediction
-from distrain.runtime.checkpointer import Checkpointer
 from distrain.runtime.failures import RayNeeded, StateLost
 from distrain.runtime.group import WorkerGroup
 from distrain.runtime.launchers.choice import create_group, with_launched_size
 from distrain.runtime.results import RankResults, join_sets
 from distrain.runtime.retries import DEFAULT_RETRIES, Retries
+from distrain.runtime.stores import CheckpointStore, Stores
+from distrain.session.loaders import GivenData
+from distrain.session.models import rebuild_models
 from distrain.settings import Settings
+from distrain.worker import TrainingStatus, Worker
 
 T = TypeVar("T")
 
@@ -63,7 +62,7 @@ class Controller:
         self._last_saved: str | None = None
         self._group: WorkerGroup | None = None
         owner = weakref.proxy(self)  # no cycle, so that dropping a trainer ends its workers
-        self.checkpointer = Checkpointer(lambda: owner.group, self.settings)
+        self.stores = Stores(lambda: owner.group, self.settings)
         try:
             self._start_workers(self.settings)
         except RayNeeded:
@@ -152,9 +151,6 @@ class Controller:
     def status(self) -> TrainingStatus:
         return self.group.call_leader(Worker.status)
 
-    def non_finite_weights(self) -> list[str]:
-        return self._call(Worker.non_finite_weights)[0]
-
     def update_scheduler(self, metric: Any) -> None:
         Retries(self.group).once(Worker.update_scheduler, to_plain(metric))
 
@@ -196,14 +192,13 @@ class Controller:
         self.group.write_once(lambda: export(gathered or self.copy_models(True, ema), folder))
 
     def state_dict(self) -> State:
-        state: State = snapshot(self.checkpointer.gather())
+        state: State = snapshot(self.stores.files.gather())
         return state
 
-    def save(
-        self, path: PathLike, metadata: Mapping[str, Any] | None = None, sharded: bool = False
-    ) -> None:
-        save = self.checkpointer.save_folder if sharded else self.checkpointer.save
-        step = save(path, metadata or {})
+    def save(self, path: PathLike, store: CheckpointStore, metadata: Mapping[str, Any]) -> None:
+        if store is self.stores.folders:  # whose workers may still be writing
+            self.stores.wait()
+        step = store.save(path, metadata)
         self._last_saved = f"step {step}, which is saved in {path}"
 
     def load(self, state: Any, source: PathLike) -> None:

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from distrain.config import Config
-from distrain.engine.recovery_state import WorkerStatus
 from distrain.metrics.progress import ProgressCallback
 from distrain.metrics.reduction import Result
+from distrain.session.recovery import WorkerStatus
 
 T = TypeVar("T")
 

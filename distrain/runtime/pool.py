@@ -15,12 +15,12 @@ from typing import Any
 import psutil
 
 from distrain.config import Config
-from distrain.engine.worker import Worker
 from distrain.runtime.agent import WorkerAgent, WorkerMetadata
 from distrain.runtime.failures import Failure, Kind
 from distrain.runtime.launchers.base import Launcher, Request, WorkerHandle
 from distrain.runtime.serialization import Packed, unpack
 from distrain.settings import Settings
+from distrain.worker import Worker
 
 _MAX_FAILED_STARTS = 5
 

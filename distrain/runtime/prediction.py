@@ -11,12 +11,12 @@ import torch
 from distrain.checkpoint.atomic import PathLike, replacing
 from distrain.containers import leaves
 from distrain.data.reader import Position
-from distrain.engine.loaders import GivenData
-from distrain.engine.worker import Worker
 from distrain.errors import ArgumentError, RunError
 from distrain.metrics.outputs import Output, join_outputs
 from distrain.runtime.group import WorkerGroup
 from distrain.runtime.retries import Retries
+from distrain.session.loaders import GivenData
+from distrain.worker import Worker
 
 _PIECE_BYTES = 16 * 2**20
 _MAX_BATCHES = 1024  # in a piece, since the size of objects other than arrays is not known

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from enum import Enum, auto
 from typing import NamedTuple, TypeVar
 
-from distrain.engine.recovery_state import WorkerStatus
+from distrain.session.recovery import WorkerStatus
 
 T = TypeVar("T")
 

@@ -27,9 +27,9 @@ class RankResults:
         columns = itertools.zip_longest(*self._segments)
         return [join_calls([reduce_ranks([r]) for r in results if r]) for results in columns]
 
-    def step_logs(self, log_every: int) -> list[Entry]:
+    def step_logs(self) -> list[Entry]:
         pairs = zip(self._segments, self._notes, strict=True)
-        entries = [e for results, notes in pairs for e in step_logs(results, notes[0], log_every)]
+        entries = [e for results, notes in pairs for e in step_logs(results, notes[0])]
         return sorted(entries, key=lambda entry: entry.step)
 
     def non_finite(self) -> str | None:

@@ -7,13 +7,13 @@ from dataclasses import replace
 from typing import Any
 
 from distrain.data.reader import Position
-from distrain.engine.worker import Worker
 from distrain.metrics import step_log
 from distrain.metrics.notes import NOTES
 from distrain.metrics.progress import Progress, ProgressCallback
 from distrain.metrics.reduction import Result
 from distrain.runtime.failures import StateLost, WorkerFailure
 from distrain.runtime.group import RecoveryReport, T, WorkerGroup
+from distrain.worker import Worker
 
 DEFAULT_RETRIES = 3
 
@@ -59,9 +59,9 @@ class Retries:
 
         def watch(progress: Progress) -> bool:
             nonlocal is_stopped
-            total = progress.num_batches and num_done + progress.num_batches
-            done = num_done + progress.num_batches_done
-            whole = progress._replace(num_batches_done=done, num_batches=total)
+            total = progress.num_steps and num_done + progress.num_steps
+            done = num_done + progress.num_steps_done
+            whole = progress._replace(num_steps_done=done, num_steps=total)
             is_stopped |= bool(on_progress and on_progress(whole))
             return is_stopped or (progress.is_divisible and may_grow and group.can_grow())
 
@@ -70,9 +70,6 @@ class Retries:
                 group.grow()
             may_grow, num_workers = group.num_workers < group.max_workers, group.num_workers
             try:
-                if num_done < 0:  # batches of an earlier call, whose gradients died with a worker
-                    group.call_all(Worker.train, -num_done, False, info, None)
-                    num_done = 0
                 arguments = (num_steps and num_steps - num_done, profile, info, log_every)
                 watching = watch if on_progress or may_grow else None
                 segments.append(group.call_all(Worker.train, *arguments, on_progress=watching))
@@ -80,9 +77,9 @@ class Retries:
                     break
                 position = self._position()
             except WorkerFailure as error:
-                recovery, first = self._recover(error), start.global_step + max(num_done, 0)
+                recovery, first = self._recover(error), position.global_batch
                 position = self._position()
-                segments += _salvaged(recovery, range(first, position.global_step), num_workers)
+                segments += _salvaged(recovery, range(first, position.global_batch), num_workers)
             num_done = position.global_step - start.global_step
         return segments
 
@@ -102,13 +99,14 @@ class Retries:
         return self.repeat(Worker.status)[0].position
 
 
-def _salvaged(recovery: RecoveryReport, steps: range, num_workers: int) -> list[list[Result]]:
+def _salvaged(recovery: RecoveryReport, batches: range, num_workers: int) -> list[list[Result]]:
     """The results of the steps that a failed call had finished, from the survivors' logs."""
-    if not steps:
+    if not batches:
         return []
     common = recovery.common_result
     found = [status.common_result[NOTES].non_finite for status in recovery.statuses]
-    notes = replace(common[NOTES], steps=steps, non_finite=min(filter(None, found), default=None))
+    first = min(filter(None, found), default=None)
+    notes = replace(common[NOTES], batches=batches, non_finite=first)
     records = step_log.merge_records([status.records for status in recovery.statuses])
-    results = step_log.results_of(records, steps, num_workers)
+    results = step_log.results_of(records, batches, num_workers)
     return [[common | result | {NOTES: notes} for result in results]]

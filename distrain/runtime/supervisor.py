@@ -8,13 +8,11 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, NoReturn, cast
 
+from distrain.checkpoint import ranks
+from distrain.commands import traits_of
 from distrain.config import Config
 from distrain.distributed import nccl
 from distrain.distributed.communicator import Rendezvous
-from distrain.engine.commands import traits_of
-from distrain.engine.recovery_state import RecoveryState, WorkerStatus
-from distrain.engine.state import with_rank_states
-from distrain.engine.worker import Worker
 from distrain.errors import DistrainError, ResourceError, RunError, WorkerError
 from distrain.metrics.progress import ProgressCallback
 from distrain.runtime.agent import Probe, WorkerAgent
@@ -32,7 +30,9 @@ from distrain.runtime.recovery import (
     shard_holders,
 )
 from distrain.runtime.waits import Waits
+from distrain.session.recovery import RecoveryState, WorkerStatus
 from distrain.settings import Settings
+from distrain.worker import Worker
 
 _MAX_FAILURES_IN_A_RECOVERY = 10
 
@@ -141,7 +141,7 @@ class Supervisor(WorkerGroup):
     def grow(self) -> None:
         if self.num_workers < self._settings.max_workers and self.can_grow():
             leaders = self.call_leader(Worker.recovery_state)
-            state = with_rank_states(leaders.state, self.call_all(Worker.rank_state))
+            state = ranks.joined(leaders.state, self.call_all(Worker.own_entries))
             self._recovery_state, self._is_broken = replace(leaders, state=state), True
             self.recover()
 
@@ -174,13 +174,11 @@ class Supervisor(WorkerGroup):
             self._report.went_back = self._recovery_state.progress is None
             self._holders = shard_holders(statuses, plan.source)
         self._replace_failed()
-        if (num_shards := self._settings.num_shards) == 1:
-            self._resume_with(Worker.restore_recovery_state, self._recovery_state)
-        elif missing := missing_shards(self._holders, num_shards):
+        missing = missing_shards(self._holders, self._settings.num_shards)
+        if missing and self._recovery_state.has_gaps:
             step = self._recovery_state.state["position"]["global_step"]
             self._give_up(StateLost.of_shard(missing[0], step, has_died=True))
-        else:
-            self._resume_with(Worker.restore_shards, self._recovery_state, self._holders)
+        self._resume_with(Worker.resume, self._recovery_state, self._holders)
         self._recovery_state = None
 
     def _plan(self) -> tuple[RecoveryPlan, dict[int, WorkerStatus]]:

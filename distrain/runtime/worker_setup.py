@@ -8,11 +8,11 @@ from typing import Literal
 import torch
 
 from distrain.distributed.communicator import Communicator
-from distrain.engine.creators import check_signature
-from distrain.engine.worker import Worker
 from distrain.errors import ArgumentError, ResourceError
 from distrain.fast_paths.allocator import keep_freed_memory
+from distrain.session.creators import check_signature
 from distrain.settings import NO_SYNC_BATCHNORM, Settings
+from distrain.worker import Worker
 
 
 def new_worker(

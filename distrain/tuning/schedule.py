@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +12,7 @@ from distrain import checkpoint
 from distrain.checkpoint import PathLike, atomic
 from distrain.checkpoint.folder import exists
 from distrain.checkpoint.format import State
+from distrain.checkpoint.migration import StepNumbers, counts_batches
 from distrain.config import Config, changed_keys, from_storable, merge, name_keys, nested, value_at
 from distrain.constants import CHECKPOINT_FILE
 from distrain.errors import ArgumentError, CheckpointError
@@ -21,12 +22,12 @@ from distrain.tuning import restart
 if TYPE_CHECKING:
     from ray.tune import Checkpoint
 
-FORMAT_VERSION = 2  # which adds restarts. A schedule without one is still written as 1.
+FORMAT_VERSION = 3  # 2 has added restarts, and 3 counts updates in place of batches
 
 
 @dataclass(frozen=True)
 class Stage:
-    global_step: int  # the batches done when this config took over
+    global_step: int  # the steps done when this config took over
     progress: float  # the same in epochs
     config: Config  # the trial's own, without the base that it is merged over
     restart: float | None = None  # the share of its training that was kept then, if not all
@@ -42,8 +43,9 @@ class Schedule:
     Attributes:
         seed: The seed of the trainer that began it.
         stages: Each config, with the step at which it took over.
-        num_steps: Its length in batches.
+        num_steps: Its length in steps.
         num_epochs: Its length in epochs, rounded up.
+        counts_batches: True if it was stored when a step was a batch. A replay converts it.
 
     Example::
 
@@ -57,6 +59,7 @@ class Schedule:
     stages: list[Stage]
     num_steps: int
     num_epochs: int
+    counts_batches: bool = False
 
     @classmethod
     def of(cls, saved: "Checkpoint | PathLike") -> "Schedule":
@@ -74,7 +77,8 @@ class Schedule:
         if not isinstance(state, dict) or "stages" not in state:
             raise CheckpointError(f"{path} holds no schedule: no Tune trial has saved it.")
         stages = [Stage(**stage) for stage in state["stages"]]
-        return cls(state["seed"], stages, state["position"]["global_step"], epochs_begun(state))
+        length = state["position"]["global_step"], epochs_begun(state)
+        return cls(state["seed"], stages, *length, counts_batches(state))
 
     @classmethod
     def load(cls, path: PathLike) -> "Schedule":
@@ -86,7 +90,13 @@ class Schedule:
             stages = [Stage(**stage) for stage in stored["stages"]]
             if not stages or stages[0].global_step:
                 raise ValueError("it has no stage that begins at step 0")
-            return cls(stored["seed"], stages, stored["num_steps"], stored["num_epochs"])
+            return cls(
+                stored["seed"],
+                stages,
+                stored["num_steps"],
+                stored["num_epochs"],
+                counts_batches(stored),
+            )
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise ArgumentError(f"Cannot read the schedule {path}: {error}") from error
 
@@ -119,9 +129,26 @@ def epochs_begun(state: State) -> int:
 
 
 def schedule_json(schedule: Schedule) -> str:
-    has_restart = any(stage.restart is not None for stage in schedule.stages)
     stored = asdict(schedule) | {"stages": [stage.as_dict() for stage in schedule.stages]}
-    return json.dumps({"format_version": 2 if has_restart else 1, **stored}, indent=2) + "\n"
+    version = 2 if stored.pop("counts_batches") else FORMAT_VERSION
+    return json.dumps({"format_version": version, **stored}, indent=2) + "\n"
+
+
+def step_numbers(schedule: Schedule, trainer: TorchTrainer) -> StepNumbers:
+    """For one that counts batches. Its last stage is taken to have the trainer's epochs."""
+    status = controller_of(trainer).status()
+    marks = [(stage.global_step, stage.progress) for stage in schedule.stages]
+    return StepNumbers(status.accumulate_batches, status.batches_per_epoch, marks)
+
+
+def in_updates(schedule: Schedule, numbers: StepNumbers | None) -> Schedule:
+    """A config that took over in the middle of an accumulation has made that update."""
+    if not schedule.counts_batches or numbers is None:
+        return replace(schedule, counts_batches=False)
+    stages = [replace(s, global_step=numbers.done_after(s.global_step)) for s in schedule.stages]
+    return Schedule(
+        schedule.seed, stages, numbers.done_after(schedule.num_steps), schedule.num_epochs
+    )
 
 
 def config_at(schedule: Schedule, global_step: int, base: Config) -> Config:
@@ -166,10 +193,12 @@ def _prepare_restarts(schedule: Schedule, trainer: TorchTrainer) -> None:
 
 
 def apply_schedule(schedule: Schedule, trainer: TorchTrainer) -> int:
-    """Give the trainer the config for its position, and return for how many batches it holds.
+    """Give the trainer the config for its position, and return for how many steps it holds.
 
     That is 0 at the schedule's end.
     """
+    if schedule.counts_batches:
+        schedule = in_updates(schedule, step_numbers(schedule, trainer))
     step = controller_of(trainer).status().position.global_step
     config = config_at(schedule, step, trainer.config)
     if changed := changed_keys(trainer.config, config):

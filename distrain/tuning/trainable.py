@@ -13,21 +13,23 @@ from typing import Any, ClassVar
 import ray
 from ray import tune
 
+from distrain.checkpoint.migration import migrated
 from distrain.checkpoint.shard_file import read_if_stored
+from distrain.compat.raysgd import warn_of_old_tune_methods
 from distrain.config import Config, Key, merge, name_keys, to_storable
-from distrain.constants import CHECKPOINT_FILE
+from distrain.constants import BATCH_COUNT, CHECKPOINT_FILE
 from distrain.containers import map_leaves
-from distrain.engine.creators import check_signature
 from distrain.errors import ArgumentError, CheckpointError, ResourceError
-from distrain.fit.interval import num_steps_in, train_and_validate
+from distrain.fit.interval import train_and_validate
 from distrain.metrics.meters import to_plain
 from distrain.metrics.reduction import Result
-from distrain.raysgd import warn_of_old_tune_methods
 from distrain.runtime.environment import DriverEnvironment
 from distrain.runtime.group import TrialResources, trial_resources
 from distrain.runtime.launchers.ray import placement
 from distrain.runtime.launchers.ray.launcher import SERIALIZER
 from distrain.runtime.serialization import Packed, unpack
+from distrain.runtime.stores import CheckpointStore
+from distrain.session.creators import check_signature
 from distrain.settings import Settings, check_count, config_as_dict
 from distrain.trainer import TorchTrainer, checked_settings, controller_of
 from distrain.tuning import restart
@@ -57,14 +59,14 @@ class _TrialSpec:
 class TorchTrainable(tune.Trainable):
     """Owns one trial's trainer, and the schedule of configs that its weights have trained under.
 
-    One iteration trains for an epoch or ``steps_per_iteration`` batches, then validates.
+    One iteration trains for an epoch or ``steps_per_iteration`` steps, then validates.
     """
 
     _trainer: TorchTrainer
     _stages: list[Stage]
     _unconfirmed: set[Key]  # mutated keys that no creator or operator is known to read yet
     _origin: Result  # for the next result: whose checkpoint it has loaded, and if it has restarted
-    _uses_folders = False  # for its checkpoints
+    _needs_files = False  # for its checkpoints, since its workers share no temporary folder
     _next_config: Config | None = None  # set by reset_config, and applied on the trainer's next use
 
     # Unpickled only in setup, once the actor has the driver's import paths.
@@ -116,7 +118,7 @@ class TorchTrainable(tune.Trainable):
         finally:
             trial_resources.reset(token)
         controller_of(self.trainer).remember_initial_weights()
-        self._uses_folders = self._can_use_folders()
+        self._needs_files = not self._can_use_default_store()
 
     @sendable_errors()
     def train(self) -> Result:
@@ -148,15 +150,15 @@ class TorchTrainable(tune.Trainable):
         path = os.path.join(checkpoint_dir, CHECKPOINT_FILE)
         stages = [stage.as_dict() for stage in self._stages]
         metadata = {"stages": stages, "trial": self.trial_id}
-        controller_of(self.trainer).save(path, metadata, sharded=self._uses_folders)
+        controller_of(self.trainer).save(path, self._store(), metadata)
 
     @sendable_errors()
     def load_checkpoint(self, folder: Any) -> None:
         path = os.path.join(folder, CHECKPOINT_FILE)
         controller = controller_of(self._trainer)
-        state = controller.checkpointer.read(path)
-        if not self._uses_folders and os.path.isdir(path):  # it may be a download to this node
-            state = map_leaves(read_if_stored, state)
+        state = controller.stores.read(path)
+        if self._store() is controller.stores.files and os.path.isdir(path):
+            state = map_leaves(read_if_stored, state)  # it may be a download to this node
         # Tune does not flag a PBT exploit. It shows as a checkpoint saved under another config.
         self._unconfirmed = controller.load_under_config(state, path, self._next_config)
         self._next_config = None
@@ -165,7 +167,8 @@ class TorchTrainable(tune.Trainable):
         author = state.get("trial", self.trial_id)
         self._origin = {COPIED_FROM: None if author == self.trial_id else author, RESTART: kept}
         status, own = controller.status(), self._stages[-1].config
-        stages = [Stage(**stage) for stage in state.get("stages", ())] or self._stages[:1]
+        stored = migrated(state, status.accumulate_batches).get("stages", ())
+        stages = [Stage(**stage) for stage in stored] or self._stages[:1]
         if self._unconfirmed or kept is not None:
             step = status.position.global_step
             if kept is None and stages[-1].global_step == step:
@@ -190,14 +193,18 @@ class TorchTrainable(tune.Trainable):
         self._unconfirmed, self._origin = set(), {COPIED_FROM: None, RESTART: None}
         self._stages = [Stage(0, 0.0, to_storable(config))]
 
-    def _can_use_folders(self) -> bool:
+    def _store(self) -> CheckpointStore:
+        stores = controller_of(self._trainer).stores
+        return stores.files if self._needs_files else stores.default
+
+    def _can_use_default_store(self) -> bool:
         """Tune has a trial save into a temporary folder, which other nodes seldom see."""
-        controller = controller_of(self._trainer)
-        if controller.settings.strategy != "fsdp":
-            return False
+        stores = controller_of(self._trainer).stores
+        if stores.default is stores.files:
+            return True
         try:
             with tempfile.TemporaryDirectory() as folder:
-                controller.checkpointer.check_storage(folder)
+                stores.folders.check(folder)
         except CheckpointError:
             warnings.warn(
                 f"The trial's workers do not share {tempfile.gettempdir()}, so its checkpoints are "
@@ -233,9 +240,16 @@ class TorchTrainable(tune.Trainable):
     def _train_and_validate(self) -> Result:
         trainer, controller = self.trainer, controller_of(self.trainer)
         num_steps, calls = self._num_steps(), list[Result]()
+        start = controller.status().position.global_step if num_steps is not None else 0
+
+        def num_done() -> int:
+            """A loop over the operator's own loader takes no steps, so its batches count."""
+            steps = controller.status().position.global_step - start
+            return steps or sum(call[BATCH_COUNT] for call in calls)
+
         result = train_and_validate(
-            train=lambda: trainer.train(num_steps and num_steps - num_steps_in(calls)),
-            is_trained=lambda: num_steps_in(calls) >= num_steps if num_steps else bool(calls),
+            train=lambda: trainer.train(num_steps and num_steps - num_done()),
+            is_trained=lambda: bool(calls) if num_steps is None else num_done() >= num_steps,
             validate=trainer.validate if controller.has_validation else None,
             calls=calls,
         )

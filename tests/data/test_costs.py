@@ -15,7 +15,8 @@ from torch.utils.data import (
 )
 
 from distrain.data import order
-from tests.data.test_loaders import ALL, Notes, flat, global_batches
+from tests.data.parts import Notes
+from tests.data.test_loaders import ALL, flat, global_batches
 from tests.parts import data_creator
 
 

@@ -22,19 +22,8 @@ from torch.utils.data import (
 
 from distrain import BATCH_SIZE, ArgumentError, TrainingOperator
 from distrain.data.batches import count_samples, move
+from tests.data.parts import Notes
 from tests.parts import SYNCS, PlainLoop, assert_trained_like, data_creator, dataset
-
-
-class Notes(TrainingOperator):
-    """Reports the samples that count, by batch."""
-
-    def train_epoch(self, iterator, info):
-        self.seen = []
-        return super().train_epoch(iterator, info)
-
-    def train_batch(self, batch, batch_info):
-        is_own = self._distrain_step.num_samples > 0
-        self.seen.append(torch.as_tensor(batch).tolist() if is_own else [])
 
 
 def global_batches(trainer, num_steps=None):

@@ -16,7 +16,8 @@ from torch.utils.data import (
 )
 
 from distrain import ArgumentError
-from tests.data.test_loaders import ALL, Notes, Stream, flat, global_batches
+from tests.data.parts import Notes
+from tests.data.test_loaders import ALL, Stream, flat, global_batches
 
 
 def record_warnings():

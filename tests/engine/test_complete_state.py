@@ -11,9 +11,9 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 from distrain import CheckpointError, RunError, TrainingOperator
-from distrain.engine.snapshot import snapshot
-from distrain.engine.worker import Worker
+from distrain.checkpoint.snapshot import snapshot
 from distrain.trainer import controller_of
+from distrain.worker import Worker
 from tests import parts
 from tests.parts import PlainLoop, assert_same, assert_trained_like
 from tests.test_formats import FIXTURES, FORMAT_1

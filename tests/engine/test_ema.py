@@ -98,7 +98,7 @@ def test_it_has_the_same_bits_after_a_resume_an_exploit_and_a_recovery(make_trai
     trainer.reconfigure({"lr": 0.5})
     assert_same(trainer.state_dict()["ema"], expected)
     controller = controller_of(trainer)
-    donor = controller.checkpointer.read(path)
+    donor = controller.stores.read(path)
     controller.load_under_config(donor, path, {BATCH_SIZE: 12, "lr": 0.1})
     trainer.train()
     assert_same(trainer.state_dict()["ema"], expected)

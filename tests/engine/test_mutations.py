@@ -13,8 +13,8 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 from distrain import ArgumentError, TrainingOperator
-from distrain.engine import scheduler_history
-from distrain.engine.reuse import on_the_host
+from distrain.session.reuse import on_the_host
+from distrain.step import scheduler_history
 from distrain.trainer import controller_of
 from tests import parts
 from tests.engine.test_reconfigure import SCHEDULERS

@@ -78,7 +78,7 @@ def test_skip_leaves_out_the_update_on_all_workers(make_trainer, keywords):
 
 def test_skip_leaves_out_a_whole_accumulation(make_trainer):
     trainer = make_trainer(data_creator=with_bad_sample, on_nan="skip", accumulate_batches=2)
-    with pytest.warns(UserWarning, match="In step 3 the loss"):
+    with pytest.warns(UserWarning, match="In step 2 the loss"):
         trainer.train()
     assert_trained_like(trainer, trained_on(0, 2, size=24))
 

@@ -20,14 +20,13 @@ class NotesTypes(TrainingOperator):
 
 
 class Overflows(TrainingOperator):
-    """The last worker's gradient overflows in the steps config["at"]."""
+    """The last worker's gradient overflows in the steps config["at"], or in config["batches"]."""
 
     def train_batch(self, batch, batch_info):
         inputs, target = batch
-        if (
-            batch_info["global_step"] in self.config["at"]
-            and self.world_rank == self.world_size - 1
-        ):
+        is_due = batch_info["global_step"] in self.config.get("at", ())
+        is_due |= batch_info["batch_idx"] in self.config.get("batches", ())
+        if is_due and self.world_rank == self.world_size - 1:
             inputs = inputs * 1e9
         return super().train_batch((inputs, target), batch_info)
 

@@ -105,7 +105,7 @@ def test_a_state_is_a_snapshot_that_loading_and_training_leave_alone(make_traine
         "operator",
         "amp",
     } <= state.keys()
-    assert (state["format_version"], state["epoch"]) == (2, 1)
+    assert (state["format_version"], state["epoch"]) == (3, 1)
     assert state["models"][0].keys() == parts.model_creator({}).state_dict().keys()
     trainer.train()
     trainer.load_state_dict(state)

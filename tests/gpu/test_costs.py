@@ -83,14 +83,22 @@ QUANTISED = {
 COSTS = {
     "one": (ONE, cost()),
     "one, bf16": (ONE | {"precision": "bf16"}, cost()),
-    "one, fp16": (ONE | {"precision": "fp16"}, cost(waits=1)),
+    "one, fp16": (ONE | {"precision": "fp16"}, cost(events=1)),
     "one, counted, clipped, averaged, scheduled": (ONE | BUSY, cost()),
     "one, BatchNorm": (ONE | BATCH_NORM, cost()),
     "one, accumulating": (ONE | {"accumulate_batches": 2}, cost()),
+    "one, fp16, accumulating": (
+        ONE | {"precision": "fp16", "accumulate_batches": 2},
+        cost(events=1),
+    ),
+    "one, fp16, not fused": (
+        ONE | {"precision": "fp16", "optimizer_creator": torch.optim.RMSprop},
+        cost(waits=1),
+    ),
     "one, own step": (ONE | OWN, cost()),
     "two": (TWO, cost(events=1, nccl=2)),
     "two, bf16": (TWO | {"precision": "bf16"}, cost(events=1, nccl=2)),
-    "two, fp16": (TWO | {"precision": "fp16"}, cost(waits=1, events=1, nccl=2)),
+    "two, fp16": (TWO | {"precision": "fp16"}, cost(events=2, nccl=2)),
     "two, counted, clipped, averaged, scheduled": (TWO | BUSY, cost(events=1, nccl=2)),
     "two, BatchNorm": (TWO | BATCH_NORM, cost(events=1, nccl=4)),
     "two, accumulating": (TWO | {"accumulate_batches": 2}, cost(events=1, nccl=2)),
@@ -99,9 +107,9 @@ COSTS = {
     "one, quantised": (ONE | QUANTISED, cost(waits=1)),
     "two, quantised": (TWO | QUANTISED, cost(waits=3, events=1, nccl=2, host=1)),
     "four": (FOUR, cost(events=1, nccl=2)),
-    "FSDP": (TWO | SHARDED, cost(waits=2, nccl=9, host=11)),
-    "FSDP, clipped": (TWO | SHARDED | {"clip_grad_norm": 1}, cost(waits=3, nccl=9, host=12)),
-    "HSDP": (FOUR | SHARDED | {"shard_size": 2}, cost(waits=3, nccl=13, host=11)),
+    "FSDP": (TWO | SHARDED, cost(waits=2, nccl=10, host=2)),
+    "FSDP, clipped": (TWO | SHARDED | {"clip_grad_norm": 1}, cost(waits=3, nccl=11, host=2)),
+    "HSDP": (FOUR | SHARDED | {"shard_size": 2}, cost(waits=2, nccl=14, host=2)),
 }
 
 
@@ -110,12 +118,12 @@ COSTS = {
 @pytest.mark.parametrize(("keywords", "expected"), COSTS.values(), ids=COSTS)
 def test_the_waits_and_collectives_of_a_step(make_trainer, keywords, expected):
     size = keywords.get("accumulate_batches", 1)
-    config = {BATCH_SIZE: 12, "size": 12 * 15} | keywords.get("config", {})
+    config = {BATCH_SIZE: 12, "size": 12 * 15 * size} | keywords.get("config", {})
     trainer = make_trainer(**{"training_operator_cls": Counting} | keywords | {"config": config})
     trainer.train()
     for counts in trainer.apply_all_operators(lambda operator: operator.counts["forward"]):
-        # The replicas are compared after batches 1, 4 and 16.
-        assert {between(*pair) for pair in pairwise(counts[6::size])} == {expected}
+        # The replicas are compared after steps 1, 4 and 16.
+        assert {between(*pair) for pair in pairwise(counts[6 * size :: size])} == {expected}
 
 
 @needs(1)

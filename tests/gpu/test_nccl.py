@@ -59,7 +59,7 @@ class Aborts(TrainingOperator):
         ([0, 1], 5, {}),
         ([0, 1], 0, {}),
         ([0, 1], 8, {"optimizer_creator": torch.optim.Adam}),
-        ([0, 1], 7, {"accumulate_batches": 2}),
+        ([0, 1], 3, {"accumulate_batches": 2}),
         ([0, 1], 5, {"optimizer_creator": torch.optim.RMSprop}),
         ([0, 1], 5, {"use_fp16": True}),
         ([0, 1], 5, {"training_operator_cls": type("Plain", (Aborts, PlainBackward), {})}),

@@ -31,7 +31,7 @@ def test_two_workers_match_a_plain_loop_through_an_exception(make_trainer, place
     [
         ({}, ["0 3 forward"]),
         ({"precision": "bf16"}, ["1 2 update", "0 8 validate"]),
-        ({"precision": "fp16", "accumulate_batches": 5}, ["1 3 forward"]),
+        ({"precision": "fp16", "accumulate_batches": 3}, ["1 1 later forward"]),
     ],
     ids=["in forward", "after its update, and in validation", "while accumulating"],
 )
@@ -87,7 +87,14 @@ class LosesGpu(TrainingOperator):
 
     def check(self, moment):
         path = self.config["folder"] / f"{self.world_rank} {self.global_step} {moment}"
-        once(path, lambda: gpu_emulator.fail_device(self.config["code"]))
+        once(path, self.fail)
+
+    def fail(self):
+        # NCCL's watchdog ends the process if it meets the error first, in work that it still
+        # holds. That would be a plain death, so it is left none.
+        if self.world_size > 1 and torch.distributed.get_backend() == "nccl":
+            torch.distributed.group.WORLD._wait_for_pending_works()
+        gpu_emulator.fail_device(self.config["code"])
 
 
 def losing_a_gpu(folder, code):

@@ -45,7 +45,7 @@ def test_new_workers_resume_in_mid_epoch_with_the_same_bits(
 ):
     keywords = everything(tmp_path) | place | keywords | {"deterministic": True}
     first = make_trainer(**keywords)
-    first.train(num_steps=4)
+    first.train(num_steps=2)
     path = first.save(tmp_path / "saved.pt")
     first.train()
     expected = first.validate(), first.state_dict()

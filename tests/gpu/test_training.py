@@ -11,8 +11,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from distrain import BATCH_SIZE, TrainingOperator
-from distrain.engine.creators import Creators
 from distrain.runtime.serialization import Serializer, unpack
+from distrain.session.creators import Creators
 from distrain.settings import Settings
 from tests.engine.test_precision import NotesTypes
 from tests.gpu.parts import ATOL, HALF_TYPES, TWO, nccl, needs, on, plain_amp, weights
@@ -209,3 +209,39 @@ def test_a_model_may_end_on_its_second_gpu(make_trainer, loss_creator):
     on_cpu = make_trainer()
     trainer.train(), on_cpu.train()
     assert trainer.validate() == pytest.approx(on_cpu.validate(), abs=ATOL)
+
+
+class OverflowsLate(TrainingOperator):
+    """The last worker's gradients overflow in steps 5, 6 and 9, and its loss stays finite."""
+
+    def setup(self, config):
+        def spoil(gradient):
+            is_due = self.global_step in (4, 5, 8) and self.world_rank == self.world_size - 1
+            return gradient * torch.inf if is_due else gradient
+
+        self.model[0].weight.register_hook(spoil)
+
+
+@on("one", "two")
+@pytest.mark.filterwarnings("error:In step")
+def test_an_overflow_that_the_host_learns_of_a_step_late_is_skipped_in_full(make_trainer, place):
+    """Without the fast paths, the host reads the flag before the update."""
+    keywords = place | {
+        "training_operator_cls": OverflowsLate,
+        "precision": "fp16",
+        "optimizer_creator": torch.optim.AdamW,
+        "scheduler_creator": torch.optim.lr_scheduler.ExponentialLR,
+        "scheduler_step_freq": "batch",
+        "config": {BATCH_SIZE: 12, "lr": 0.01, "gamma": 0.9},
+        "clip_grad_norm": 0.5,
+        "ema_decay": 0.5,
+    }
+    late, at_once = make_trainer(**keywords), make_trainer(**keywords, fast_paths=False)
+    result, expected = late.train(), at_once.train()
+    assert (result["skipped_steps"], result["num_updates"]) == (3, 6)
+    assert result == pytest.approx(expected, abs=1e-3)
+    state, expected = late.state_dict(), at_once.state_dict()
+    assert state["amp"]["scale"] == expected["amp"]["scale"] == 2**13
+    assert state["schedulers"] == expected["schedulers"]
+    assert state["optimizers"][0]["state"][0]["step"] == 6
+    assert_same([state["models"], state["ema"]], [expected["models"], expected["ema"]], 1e-3)

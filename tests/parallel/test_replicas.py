@@ -364,10 +364,10 @@ def test_step_says_whether_it_updated(make_trainer):
     class Notes(TrainingOperator):
         def train_batch(self, batch, batch_info):
             loss = self.criterion(self.model(batch[0]), batch[1])
-            self.backward(loss * (torch.inf if self.global_step == 2 else 1e-3))
+            self.backward(loss * (torch.inf if batch_info["batch_idx"] == 2 else 1e-3))
             updates.append(self.step(self.optimizer))
 
-    make_trainer(training_operator_cls=Notes, accumulate_batches=2, use_fp16=True).train(6)
+    make_trainer(training_operator_cls=Notes, accumulate_batches=2, use_fp16=True).train(3)
     assert updates == [False, True, False, False, False, True]
 
 

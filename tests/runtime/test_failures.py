@@ -26,10 +26,11 @@ from tests.parts import (
 
 
 class Faulty(TrainingOperator):
-    """The last worker does info["fault"] in step 3, before or after its update."""
+    """The last worker does info["fault"] in batch 3 of the run, before or after its update."""
 
     def train_batch(self, batch, batch_info):
-        is_due = self.global_step == 3 and self.world_rank == self.world_size - 1
+        is_due = (batch_info["epoch_idx"], batch_info["batch_idx"]) == (0, 3)
+        is_due &= self.world_rank == self.world_size - 1
         fault = batch_info.get("fault") if is_due else None
         if fault and batch_info["when"] == "before":
             self.model(batch[0])  # moves BatchNorm's statistics

@@ -17,8 +17,8 @@ from distrain import (
     WorkerError,
     checkpoint,
 )
-from distrain.engine.recovery_state import WorkerStatus
 from distrain.runtime.recovery import Action, assign_ranks, plan_recovery
+from distrain.session.recovery import WorkerStatus
 from tests import parts
 from tests.parallel.test_equality import Adversarial, two_models, two_optimizers
 from tests.parts import (
@@ -49,10 +49,15 @@ class Mortal:
 
     def setup(self, config):
         self.check("setup")
-        self.model.register_forward_hook(
-            lambda m, *_: self.check("forward" if m.training else "validate")
-        )
+        self.steps_seen = []
+        self.model.register_forward_hook(self.after_forward)
         self.optimizer.register_step_post_hook(lambda *_: self.check("update"))
+
+    def after_forward(self, model, *_):
+        self.check("forward" if model.training else "validate")
+        if model.training and self.steps_seen == [self.global_step]:
+            self.check("later forward")  # in the middle of an accumulation
+        self.steps_seen[:] = [self.global_step]
 
     def check(self, moment):
         once(self.config["folder"] / f"{self.world_rank} {self.global_step} {moment}", die)
@@ -100,7 +105,7 @@ def run_twice(trainer, folder, deaths):
         ({"num_workers": 2, "spare_workers": 1}, ["0 2 update", "1 8 validate"]),
         ({"num_workers": 2, "spare_workers": 1, "launcher": "ray"}, ["0 2 update", "1 8 validate"]),
         ({"num_workers": 3, **SYNCS["ddp"]}, ["1 3 forward", "0 0 setup"]),
-        ({"num_workers": 2, "accumulate_batches": 5, "use_fp16": True}, ["0 3 forward"]),
+        ({"num_workers": 2, "accumulate_batches": 3, "use_fp16": True}, ["0 1 later forward"]),
     ],
     ids=[
         "rank 0 after its update, and in validation",
@@ -319,15 +324,15 @@ def test_deaths_between_calls_repeat_no_sample_and_no_scheduler_step(make_traine
     assert trainer.train()["epoch"] == 2
 
 
-def test_batches_of_an_earlier_call_that_run_again_are_not_counted_again(make_trainer, tmp_path):
+def test_the_batches_of_a_step_that_runs_again_are_counted_once(make_trainer, tmp_path):
     config = {BATCH_SIZE: 12, "folder": tmp_path}
     trainer = make_trainer(
         training_operator_cls=MortalDefault, config=config, accumulate_batches=4, num_workers=2
     )
-    trainer.train(num_steps=5)
-    doom(tmp_path, "1 6 forward")
+    trainer.train(num_steps=1)
+    doom(tmp_path, "1 1 later forward")
     with pytest.warns(UserWarning, match="Worker 1 died"):
-        assert trainer.train()["num_samples"] == 101 - 60
+        assert trainer.train()["num_samples"] == 101 - 48
     plain = PlainLoop()
     plain.train(parts.data_creator({BATCH_SIZE: 48})[0])
     assert_trained_like(trainer, plain.model)

@@ -83,7 +83,7 @@ def test_a_resume_on_the_same_workers_has_the_same_bits(make_trainer, tmp_path, 
         state = trainer.state_dict()
         return learned(trainer), state["operator"], state["operators"][1]
 
-    trainer.train(3)  # in the middle of an accumulation
+    trainer.train(1)
     trainer.save(tmp_path / "file.pt"), trainer.save(tmp_path / "folder", sharded=True)
     expected = ending()
     for name in ("file.pt", "folder"):
@@ -106,11 +106,12 @@ def test_a_run_moves_between_strategies_and_worker_counts(make_trainer, tmp_path
         with make_trainer(**parts | own | {"seed": None if path else 7}) as trainer:
             if path is not None:
                 trainer.load(path)
-            assert trainer.train(1)["num_samples"] == (12 if step < 4 else 1)
+            assert trainer.train(1)["num_samples"] == (1 if step % 3 == 2 else 24)
             path = trainer.save(tmp_path / str(step), sharded=is_folder)
     trainer = make_trainer(**SHARDED | own)
     trainer.load(path)
-    model, average = plain_run(make_optimizer=make_optimizer, group=2)
+    trainer.train()
+    model, average = plain_run(2, make_optimizer=make_optimizer, group=2)
     assert_weights(trainer, model, ema=False)
     assert_weights(trainer, average)
 

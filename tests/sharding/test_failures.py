@@ -9,9 +9,10 @@ import torch
 from distrain import RunError, TrainingOperator, WorkerError, checkpoint
 from distrain.checkpoint import folder
 from distrain.distributed.communicator import PeerError
-from distrain.engine.recovery_state import ShardStatus, WorkerStatus
-from distrain.parallel.fsdp import lockstep
+from distrain.parallel.fsdp.lockstep import Lockstep
+from distrain.parallel.strategy import ShardStatus
 from distrain.runtime.recovery import Action, plan_recovery, shard_holders
+from distrain.session.recovery import WorkerStatus
 from tests.parts import assert_same
 from tests.runtime.test_recovery import die, doom, once
 from tests.scripts import run_python
@@ -45,15 +46,15 @@ class Unlucky(TrainingOperator):
         last = self.models[-1].blocks[1]
         last.up.register_forward_hook(lambda m, *_: self.check("forward" if m.training else "eval"))
         last.up.register_full_backward_hook(lambda *_: self.check("backward"))
-        agree = getattr(lockstep.agree, "real", lockstep.agree)
+        agree = getattr(Lockstep.all_gather_number, "real", Lockstep.all_gather_number)
 
-        def agree_and_check(comm, action, *args):
-            numbers = agree(comm, action, *args)
+        def agree_and_check(lockstep, action, *args):
+            numbers = agree(lockstep, action, *args)
             if action == "updates its weights":
                 self.check("agreed")
             return numbers
 
-        agree_and_check.real, lockstep.agree = agree, agree_and_check
+        agree_and_check.real, Lockstep.all_gather_number = agree, agree_and_check
 
     def check(self, moment):
         for fate in (die, fail, lose_contact):
@@ -97,9 +98,9 @@ def test_with_two_copies_no_step_is_lost(make_trainer, tmp_path, accumulate_batc
     start = trainer.state_dict()
     expected = [trainer.train()["train_loss"] for _ in range(2)], learned(trainer)
     trainer.load_state_dict(start)
-    # At step 6, the only other holder of the dead worker's shard has not heard that all agree.
-    fates = ["0 1 backward die", "3 6 agreed die", "1 6 agreed lose_contact"]
-    doom(tmp_path / "fates", *fates, "2 0 setup die", "2 8 forward die")
+    # At step 4, the only other holder of the dead worker's shard has not heard that all agree.
+    fates = ["0 1 backward die", "3 4 agreed die", "1 4 agreed lose_contact"]
+    doom(tmp_path / "fates", *fates, "2 0 setup die", "2 5 forward die")
     losses = [trainer.train()["train_loss"] for _ in range(2)]
     assert not os.listdir(tmp_path / "fates")
     assert_same(learned(trainer), expected[1])

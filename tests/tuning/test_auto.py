@@ -87,7 +87,7 @@ def test_what_auto_cannot_do_is_refused(options):
 def test_a_restart_equals_a_plain_loop_that_shrinks_its_weights(make_trainer, tmp_path, kept):
     stages = [Stage(0, 0.0, {"lr": 0.05}), Stage(4, 0.5, {"lr": 0.02}, kept)]
     Schedule(parts.SEED, stages, 7, 1).save(tmp_path / "schedule.json")
-    assert json.loads((tmp_path / "schedule.json").read_text())["format_version"] == 2
+    assert json.loads((tmp_path / "schedule.json").read_text())["format_version"] == 3
     schedule = Schedule.load(tmp_path / "schedule.json")
     trainer = make_trainer(config=schedule.first_config(PARTS["config"]))
     schedule.replay(trainer)

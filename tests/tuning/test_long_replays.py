@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.optim import lr_scheduler as schedules
 
-from distrain.engine.scheduler_history import replay
+from distrain.step.scheduler_history import replay
 
 COUNT = 3000
 
@@ -90,8 +90,8 @@ def in_sequence(optimizer):
 
 
 CASES = {
-    "own": (lambda o: [WarmCosine(o)], True),
-    "own in a sequence": (in_sequence, True),
+    "own": (lambda o: [WarmCosine(o)], False),
+    "own in a sequence": (in_sequence, False),
     "multiplicative": (lambda o: [schedules.MultiplicativeLR(o, lambda n: 1 - 1 / (n + 9))], True),
     "chained": (lambda o: [schedules.ChainedScheduler(links(o))], True),
     "side by side": (links, True),

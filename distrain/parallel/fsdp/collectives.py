@@ -61,6 +61,25 @@ def reduce_scatter(comm: Communicator, output: Tensor, own: Tensor, weights: lis
         output.mul_(weight)
 
 
+def all_gather_scratch(comm: Communicator, size: int, dtype: torch.dtype, device: Any) -> None:
+    output = torch.zeros(size, dtype=dtype, device=device)
+    all_gather(comm, output, output.view(comm.shards.size, -1)[comm.shards.rank])
+
+
+def reduce_scatter_scratch(comm: Communicator, size: int, dtype: torch.dtype, device: Any) -> None:
+    own = torch.zeros(size, dtype=dtype, device=device)
+    reduce_scatter(comm, own.new_empty(size // comm.shards.size), own, [1.0] * comm.size)
+
+
+def have_finished(comm: Communicator, device: torch.device) -> Tensor:
+    """1.0 on the device, or 0.0 if a collective of the sharded model has been aborted."""
+    vote = torch.ones(1, device=device)
+    for part in (comm.shards, comm.twins):
+        if part.is_asynchronous:
+            vote = part.all_gather_on_device(vote).amin(0)
+    return vote[0]
+
+
 def wait_for_device(comm: Communicator, device: torch.device) -> None:
     """Raise if a collective of the sharded model was aborted."""
     for part in (comm.shards, comm.twins):

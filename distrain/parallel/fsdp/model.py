@@ -17,7 +17,8 @@ from distrain.fast_paths import hooks
 from distrain.fast_paths.allocator import HeapLimit
 from distrain.parallel import blocks, meta_init
 from distrain.parallel.data_parallel import hook_even_if_frozen
-from distrain.parallel.fsdp import collectives, lockstep
+from distrain.parallel.fsdp import collectives
+from distrain.parallel.fsdp.lockstep import Lockstep
 from distrain.parallel.gradients import gradient_weights
 
 _UNIT = "_distrain_unit"
@@ -33,8 +34,7 @@ class Unit:
     def __init__(self, context: WorkerContext, name: str, module: Any, is_root: bool) -> None:
         self.module, self.is_root, self._comm = module, is_root, context.comm
         self.gather_action, self._name = f"runs {name}", name
-        # The strategy's: given this unit, it returns each rank's weight in the reduction.
-        self.before_reduce: Callable[[Unit, str], list[float]] | None = None
+        self.detach()
         self.used: set[int] = set()  # the ids of the parameters that backward has reached
         self.is_prepared = self._is_helping = self._is_dry_run = False
         earlier = {p for p in module.parameters() if is_sharded(p)}
@@ -63,6 +63,13 @@ class Unit:
         setattr(module, _UNIT, self)
         if context.device.type == "cpu":
             _heap_limit().enforce()
+
+    def attach(self, lockstep: Lockstep, weigh: Callable[["Unit"], tuple[float, bool]]) -> None:
+        """Before each reduction, ``weigh`` gives this rank's ``count`` and ``is_sum``."""
+        self._lockstep, self._weigh = lockstep, weigh
+
+    def detach(self) -> None:
+        self.attach(Lockstep(self._comm), lambda _: (1, False))
 
     def prepare(self) -> None:
         """Have FSDP make the whole parameters that forward will see, with no collective.
@@ -128,20 +135,25 @@ class Unit:
         if self._is_dry_run:
             return
         if not self._is_helping:
-            lockstep.agree_to_gather(self._comm, self.gather_action)
+            stand_in = self._stand_in(collectives.all_gather_scratch, output)
+            self._lockstep.before_gather(self.gather_action, output.nbytes, stand_in)
         collectives.all_gather(self._comm, output, own)
+        self._lockstep.after_collective()
 
     def _reduce_scatter(self, output: Tensor, own: Tensor) -> None:
         action = f"reduces the gradients of {self._name}"
         # Ranks may differ in which weights they have frozen.
         if frozen := [name for name, p in self._named.items() if not p.requires_grad]:
             action += f", except {', '.join(frozen)}"
-        if self.before_reduce is None:
-            weights = gradient_weights(lockstep.agree(self._comm, action, 1), is_sum=False)
-        else:
-            weights = self.before_reduce(self, action)
-        collectives.reduce_scatter(self._comm, output, own, weights)
+        count, is_sum = self._weigh(self)
+        stand_in = self._stand_in(collectives.reduce_scatter_scratch, own)
+        counts = self._lockstep.before_reduce(action, own.nbytes, stand_in, count)
+        collectives.reduce_scatter(self._comm, output, own, gradient_weights(counts, is_sum))
+        self._lockstep.after_collective()
         _limit_heap(own)
+
+    def _stand_in(self, collective: Callable[..., None], like: Tensor) -> Callable[[], None]:
+        return partial(collective, self._comm, like.numel(), like.dtype, like.device)
 
 
 def units_of(models: Any) -> list[Unit]:

@@ -1,7 +1,6 @@
 """Which optimizers can train shards, and a step on the local rows for those that allow it."""
 
 import copy
-import inspect
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +15,7 @@ from distrain.distributed.rng import globals_preserved, seed_globals
 from distrain.distributed.shards import is_cut_by_rows, is_sharded, local, rows_of, sharded_like
 from distrain.errors import ArgumentError
 from distrain.fast_paths.hooks import has_users_step_hooks
+from distrain.optimizers import is_zero_redundancy, needs_closure, parameters_of
 
 # Exactly these, which update each element from that element's gradient and state alone.
 _ELEMENTWISE = (
@@ -58,10 +58,9 @@ def check_optimizer(comm: Communicator, optimizer: Optimizer) -> None:
     """Try a copy on small parameters, both whole and sharded, and refuse it if they differ."""
     if type(optimizer) in _ELEMENTWISE:
         return
-    closure = inspect.signature(optimizer.step).parameters.get("closure")
-    if closure is not None and closure.default is inspect.Parameter.empty:
+    if needs_closure(optimizer):
         raise _refusal(optimizer, "its step needs a closure")
-    if any(kind.__name__ == "ZeroRedundancyOptimizer" for kind in type(optimizer).__mro__):
+    if is_zero_redundancy(optimizer):
         raise _refusal(optimizer, "it shards its state in its own way")
     try:
         expected = _trial(optimizer, is_whole=True)
@@ -91,7 +90,7 @@ def _trial(optimizer: Optimizer, is_whole: bool) -> list[Tensor]:
         outline = sharded_like(parameter, values[:0], shape)
         return sharded_like(parameter, _own_rows(outline, values).clone(), shape)
 
-    originals = [p for group in optimizer.param_groups for p in group["params"]]
+    originals = parameters_of([optimizer])
     memo |= {id(p): nn.Parameter(small(p)) for p in originals}
     memo[id(optimizer.state)] = defaultdict(dict)
     trial = object.__new__(type(optimizer))

@@ -1,9 +1,9 @@
 """The step of a sharded model. Buffers, metrics and whole parameters go as in data parallelism."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any, Self
 
 import torch
@@ -11,16 +11,24 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import register_fsdp_forward_method
 from torch.optim import Optimizer
 
+from distrain.checkpoint import outline
+from distrain.checkpoint.format import State
+from distrain.checkpoint.snapshot import device_view, snapshot
 from distrain.context import WorkerContext
-from distrain.distributed.shards import is_sharded, local
-from distrain.errors import ArgumentError
+from distrain.distributed.communicator import PeerError
+from distrain.distributed.shards import is_sharded, local, rows_of, sharded_like
+from distrain.errors import ArgumentError, RunError
+from distrain.optimizers import parameters_of
 from distrain.parallel import replicas
 from distrain.parallel.buffers import Buffers
-from distrain.parallel.data_parallel import DataParallelStrategy
-from distrain.parallel.fsdp import collectives, lockstep, optimizers
+from distrain.parallel.data_parallel import DataStrategy
+from distrain.parallel.fsdp import collectives, optimizers
+from distrain.parallel.fsdp.lockstep import Lockstep
 from distrain.parallel.fsdp.model import Unit, check_shardable, refuse_replaced, shard, units_of
 from distrain.parallel.gradients import DENSE, UNUSED, agree_on_used, gradient_weights
+from distrain.parallel.resharding import SHARDED, Owners, Take, for_this_worker, paths_of_shards
 from distrain.parallel.status import AllGather, Phase
+from distrain.parallel.strategy import ShardStatus, StepInfo, UpcomingReduction
 
 _MIXED_TENSORS = "mixed torch.Tensor and DTensor"
 _MIXED_TENSORS_ADVICE = (
@@ -31,16 +39,18 @@ _MIXED_TENSORS_ADVICE = (
 )
 
 
-class FSDPStrategy(DataParallelStrategy):
+class FSDPStrategy(DataStrategy):
     """Owns the weighting of each backward pass, and the agreement before each update."""
 
     name = "fsdp"
-    is_sharded = True
+    leaves_cycles = True  # through FSDP's hooks
     _max_riding_bytes = 0
 
     def __init__(self, context: WorkerContext) -> None:
         super().__init__(context)
         self._units: list[Unit] = []
+        self._lockstep = Lockstep(context.comm)
+        self._doubtful: tuple[Sequence[Optimizer], dict[Tensor, Tensor | None]] | None = None
         self._num_models, self._has_warned_of_direct_use = 0, False
         self._total_count = 0.0  # of all ranks, in the latest backward pass
         self._awaited: set[int] = set()  # the ids of parameters whose gradients FSDP is reducing
@@ -81,7 +91,7 @@ class FSDPStrategy(DataParallelStrategy):
         self._refuse_equal_shards()
         for unit in self._units:
             unit.prepare()
-            unit.before_reduce = self._before_reduce
+            unit.attach(self._lockstep, self._weigh)
         self._attach(models, extra, buffers)
         self._whole = {name: p for name, p in self._named.items() if not is_sharded(p)}
         return self
@@ -90,7 +100,7 @@ class FSDPStrategy(DataParallelStrategy):
         super().disconnect()
         self._reset()
         for unit in self._units:
-            unit.before_reduce = None
+            unit.detach()
         self._units = []
 
     @contextmanager
@@ -104,6 +114,7 @@ class FSDPStrategy(DataParallelStrategy):
             with super().training(is_default_step), self._guarded(self._units):
                 yield
         finally:
+            self._lockstep.begin_batch(may_plan=False)
             for root in roots:
                 root.set_reshard_after_forward(True, recurse=False)
 
@@ -121,6 +132,18 @@ class FSDPStrategy(DataParallelStrategy):
     def end_call(self) -> None:
         self._wait_for_others(self._units, ends_call=True)
 
+    def set_step(self, info: StepInfo) -> None:
+        super().set_step(info)
+        self._lockstep.begin_batch(info.is_batch and self.is_default_step)
+
+    def backward_to_accumulate(
+        self, loss: Tensor, count: float, is_sum: bool, upcoming: UpcomingReduction | None
+    ) -> None:
+        self.backward(loss, count, is_sum)  # since gradients that stayed local would be whole ones
+
+    def global_closure(self, closure: Callable[[], Any], optimizer: Optimizer) -> Callable[[], Any]:
+        raise ArgumentError('With strategy="fsdp", optimizer.step() cannot take a closure.')
+
     def accumulation_count(self, count: float) -> float:
         return self._total_count
 
@@ -134,14 +157,25 @@ class FSDPStrategy(DataParallelStrategy):
         if whole := [p for p in parameters if not is_sharded(p)]:
             super().sync_changed_gradients(whole)
 
+    def local_parameters(self, parameters: Sequence[Tensor]) -> Sequence[Tensor]:
+        rows = [local(p.grad) for p in parameters if p.grad is not None]
+        # With a zero, since the loss scaler refuses a rank that has no rows at all.
+        rows = [*filter(Tensor.numel, rows), torch.zeros(1, device=self._context.device)]
+        return list(map(_with_gradient, rows))
+
     def any_shard(self, flag: bool) -> bool:
-        return any(lockstep.agree(self._context.comm, "checks its gradients", flag))
+        # A failure must not pass for an overflow.
+        collectives.wait_for_device(self._context.comm, self._context.device)
+        own = torch.full((), float(flag), device=self._context.device)
+        return any(self._lockstep.all_gather_number("checks its gradients", own))
 
     def gradient_norm(self, gradients: Sequence[Tensor]) -> Tensor:
         comm = self._context.comm
         counted = [local(g) for g in gradients if is_sharded(g) or comm.shards.rank == 0]
-        own = float(torch.nn.utils.get_total_norm([g for g in counted if g.numel()]))
-        squares = lockstep.agree(comm, "measures its gradients", own * own)[: comm.shards.size]
+        counted = [g for g in counted if g.numel()] or [torch.zeros(1, device=self._context.device)]
+        own = torch.nn.utils.get_total_norm(counted)
+        norms = self._lockstep.all_gather_number("measures its gradients", own)
+        squares = [norm * norm for norm in norms[: comm.shards.size]]
         return torch.tensor(sum(squares) ** 0.5, dtype=torch.float64, device="cpu")
 
     def clip_grad_norm(self, parameters: Sequence[Tensor], max_norm: float) -> None:
@@ -150,13 +184,28 @@ class FSDPStrategy(DataParallelStrategy):
         for gradient in gradients if factor != 1 else ():
             local(gradient).mul_(factor)
 
-    def agree_on_update(self) -> None:
+    def agree_on_update(self, optimizers: Sequence[Optimizer] | None) -> None:
         for unit in self._units:  # one that stayed whole would miss the update
             unit.module.reshard()
-        lockstep.agree(self._context.comm, "updates its weights")
+        try:
+            vote = collectives.have_finished(self._context.comm, self._context.device)
+            if not all(self._lockstep.all_gather_number("updates its weights", vote)):
+                raise PeerError("A collective was aborted.")
+        except RunError:
+            if optimizers is not None:
+                self._doubtful = optimizers, {p: p.grad for p in parameters_of(optimizers)}
+            raise
 
-    def wait_for_reduction(self) -> None:
-        collectives.wait_for_device(self._context.comm, self._context.device)
+    def take_doubtful_update(self) -> Sequence[Optimizer]:
+        (optimizers, gradients), self._doubtful = self._doubtful or ((), {}), None
+        for parameter, gradient in gradients.items():
+            parameter.grad = gradient
+        return optimizers
+
+    def needing_agreement(self, held: Sequence[Optimizer]) -> Sequence[Optimizer]:
+        held = [item for item in held if any(map(is_sharded, parameters_of([item])))]
+        self.check_optimizers(held)
+        return held
 
     def updating(self, optimizer: Optimizer) -> AbstractContextManager[None]:
         return optimizers.on_local_rows(optimizer)
@@ -183,21 +232,52 @@ class FSDPStrategy(DataParallelStrategy):
                 state[name] = value.detach()
         return state
 
+    def export_state(self, state: State) -> State:
+        return state | {SHARDED: paths_of_shards(state)}
+
+    def import_state(self, state: State, take: Take, owners: Owners) -> tuple[State, Take]:
+        return for_this_worker(state, take, self._first_shard(), owners), device_view
+
+    def unchanged_everywhere(self, names: list[str]) -> list[str]:
+        common = set.intersection(*self._context.comm.all_gather_object(set(names)))
+        return [name for name in names if name in common]
+
+    def shard_status(self, version: tuple[int, int], can_go_back: bool) -> ShardStatus:
+        num_shards = self._context.settings.num_shards
+        return ShardStatus(num_shards, version, self._doubtful is not None, can_go_back)
+
+    def restore_from_peers(
+        self, outlines: list[State], rows: Mapping[outline.Path, Tensor] | None, holders: set[int]
+    ) -> list[State]:
+        replicas, like = self._context.comm.twins, self._first_shard()
+        has_shard = [rank in holders for rank in self.replica_ranks]
+
+        @cache
+        def shard_for(gap: outline.Gap) -> Tensor:
+            own = None if rows is None else rows[gap.path]
+            if not all(has_shard):
+                source, size = has_shard.index(True), len(rows_of(like, gap.shape))
+                sent = torch.empty(size, *gap.shape[1:], dtype=gap.dtype, device="cpu")
+                sent = own.cpu() if own is not None and source == replicas.rank else sent
+                replicas.broadcast(sent, source)
+                own = sent if own is None else own
+            assert own is not None
+            return sharded_like(like, own, gap.shape)
+
+        return [outline.fill(snapshot(each), shard_for) for each in outlines]
+
+    def _first_shard(self) -> Tensor | None:
+        """A parameter, from which other shards take their mesh and device."""
+        return next(filter(is_sharded, self._parameters), None)
+
     def _all_gather_bytes(self) -> AllGather:
-        comm = self._context.comm
+        return self._lockstep.all_gather_status
 
-        def after_a_check(message: bytes) -> list[bytes]:
-            lockstep.agree(comm, "has ended a forward or a backward pass")
-            return comm.all_gather_bytes(message)
-
-        return after_a_check
-
-    def _before_reduce(self, unit: Unit, action: str) -> list[float]:
-        counts = lockstep.agree(self._context.comm, action, self._count)
+    def _weigh(self, unit: Unit) -> tuple[float, bool]:
         trained = [p for p in unit.parameters if p.requires_grad]
         self._awaited.update(map(id, trained))
         self._had_no_gradient.update(id(p) for p in trained if p.grad is None)
-        return gradient_weights(counts, self._is_sum)
+        return self._count, self._is_sum
 
     def _on_gradient(self, index: int, parameter: Tensor) -> None:
         if id(parameter) not in self._awaited:
@@ -262,7 +342,7 @@ class FSDPStrategy(DataParallelStrategy):
             unit.module.reshard()
         comm = self._context.comm
         gathers = {unit.gather_action: unit.help_gather for unit in units}
-        lockstep.wait_for_others(comm, gathers, ends_call)
+        self._lockstep.wait_for_others(gathers, ends_call)
         collectives.wait_for_device(comm, self._context.device)
 
     def _refuse_equal_shards(self) -> None:
@@ -280,6 +360,13 @@ class FSDPStrategy(DataParallelStrategy):
                 f"`{equal[0]}` was initialised after it had been sharded, which has given each "
                 "worker the same rows. Initialise it in model_creator, or in reset_parameters."
             )
+
+
+def _with_gradient(gradient: Tensor) -> Tensor:
+    """A stand-in for a parameter, which takes no memory."""
+    owner = gradient.detach()
+    owner.grad = gradient
+    return owner
 
 
 def _only_whole(parameters: Sequence[Tensor], kinds: bytes) -> bytes:

@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 
+from distrain.commands import traits_of
 from distrain.distributed.communicator import Communicator
 from distrain.distributed.rng import globals_preserved
-from distrain.engine.commands import traits_of
-from distrain.engine.worker import Worker
 from distrain.errors import DistrainError
 from distrain.metrics.progress import ProgressCallback
 from distrain.runtime.failures import Failure
@@ -17,6 +16,7 @@ from distrain.runtime.group import T, TrialResources, WorkerGroup
 from distrain.runtime.watchdog import reporting_stalls
 from distrain.runtime.worker_setup import kernels_for, new_worker
 from distrain.settings import Settings
+from distrain.worker import Worker
 
 
 class InProcessGroup(WorkerGroup):

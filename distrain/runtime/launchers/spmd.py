@@ -18,7 +18,6 @@ import torch.distributed as dist
 from distrain.distributed.communicator import Communicator, PeerError
 from distrain.distributed.mailbox import Mailbox
 from distrain.distributed.rng import globals_preserved
-from distrain.engine.worker import Worker
 from distrain.errors import DistrainError, RunError, WorkerError
 from distrain.metrics.progress import ProgressCallback
 from distrain.operator import TrainingOperator
@@ -31,6 +30,7 @@ from distrain.runtime.waits import Waits
 from distrain.runtime.watchdog import reporting_stalls, watching
 from distrain.runtime.worker_setup import kernels_for, new_worker
 from distrain.settings import Settings
+from distrain.worker import Worker
 
 _trainer_numbers = itertools.count()  # the same on all ranks, which run the same script
 
@@ -160,9 +160,7 @@ class SpmdGroup(WorkerGroup):
             )
         if action is Action.REPLACE:  # of shards alone, since no process is ever replaced
             own = worker.recovery_state() if comm.rank == source else None
-            worker.restore_shards(
-                comm.broadcast_object(own, source), shard_holders(statuses, source)
-            )
+            worker.resume(comm.broadcast_object(own, source), shard_holders(statuses, source))
             return
         if action is Action.CATCH_UP:
             state = comm.broadcast_object(

@@ -1,7 +1,7 @@
 import pytest
 
 from distrain import cli
-from distrain.tuning.sweeps.folder import SweepFolder
+from distrain.sweeps.store.folder import SweepFolder
 
 PARTS_FILE = """
 import os, time

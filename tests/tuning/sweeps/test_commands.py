@@ -17,10 +17,11 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from distrain import ArgumentError
 from distrain.runtime.launchers.ray import placement
+from distrain.sweeps.run.commands import Job
+from distrain.sweeps.spec import file as spec
+from distrain.sweeps.spec import schedulers
 from distrain.trainer import checked_settings
 from distrain.tuning import _tune_internals, sweep
-from distrain.tuning.sweeps import schedulers, spec
-from distrain.tuning.sweeps.commands import Job
 from tests import parts
 from tests.parts import PARTS, assert_same
 from tests.scripts import ROOT, kill_tree

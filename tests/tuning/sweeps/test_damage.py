@@ -10,8 +10,10 @@ import pytest
 import torch
 
 from distrain import TorchTrainer
-from distrain.tuning.sweeps import outputs, recorder, salvage, spec
-from distrain.tuning.sweeps.folder import SweepFolder
+from distrain.sweeps.report import outputs
+from distrain.sweeps.spec import file as spec
+from distrain.sweeps.store import recorder, salvage
+from distrain.sweeps.store.folder import SweepFolder
 from tests import parts
 from tests.parts import PlainLoop, assert_same
 from tests.scripts import ROOT
@@ -26,7 +28,7 @@ from distrain.trainer import controller_of
 from my_parts import *
 def after_epoch(trainer, result):
     if (out := os.environ.get("COPIES")) and result["epoch"] > 1:
-        controller_of(trainer).checkpointer.finish_writing()
+        controller_of(trainer).stores.wait()
         shutil.copytree(out, f"{out}/../fit-{result['epoch'] - 1}")
 """
 
@@ -119,7 +121,7 @@ def test_a_copy_of_a_running_folder_goes_on_from_what_is_whole(
 def test_a_released_run_is_resumed_and_extended_as_a_fit(file, moments, command):
     out = moments[2]
     command("train", file, "--out", out, "--resume", "--set", "epochs=5")
-    assert json.loads((out / "sweep.json").read_text())["format_version"] == 2
+    assert json.loads((out / "sweep.json").read_text())["format_version"] == 3
     rows = list(map(json.loads, (out / "metrics.jsonl").read_text().splitlines()))
     assert [row["val_loss"] for row in rows] == [plain_loss(epoch) for epoch in range(1, 6)]
     assert_best_is(out, 5)

@@ -7,9 +7,10 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from distrain import CheckpointError, RunError
-from distrain.tuning.sweeps import recorder, table
-from distrain.tuning.sweeps.folder import SweepFolder
-from distrain.tuning.sweeps.trial import report_unless_exit
+from distrain.sweeps.report import table
+from distrain.sweeps.run.trial import report_unless_exit
+from distrain.sweeps.store import recorder
+from distrain.sweeps.store.folder import SweepFolder
 
 MANIFEST = {"metric": "score", "mode": "max", "epochs": 3, "samples": 3}
 
@@ -121,7 +122,7 @@ def test_a_write_that_is_cut_short_leaves_the_journal_whole(folder):
 
 
 def test_more_trials_than_open_loggers_lose_no_curve(tmp_path, monkeypatch):
-    monkeypatch.setattr("distrain.tuning.sweeps.folder._MAX_OPEN_LOGGERS", 2)
+    monkeypatch.setattr("distrain.sweeps.store.folder._MAX_OPEN_LOGGERS", 2)
     folder = SweepFolder(tmp_path)
     with folder.locked():
         for epoch in (1, 2):

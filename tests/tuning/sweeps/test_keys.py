@@ -12,11 +12,13 @@ from ray.tune.search import Searcher
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from distrain import ArgumentError, TorchTrainer
+from distrain.sweeps.run import for_each
+from distrain.sweeps.run.commands import Plan
+from distrain.sweeps.spec import file as spec
+from distrain.sweeps.spec import schedulers, searchers
+from distrain.sweeps.spec.length import Length
+from distrain.sweeps.store.history import SweepHistory
 from distrain.tuning import sweep
-from distrain.tuning.sweeps import for_each, schedulers, searchers, spec
-from distrain.tuning.sweeps.commands import Plan
-from distrain.tuning.sweeps.history import SweepHistory
-from distrain.tuning.sweeps.length import Length
 from tests import parts
 from tests.parts import PARTS, PlainLoop, assert_same
 from tests.scripts import ROOT

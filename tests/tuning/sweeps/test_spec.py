@@ -5,7 +5,8 @@ import pytest
 from ray import tune
 
 from distrain import ArgumentError, cli
-from distrain.tuning.sweeps import documents, space, spec
+from distrain.sweeps.spec import documents, space
+from distrain.sweeps.spec import file as spec
 
 CLEAN = """\
 space:

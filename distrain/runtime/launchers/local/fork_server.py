@@ -19,8 +19,8 @@ import traceback
 from collections.abc import Sequence
 from typing import NoReturn
 
-from distrain.engine.preload import preload_optimizers
 from distrain.runtime.launchers.local import messages, worker_process
+from distrain.session.preload import preload_optimizers
 
 _START = f"""
 import gc, sys

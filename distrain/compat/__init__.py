@@ -1,0 +1,1 @@
+"""Adapters for the interfaces of other trainers."""

@@ -1,1 +1,0 @@
-"""One worker's training. Nothing here imports Ray."""

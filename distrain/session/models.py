@@ -1,0 +1,89 @@
+"""Make standalone copies of the user's models, for ``get_model``."""
+
+import copy
+from collections import OrderedDict
+from typing import Any
+
+import torch
+from torch import nn
+
+from distrain.config import Config
+from distrain.distributed.rng import globals_preserved
+from distrain.distributed.shards import is_sharded
+from distrain.errors import ArgumentError
+from distrain.fast_paths import hooks
+from distrain.parallel import blocks, meta_init
+from distrain.session.creators import Created, Creators
+from distrain.session.reuse import are_new, existing_parameters
+from distrain.settings import Settings
+from distrain.state.weights import load_weights, plain_name
+
+
+def recipe_of(model: nn.Module, weights: dict[str, Any]) -> dict[str, Any]:
+    """The weights, and what else may differ from a model that comes fresh from its creator."""
+    return {
+        "weights": weights,
+        "buffers": {plain_name(n): b for n, b in model.named_buffers() if n not in weights},
+        "training": {plain_name(n): module.training for n, module in model.named_modules()},
+        "requires_grad": {plain_name(n): p.requires_grad for n, p in model.named_parameters()},
+    }
+
+
+def rebuild_models(settings: Settings, config: Config, recipes: list[Any]) -> list[nn.Module]:
+    cpu, earlier = torch.device("cpu"), existing_parameters()
+    with globals_preserved(cpu):
+        models: list[nn.Module] = models_on_host(Creators(settings, config), settings, cpu).items
+    if any(map(is_sharded, nn.ModuleList(models).parameters())):
+        raise ArgumentError("To copy a sharded model, model_creator must build a new one.")
+    if not are_new(models, earlier):  # they are the caller's own
+        models = copy.deepcopy(models)
+    for model, recipe in zip(models, recipes, strict=True):
+        load_weights(model, recipe["weights"])
+        for name, buffer in model.named_buffers():
+            buffer.data = recipe["buffers"].get(plain_name(name), buffer.data).clone()
+        for name, module in model.named_modules():
+            module.training = recipe["training"].get(plain_name(name), module.training)
+        for name, p in model.named_parameters():
+            p.requires_grad = recipe["requires_grad"].get(plain_name(name), p.requires_grad)
+    return models
+
+
+def models_on_host(creators: Creators, settings: Settings, device: torch.device) -> Created:
+    """Whole ones. Those on the meta device get the values that they would get on ``device``."""
+    created = creators.models()
+    meta_init.initialize_on_host(created.items, settings.block_classes, device)
+    return created
+
+
+def copy_without_hooks(
+    models: list[nn.Module], first_dropped_id: int, to_cpu: bool
+) -> list[nn.Module]:
+    """Deep copies without the later hooks, which would pull in the operator too."""
+    memo = _copies_on_host(nn.ModuleList(models)) if to_cpu else {}
+    hook_tables = []
+    for module in nn.ModuleList(models).modules():
+        for value in vars(module).values():
+            # deepcopy refuses non-leaf tensors, such as an activation that a module keeps.
+            if isinstance(value, torch.Tensor) and not value.is_leaf:
+                memo[id(value)] = value.detach().clone()
+        hook_tables += hooks.tables_of(module)
+    memo |= {id(table): OrderedDict() for table in hook_tables}
+    with blocks.unwrapped(models):
+        copies = copy.deepcopy(models, memo)
+    for table in hook_tables:
+        earlier = {number: hook for number, hook in table.items() if number < first_dropped_id}
+        memo[id(table)].update(copy.deepcopy(earlier, memo))
+    return [model.cpu() for model in copies] if to_cpu else copies
+
+
+def _copies_on_host(models: nn.Module) -> dict[int, Any]:
+    """A memo for ``deepcopy``, which would first copy each tensor on its device."""
+    memo: dict[int, Any] = {}
+    for tensor in (*models.parameters(), *models.buffers()):
+        if tensor.is_cuda and type(tensor) in (torch.Tensor, nn.Parameter):
+            values = tensor.detach().cpu()
+            is_parameter = isinstance(tensor, nn.Parameter)
+            memo[id(tensor)] = (
+                nn.Parameter(values, tensor.requires_grad) if is_parameter else values
+            )
+    return memo

@@ -1,0 +1,83 @@
+"""Autocast and loss scaling, with the same code for CUDA and the CPU."""
+
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+_FULL_PRECISION = nullcontext()
+
+
+class _OverflowProbe:
+    """A fake fused optimizer, to which GradScaler hands its overflow flag without reading it.
+
+    Given a real fused optimizer, the scaler would hide the skip, and an overflow in the first step
+    would corrupt SGD's momentum. It would also allow only one step for each batch.
+    """
+
+    _step_supports_amp_scaling = True  # private torch API, by which fused optimizers say so
+    found_inf: Tensor
+
+    def __init__(self, parameters: Sequence[Tensor]) -> None:
+        self.param_groups = [{"params": parameters}]
+
+    def step(self) -> Tensor:
+        return self.found_inf.clamp(max=1)
+
+
+class Precision:
+    """Owns the ``GradScaler``. The scale is the same for all batches of a step."""
+
+    def __init__(self, name: str, device: torch.device) -> None:
+        self._device = device
+        self._dtype = _DTYPES.get(name)
+        self._scaler = torch.amp.GradScaler(device.type, enabled=name == "fp16")
+        self._probes: list[_OverflowProbe] = []  # kept alive, since the scaler knows them by id()
+        # Stays true once set, since an operator may keep gradients from batch to batch.
+        self.are_gradients_scaled = False
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        if self._dtype is None:
+            return _FULL_PRECISION
+        return torch.autocast(self._device.type, dtype=self._dtype)
+
+    def scale(self, loss: Tensor) -> Tensor:
+        self.are_gradients_scaled = self._dtype is torch.float16
+        return self._scaler.scale(loss) if self.are_gradients_scaled else loss
+
+    def unscale(self, parameters: Sequence[Tensor]) -> Tensor:
+        """Unscale the gradients in place. Return 1.0 on the device if they have overflowed."""
+        self._probes.append(probe := _OverflowProbe(parameters))
+        self._scaler.unscale_(cast(Optimizer, probe))
+        return cast(Tensor, self._scaler.step(cast(Optimizer, probe)))
+
+    def note_overflow(self) -> None:
+        """One in another rank's shard, so that all lower their scale."""
+        stand_in = torch.zeros(1, device=self._device)
+        stand_in.grad = torch.full_like(stand_in, math.inf)
+        self.unscale([stand_in])
+
+    def update_scale(self) -> None:
+        if self._probes:
+            self._scaler.update()
+        self._probes.clear()
+
+    def forget_overflows(self) -> None:
+        """Those of a step that is rolled back, whose gradients may have been garbage."""
+        if self._probes:
+            self.load_state_dict(self.state_dict())
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._scaler.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
+        # A checkpoint made without fp16 has no scale, so start from the initial one.
+        self._scaler = torch.amp.GradScaler(self._device.type, enabled=self._scaler.is_enabled())
+        self._probes.clear()
+        if state:
+            self._scaler.load_state_dict(dict(state))

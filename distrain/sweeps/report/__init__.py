@@ -1,0 +1,1 @@
+"""The table, the page and the files that show a sweep's results."""

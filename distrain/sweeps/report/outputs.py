@@ -1,0 +1,106 @@
+"""A sweep's results: best/, trials.csv and report.html."""
+
+import csv
+import io
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from distrain import checkpoint
+from distrain.checkpoint.export import as_safetensors, export
+from distrain.checkpoint.folder import are_same
+from distrain.checkpoint.format import State
+from distrain.constants import CHECKPOINT_FILE
+from distrain.sweeps.report import best_model, page
+from distrain.sweeps.store import salvage
+from distrain.sweeps.store.folder import BEST, PRETRAINED, SweepFolder
+from distrain.sweeps.store.recorder import as_json
+from distrain.tuning.schedule import Schedule, schedule_json
+
+Keywords = Callable[[], dict[str, Any]]  # the trainer's, which are loaded only if they are needed
+
+
+def write_all(folder: SweepFolder, keywords: Keywords) -> list[str]:
+    """Returns a warning for each file that it could not make."""
+    source = salvage.best_file(folder)
+    write_report(folder)
+    if source is not None:
+        return write_best(folder, source, keywords)
+    if folder.history.best is not None:
+        raise salvage.no_weights(folder)
+    return []
+
+
+def write_report(folder: SweepFolder) -> None:
+    rows = list(_rows(folder))
+    names = list(dict.fromkeys(name for row in rows for name in row))
+    folder.write_text("trials.csv", as_csv(names, rows))
+    folder.write_text("report.html", page.render(folder))
+
+
+def write_best(folder: SweepFolder, source: Path, keywords: Keywords) -> list[str]:
+    state, target = checkpoint.read(source), folder.path / BEST / CHECKPOINT_FILE
+    config = json.dumps(as_json(state["origin"]["config"]), indent=2, ensure_ascii=False)
+    folder.write_text("best/config.json", config + "\n")
+    if not are_same(str(source), str(target)):
+        shutil.rmtree(folder.path / PRETRAINED, ignore_errors=True)  # it is an earlier best's
+        folder.copy(source, f"best/{CHECKPOINT_FILE}")
+    if "stages" in state:
+        folder.write_text("best/schedule.json", schedule_json(Schedule.of(source)))
+    return _write_weights(folder, state, keywords)
+
+
+def _write_weights(folder: SweepFolder, state: State, keywords: Keywords) -> list[str]:
+    weights, warnings = best_model.scored_weights(state), []
+    is_partial, target = best_model.lacks_frozen(state), folder.path / PRETRAINED
+    must_export = folder.history.has_save_pretrained and not target.exists()
+    if must_export or is_partial:
+        try:
+            models = best_model.rebuilt(keywords(), state)
+            weights, is_partial = [model.state_dict() for model in models], False
+            if must_export and len(models) == 1 and hasattr(models[0], "save_pretrained"):
+                with tempfile.TemporaryDirectory(dir=target.parent, prefix=".") as staging:
+                    export(models, f"{staging}/whole")
+                    os.rename(f"{staging}/whole", target)
+        except Exception as error:  # the user's code runs here, and the other results are whole
+            lacking = ["best/model.safetensors has no frozen weights"] * is_partial
+            lacking += [f"{PRETRAINED} is not written"] * must_export
+            warnings.append(f"{', and '.join(lacking)}. {type(error).__name__}: {error}")
+    with folder.replacing("best/model.safetensors") as file:
+        file.write(as_safetensors(weights))
+    return warnings
+
+
+def as_csv(names: list[str], rows: Iterable[Mapping[str, Any]]) -> str:
+    writer = csv.writer(text := io.StringIO())
+    writer.writerow(map(_cell, names))
+    writer.writerows([_cell(row.get(name)) for name in names] for row in rows)
+    return text.getvalue()
+
+
+def _rows(folder: SweepFolder) -> Iterable[dict[str, Any]]:
+    """One for each trial, best first, with the values and metrics of its best epoch."""
+    length = folder.history.length
+    for trial in folder.history.ranking():
+        best = trial.best
+        row = {
+            "trial": trial.index,
+            "status": trial.status,
+            f"{length.unit}s": length.time_of(trial.num_epochs),
+            f"best_{length.unit}": best and best.time,
+            folder.manifest["metric"]: best and best.value,
+        }
+        row |= {f"config.{name}": value for name, value in (best or trial).values.items()}
+        row |= {name: v for name, v in (best.metrics if best else {}).items() if name not in row}
+        yield row | {"error": trial.cause}
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, list | dict):
+        return json.dumps(value, ensure_ascii=False)
+    is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{value}" if is_formula else value  # or a spreadsheet would run it

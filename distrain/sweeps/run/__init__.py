@@ -1,0 +1,1 @@
+"""Run a sweep on Ray Tune, or one config with ``fit``."""

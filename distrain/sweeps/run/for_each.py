@@ -1,0 +1,167 @@
+"""A file's ``for_each``: a sweep of its own for each combination, and one summary of them all."""
+
+import contextlib
+import copy
+import hashlib
+import itertools
+import json
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from distrain.checkpoint import PathLike
+from distrain.errors import ArgumentError, CheckpointError, DistrainError
+from distrain.sweeps.report import outputs, page, table
+from distrain.sweeps.spec import file as specs
+from distrain.sweeps.spec.entries import located
+from distrain.sweeps.spec.file import Spec
+from distrain.sweeps.store.folder import SweepFolder
+from distrain.sweeps.store.recorder import as_json
+
+MAX_COMBINATIONS = 100
+
+_INDEX, _FORMAT, _FORMAT_VERSION = "for_each.json", "distrain for_each", 1
+_MAX_LABEL = 100
+
+
+def load(
+    file: PathLike | None,
+    changes: Mapping[str, Any],
+    settings: Sequence[tuple[str, Any]] = (),
+    reads_space: bool = True,
+) -> list[Spec]:
+    """As ``spec.load``, for each combination. Without ``for_each`` there is one, with no label."""
+    whole = specs.load(file, changes, settings, reads_space)
+    pinned = {_plain_name(name) for name, _ in settings}
+    with located(whole.file), located("for_each"):
+        varied = _checked(whole.for_each)
+    varied = {name: values for name, values in varied.items() if _plain_name(name) not in pinned}
+    found = []
+    for values in itertools.product(*varied.values()):
+        chosen = dict(zip(varied, values, strict=True))
+        spec = specs.load(file, changes, settings, reads_space, chosen)
+        if "instance" in spec.searcher and varied:  # each sweep's searcher learns its own results
+            spec = replace(spec, searcher=copy.deepcopy(spec.searcher))
+        found.append(replace(spec, label=_label(chosen)))
+    if len({spec.label.lower() for spec in found}) < len(found):
+        with located(whole.file):
+            raise ArgumentError("for_each: two of its values are the same, or differ only in case.")
+    return found
+
+
+class Summary:
+    """Owns the files beside the folders of for_each's sweeps: their index, and their results."""
+
+    def __init__(self, path: PathLike) -> None:
+        self.folder = SweepFolder(path)
+
+    @property
+    def exists(self) -> bool:
+        return (self.folder.path / _INDEX).exists()
+
+    @property
+    def replaced(self) -> list[str]:
+        """The ids of runs that an --overwrite has given up, even if it has not reached them."""
+        return list(self._read().get("replaced", ())) if self.exists else []
+
+    def manifests(self) -> dict[str, dict[str, Any]]:
+        """Those of the sweeps that have begun and can be read, by label."""
+        found = {}
+        for label, folder in self.sweeps().items() if self.exists else ():
+            with contextlib.suppress(DistrainError):
+                if folder.holds_run:
+                    folder.read()
+                    found[label] = folder.manifest
+        return found
+
+    def check_free(self, may_hold_sweeps: bool) -> None:
+        path = self.folder.path
+        if self.exists:
+            if self.manifests() and not may_hold_sweeps:
+                raise ArgumentError(
+                    f"{path} already holds sweeps. Add --resume or --overwrite, or choose another "
+                    "--out."
+                )
+        elif self.folder.holds_run:
+            raise ArgumentError(f"{path} holds a run without for_each. Choose another --out.")
+        elif foreign := [name for name in ("summary.csv", "report.html") if (path / name).exists()]:
+            raise ArgumentError(
+                f"{path / foreign[0]} is in the way, and is not distrain's. Choose another --out."
+            )
+
+    def begin(self, name: str, labels: list[str], replaced: list[str]) -> None:
+        index = {"format": _FORMAT, "format_version": _FORMAT_VERSION, "name": name}
+        lists = {"sweeps": labels, "replaced": replaced}
+        self.folder.write_text(_INDEX, json.dumps(index | lists, indent=2) + "\n")
+
+    def sweeps(self) -> dict[str, SweepFolder]:
+        return {label: SweepFolder(self.folder.path / label) for label in self._read()["sweeps"]}
+
+    def write(self) -> None:
+        """Write summary.csv and report.html from the sweeps' folders, and print the same."""
+        rows = [_row(label, folder, self.replaced) for label, folder in self.sweeps().items()]
+        names = [*dict.fromkeys(name for row in rows for name in row if name != "trials"), "trials"]
+        self.folder.write_text("summary.csv", outputs.as_csv(names, rows))
+        self.folder.write_text(
+            "report.html", page.render_summary(self._read()["name"], names, rows)
+        )
+        table.show_summary(names, rows, self.folder.path / "report.html")
+
+    def _read(self) -> dict[str, Any]:
+        path = self.folder.path / _INDEX
+        try:
+            index: dict[str, Any] = json.loads(path.read_bytes())
+            if index["format_version"] > _FORMAT_VERSION:
+                raise CheckpointError(f"{path.parent} is from a later release. Upgrade distrain.")
+            if index["format"] == _FORMAT and all(Path(s).name == s for s in index["sweeps"]):
+                return index
+        except CheckpointError:
+            raise
+        except (OSError, ValueError, LookupError, TypeError):
+            pass
+        raise CheckpointError(f"{path} is damaged, or is not distrain's.")
+
+
+def _row(label: str, folder: SweepFolder, replaced: list[str]) -> dict[str, Any]:
+    if folder.holds_run:
+        folder.read()
+    if not folder.holds_run or folder.manifest["run_id"] in replaced:
+        return {"sweep": label, "trials": "queued"}
+    history, row = folder.history, dict[str, Any](sweep=label)
+    if (best := history.best) is not None:
+        row |= {folder.manifest["metric"]: best.value, "trial": best.trial}
+        row[f"at {history.length.unit}"] = best.time
+        row |= {f"config.{name}" if name in row else name: v for name, v in best.values.items()}
+    return row | {"trials": table.counts_of(history)}
+
+
+def _checked(entries: Mapping[Any, Any], prefix: str = "") -> dict[str, Sequence[Any]]:
+    """By dotted key. Like a space, it may be nested."""
+    varied: dict[str, Sequence[Any]] = {}
+    for name, values in entries.items():
+        if isinstance(values, Mapping) and values:
+            varied |= _checked(values, f"{prefix}{name}.")
+        elif isinstance(values, list | tuple) and values:
+            varied[f"{prefix}{name}"] = values
+        else:
+            with located(f"{prefix}{name}"):
+                raise ArgumentError(f"expected a list of one value or more, not {values!r:.60}.")
+    if math.prod(map(len, varied.values())) > MAX_COMBINATIONS:
+        raise ArgumentError(f"it makes more than {MAX_COMBINATIONS} sweeps, the limit.")
+    return varied
+
+
+def _plain_name(name: str) -> str:
+    return name.removeprefix("config.").removeprefix("file.")
+
+
+def _label(chosen: dict[str, Any]) -> str:
+    """A folder's name. Where that cannot spell the values, a digest keeps it apart from others."""
+    text = ",".join(f"{name}={as_json(value)}" for name, value in chosen.items())
+    label = re.sub(r"[^\w.,=+-]+", "_", text).lstrip(".")
+    label = label.encode()[:_MAX_LABEL].decode(errors="ignore")
+    digest = hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:6]
+    return label if label == text else f"{label.rstrip('_')}-{digest}"

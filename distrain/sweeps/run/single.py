@@ -1,0 +1,166 @@
+"""Train one config with ``fit``, and score a folder's best weights. No Tune is needed."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from distrain import checkpoint
+from distrain.callbacks import Callback
+from distrain.checkpoint.folder import exists
+from distrain.checkpoint.format import State, run_id_of
+from distrain.config import from_storable, name_keys
+from distrain.constants import CHECKPOINT_FILE
+from distrain.errors import ArgumentError, CheckpointError
+from distrain.fit.history import History, json_line
+from distrain.fit.run_logs import METRICS_FILE
+from distrain.metrics.reduction import Result
+from distrain.sweeps.report.best_model import has_save_pretrained
+from distrain.sweeps.spec import trackers
+from distrain.sweeps.spec.file import Spec, apply_setting
+from distrain.sweeps.spec.scores import metric_in, numbers_in
+from distrain.sweeps.store import salvage
+from distrain.sweeps.store.folder import SweepFolder
+from distrain.sweeps.store.history import EpochRecord
+from distrain.trainer import TorchTrainer, checked_settings, controller_of
+from distrain.tuning.schedule import Schedule, config_at, following, in_updates, step_numbers
+
+
+class _AfterEpoch(Callback):
+    """Joins what ``after_epoch`` returns to fit's result, and ends the run if that says so."""
+
+    def __init__(self, after_epoch: Any, folder: SweepFolder) -> None:
+        self._after_epoch, self._folder = after_epoch, folder
+
+    def on_fit_start(self, trainer: TorchTrainer, history: Sequence[Result]) -> bool:
+        return bool(history and history[-1].get("done"))
+
+    def on_validation_end(self, trainer: TorchTrainer, result: Result) -> bool:
+        own = self._after_epoch(trainer, dict(result)) if self._after_epoch else None
+        if isinstance(own, dict):
+            result |= own | numbers_in(own)
+        metric = self._folder.manifest["metric"]
+        result[metric] = metric_in(numbers_in(result), metric)  # fit knows only this spelling
+        self._folder.drop_replaced()
+        return bool(result.get("done"))
+
+
+def train(
+    spec: Spec,
+    keywords: dict[str, Any],
+    after_epoch: Any,
+    folder: SweepFolder,
+    schedule: Schedule | None,
+) -> None:
+    config, last = keywords["config"], folder.path / "last.pt"
+    if schedule is not None:
+        schedule = in_updates(schedule, spec.step_numbers)
+        step = (
+            folder.read_checkpoint(last.name)["position"]["global_step"] if exists(str(last)) else 0
+        )
+        config = config_at(schedule, max(0, step - 1), config)
+    total = spec.length.stops[-1]  # which an earlier extension may have raised above the file's
+    if (every := spec.length.validate_every) and spec.step_numbers is not None:
+        every = max(spec.step_numbers.done_after(every), 1)
+    with TorchTrainer(**keywords | {"config": config}) as trainer:
+        if has_save_pretrained(trainer) and not folder.history.has_save_pretrained:
+            folder.record("pretrained")
+        with folder.lent_to_fit(), following(schedule, trainer):
+            trainer.fit(
+                spec.epochs and total,
+                max_steps=schedule.num_steps if schedule else spec.steps and total,
+                validate_every=every,
+                run_dir=folder.path,
+                callbacks=[_AfterEpoch(after_epoch, folder)],
+                loggers=[trackers.build(tracker, spec.title) for tracker in spec.loggers],
+                metric=spec.metric,
+                mode=spec.mode,
+            )
+
+
+def following_schedule(spec: Spec, schedule: Schedule) -> Spec:
+    """The run that replays it. If it counts batches, a trainer must show an epoch's length."""
+    numbers = None
+    with spec.keywords() as (keywords, _):
+        if schedule.counts_batches and checked_settings(keywords).accumulate_batches > 1:
+            last = config_at(schedule, schedule.num_steps, keywords["config"])
+            keywords = keywords | {"config": last}
+            with TorchTrainer(**keywords) as trainer:
+                numbers = step_numbers(schedule, trainer)
+    return replace(
+        spec,
+        seed=schedule.seed,
+        config=schedule.first_config(spec.config),
+        epochs=spec.epochs and schedule.num_epochs,
+        steps=spec.steps and schedule.num_steps,
+        validate_every=spec.length.validate_every,
+        step_numbers=numbers,
+    )
+
+
+def has_saved_steps(folder: SweepFolder) -> bool:
+    """Whether fit was interrupted before its first result, with training that is worth resuming."""
+    metrics = folder.path / METRICS_FILE
+    has_rows = metrics.exists() and bool(metrics.stat().st_size)
+    return folder.is_fit and (folder.path / "last.pt").exists() and not has_rows
+
+
+def migrate(folder: SweepFolder) -> list[str]:
+    """Write fit's files from the journal and checkpoints of format 1. Returns warnings."""
+    warnings = list(salvage.prepare_resume(folder))
+    if not folder.history.trials or (trial := folder.history.trials[0]).checkpoint is None:
+        return warnings
+
+    def write(name: str, source: Any, epoch: EpochRecord | None) -> list[Result]:
+        state = checkpoint.read(source)
+        rows = [dict(earlier.metrics) for earlier in (epoch.lineage() if epoch else ())]
+        for row in rows:
+            row[metric] = metric_in(row, metric)
+        if rows and epoch is trial.latest and trial.status == "stopped":
+            rows[-1]["done"] = True
+        own: Result = {"run_id": run_id_of(state), "unfinished": []} | History(rows).for_checkpoint(
+            True
+        )
+        checkpoint.write(state | {"fit": own}, folder.path / name)
+        return rows
+
+    metric = folder.manifest["metric"]
+    if (best := salvage.best_file(folder)) is not None:
+        write("best.pt", best, folder.history.best)
+    rows = write("last.pt", folder.path / trial.checkpoint / CHECKPOINT_FILE, trial.latest)
+    folder.write_text(METRICS_FILE, "".join(map(json_line, rows)))
+    return warnings
+
+
+def evaluate(keywords: dict[str, Any], path: Any, changes: list[tuple[str, Any]]) -> Result:
+    """Validate on one worker, which gives the same scores as any number of them."""
+    state = checkpoint.read(path)
+    try:
+        config = from_storable(state["origin"]["config"], keywords["config"])
+    except LookupError as error:
+        raise ArgumentError(f"The best config has a value that no file holds: {error}.") from None
+    alone = {"num_workers": 1, "spare_workers": 0, "scaling_config": None, "seed": state["seed"]}
+    entries: dict[str, Any] = {"config": config, "trainer": {}}
+    keys = {key for name, value in changes if (key := apply_setting(entries, name, value))}
+    if others := entries.keys() - {"config", "trainer"}:
+        raise ArgumentError(f"--set {min(others)}: eval takes only keys of config and of trainer.")
+    with TorchTrainer(
+        **keywords | alone | entries["trainer"] | {"config": entries["config"]}
+    ) as trainer:
+        _load_for_scoring(trainer, state)
+        result: Result = trainer.validate()
+        if unread := controller_of(trainer).unread(keys):
+            raise ArgumentError(f"--set has no effect, since nothing reads {name_keys(unread)}.")
+    return result
+
+
+def _load_for_scoring(trainer: TorchTrainer, state: State) -> None:
+    """All that a score can depend on: the models, the loss, the operator and the epoch."""
+    own = trainer.state_dict()
+    # Other data may be shorter, and a key that only training has read has no effect here.
+    position = state["position"] | {"batch": 0, "sample": 0}
+    state = state | {"position": position, "keys_read": own["keys_read"]}
+    try:
+        trainer.load_state_dict(state)
+    except CheckpointError:  # the optimizer may have changed since, which does not affect a score
+        unneeded = ("optimizers", "schedulers", "scheduler_history", "origin")
+        trainer.load_state_dict(state | {key: own[key] for key in unneeded})

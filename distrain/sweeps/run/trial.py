@@ -1,0 +1,92 @@
+"""A sweep's Trainable. It runs in each trial's actor, so it imports little."""
+
+import contextlib
+import logging
+import math
+import sys
+import time
+from typing import Any, ClassVar
+
+from distrain.checkpoint.migration import StepNumbers
+from distrain.config import Config, Key, dotted
+from distrain.errors import ArgumentError
+from distrain.metrics.reduction import Result
+from distrain.sweeps.report.best_model import has_save_pretrained
+from distrain.sweeps.spec.length import Length
+from distrain.sweeps.spec.scores import SCORE, metric_in, numbers_in, worst
+from distrain.trainer import controller_of
+from distrain.tuning.trainable import TorchTrainable
+
+METRICS, UNREAD = "sweep_metrics", "sweep_unread"
+LOGS, PRETRAINED = "sweep_logs", "sweep_has_save_pretrained"
+
+
+def report_unless_exit(unraisable: Any) -> None:
+    """Ray ends an actor by raising ``SystemExit`` on SIGTERM, which may land in a finalizer."""
+    if not issubclass(unraisable.exc_type, SystemExit):
+        sys.__unraisablehook__(unraisable)
+
+
+class SweepTrainable(TorchTrainable):
+    """Adds to each result what the journal, the logs and the scheduler need."""
+
+    _goal: ClassVar[tuple[str, str, bool]]  # the metric, the mode, and whether NaN may stay
+    _searched: ClassVar[set[Key]]
+    _length: ClassVar[Length]
+    _setup_error: Exception | None = None
+
+    def __init__(self, *args: Any, **keywords: Any) -> None:
+        logging.getLogger("ray").setLevel(logging.ERROR)  # or each restore prints two lines
+        sys.unraisablehook = report_unless_exit
+        super().__init__(*args, **keywords)
+
+    def setup(self, config: Config, **stored: bytes) -> None:
+        """An error waits for the next call. From here, Ray would print it over the table."""
+        try:
+            super().setup(config, **stored)
+        except Exception as error:
+            self._setup_error = error
+
+    def load_checkpoint(self, folder: Any) -> None:
+        if self._setup_error is not None:
+            raise self._setup_error
+        super().load_checkpoint(folder)
+
+    def train(self) -> Result:
+        """The logs join the result only here, so that Tune stores none with a checkpoint."""
+        if self._setup_error is not None:
+            raise self._setup_error
+        return super().train() | {LOGS: self._logs}
+
+    def _num_steps(self) -> int | None:
+        if self._length.validate_every is None:
+            return None
+        status = controller_of(self.trainer).status()
+        if self._length.numbers is None:
+            return self._length.time_of(self.iteration + 1) - status.position.global_step
+        # By this trial's own epochs, since the batch size may be searched.
+        done, stop = status.position.global_batch, self._length.stops_as_given[self.iteration]
+        own = StepNumbers(
+            status.accumulate_batches, status.batches_per_epoch, [(done, status.progress)]
+        )
+        return own.done_after(stop) - own.done_after(done)
+
+    def _train_and_validate(self) -> Result:
+        controller = controller_of(self.trainer)
+        controller.collect_logs(keep_going=True)
+        start = time.perf_counter()
+        result = super()._train_and_validate()
+        seconds = time.perf_counter() - start
+        self._logs = controller.collect_logs(keep_going=False)
+        metrics = numbers_in(result)
+        metrics.setdefault("progress", controller.status().progress)
+        metrics.setdefault("seconds", seconds)
+        metric, mode, keeps_nan = self._goal
+        score = math.nan
+        with contextlib.suppress(ArgumentError):  # the driver stops the whole sweep for that
+            score = metric_in(metrics, metric)
+        if not math.isfinite(score) and not keeps_nan:
+            score = worst(mode)
+        unread = sorted(map(dotted, controller.unread(self._searched)))
+        can_export = has_save_pretrained(self.trainer)
+        return result | {SCORE: score, METRICS: metrics, UNREAD: unread, PRETRAINED: can_export}

@@ -1,0 +1,191 @@
+"""The schedulers that a sweep file can name, with defaults that follow from its length."""
+
+import math
+from collections.abc import Mapping
+from numbers import Real
+from typing import TYPE_CHECKING, Any
+
+from lightning_utilities.core.imports import lazy_import
+
+from distrain import tuning
+from distrain.config import Key, dotted, nested
+from distrain.errors import ArgumentError
+from distrain.sweeps.spec import space as spaces
+from distrain.sweeps.spec.entries import as_mapping, check_keys, located, named, one_of, path_in
+from distrain.sweeps.spec.length import Length
+from distrain.sweeps.spec.scores import SCORE
+
+if TYPE_CHECKING:
+    from distrain.sweeps.spec.file import Spec
+
+# Only `build` needs these. Once Ray is imported, launcher="auto" would choose it.
+tune = lazy_import("ray.tune")
+schedulers = lazy_import("ray.tune.schedulers")
+hyperband = lazy_import("distrain.tuning.hyperband")
+mutation = lazy_import("distrain.tuning.mutation")
+
+POPULATIONS = ("pbt", "pb2")
+
+_SHARED = (
+    "perturbation_interval",
+    "quantile_fraction",
+    "synch",
+    "mutate",
+    "custom_explore_fn",
+    "log_config",
+    "require_attrs",
+    "time_attr",
+)
+_OPTIONS = {
+    "none": (),
+    "pbt": (
+        *_SHARED,
+        "burn_in_period",
+        "resample_probability",
+        "perturbation_factors",
+        "hyperparam_mutations",
+    ),
+    "pb2": (*_SHARED, "hyperparam_bounds"),
+    "asha": (
+        "max_t",
+        "grace_period",
+        "reduction_factor",
+        "brackets",
+        "stop_last_trials",
+        "time_attr",
+    ),
+    "hyperband": ("max_t", "reduction_factor", "stop_last_trials", "time_attr"),
+    "median": ("grace_period", "min_samples_required", "min_time_slice", "hard_stop", "time_attr"),
+}
+_CLOCKS = ("training_iteration", "global_step", "progress", "time_total_s")
+_DURATIONS = ("perturbation_interval", "max_t", "grace_period")  # by default, in validations
+_SWITCHES = ("synch", "log_config", "require_attrs", "stop_last_trials", "hard_stop")
+# The least and the greatest value. Others are from 1 up.
+_RANGES = {
+    "quantile_fraction": (0, 0.5),
+    "resample_probability": (0, 1),
+    "burn_in_period": (0, math.inf),
+    "min_time_slice": (0, math.inf),
+    "reduction_factor": (1.1, math.inf),
+}
+
+
+def parse(entry: Any) -> dict[str, Any]:
+    """Its ``name`` and its options."""
+    options = named(entry, _OPTIONS)
+    name, interval = options["name"], options.get("perturbation_interval")
+    if name == "pbt" and isinstance(interval, str) and not interval.strip().isdigit():
+        with located("perturbation_interval"):
+            options["perturbation_interval"] = one_of(interval, ["auto"])
+    if "time_attr" in options:
+        with located("time_attr"):
+            options["time_attr"] = one_of(options["time_attr"], _CLOCKS)
+    has_own_clock = options.get("time_attr", _CLOCKS[0]) != _CLOCKS[0]
+    if has_own_clock and (absent := set(_DURATIONS).intersection(_OPTIONS[name]) - options.keys()):
+        raise ArgumentError(f"with that time_attr, {min(absent)} has no default. Give it too.")
+    for option in options.keys() - {"name", "time_attr"}:
+        if (name, option, options[option]) != ("pbt", "perturbation_interval", "auto"):
+            with located(option):
+                _check_option(option, options[option], has_own_clock)
+    return options
+
+
+def settings_of(given: dict[str, Any], length: Length) -> dict[str, Any]:
+    """Its name and options, with the defaults that follow from the sweep's length.
+
+    An extension moves only the end, so that all trials meet the same rungs and intervals.
+    """
+    first, end = length.at_first.num_validations, length.num_validations
+    defaults: dict[str, Any] = {
+        "asha": {
+            "max_t": end,
+            "grace_period": max(1, min(given.get("max_t", first), first) // 10),
+            "reduction_factor": 3,
+        },
+        "hyperband": {"max_t": end},
+        "median": {"grace_period": max(1, first // 5)},
+        **{name: {"perturbation_interval": max(1, first // 20)} for name in POPULATIONS},
+    }
+    return {"name": given["name"], **defaults.get(given["name"], {}), **given}
+
+
+def build(spec: "Spec", max_concurrent: int | None = None) -> Any:
+    options = {"metric": SCORE, "mode": spec.mode, "time_attr": _CLOCKS[0]}
+    options |= settings_of(spec.scheduler, spec.length)
+    name = options.pop("name")
+    if name in POPULATIONS:
+        return _population(name, spec, options | {"max_concurrent": max_concurrent})
+    if name == "asha":
+        if options["grace_period"] > options["max_t"]:
+            raise ArgumentError(f"grace_period must be at most max_t, which is {options['max_t']}.")
+        return schedulers.ASHAScheduler(**options)
+    if name == "hyperband":
+        return hyperband.LimitedHyperBand(max_concurrent or spec.num_trials, **options)
+    if name == "median":
+        return schedulers.MedianStoppingRule(**options)
+    return schedulers.FIFOScheduler()
+
+
+def _population(name: str, spec: "Spec", options: dict[str, Any]) -> Any:
+    if spec.num_trials < 2:
+        raise ArgumentError(f"{name} needs two trials or more. Raise samples.")
+    space = dict(spec.space)
+    if "mutate" in options:
+        with located("mutate"):
+            keys = [_searched_key(spec, key) for key in options.pop("mutate")]
+        space = {key: _mutable(space[key]) for key in keys}
+    for option in options.keys() & {"hyperparam_mutations", "hyperparam_bounds"}:
+        with located(option):
+            space |= _own_domains(spec, options.pop(option), is_bounds=name == "pb2")
+    if options["perturbation_interval"] == "auto":
+        options["max_t"] = spec.length.num_validations
+    return (tuning.PBT if name == "pbt" else tuning.PB2)(nested(space), seed=spec.seed, **options)
+
+
+def _searched_key(spec: "Spec", name: Any) -> Key:
+    key = path_in(nested(dict.fromkeys(spec.space)), name)
+    check_keys([dotted(key)], list(map(dotted, spec.space)))
+    return key
+
+
+def _own_domains(spec: "Spec", entries: Mapping[Any, Any], is_bounds: bool) -> spaces.Space:
+    """Where searched keys may move, if not where they were drawn from. As in Ray, lists vary."""
+    domains = {}
+    for key, domain in spaces.parse(entries, nested(dict.fromkeys(spec.space))).items():
+        if is_bounds and mutation.is_grid(domain):
+            bounds = dict(zip(("low", "high", "q"), domain["grid_search"], strict=False))
+            (domain,) = spaces.parse({dotted(key): bounds}, {}).values()
+        domains[_searched_key(spec, dotted(key))] = _mutable(domain)
+    return domains
+
+
+def _mutable(domain: Any) -> Any:
+    return tune.choice(domain["grid_search"]) if mutation.is_grid(domain) else domain
+
+
+def _check_option(name: str, value: Any, has_own_clock: bool) -> None:
+    def is_number(item: Any) -> bool:
+        return isinstance(item, Real) and not isinstance(item, bool) and math.isfinite(item)
+
+    is_list = isinstance(value, list | tuple)
+    if name in _SWITCHES:
+        is_valid, expected = isinstance(value, bool), "true or false"
+    elif name == "mutate":
+        is_valid, expected = is_list, "a list of searched keys"
+    elif name.startswith("hyperparam_"):
+        is_valid, expected = bool(as_mapping(value)), "searched keys with their ranges"
+    elif name in _DURATIONS and has_own_clock:
+        is_valid, expected = is_number(value) and value > 0, "a number above 0"
+    elif name == "custom_explore_fn":
+        is_valid, expected = callable(value), "a function, given from Python"
+    elif name == "perturbation_factors":
+        is_valid = is_list and len(value) == 2 and all(is_number(f) and f > 0 for f in value)
+        expected = "two numbers above 0"
+    elif name in _RANGES:
+        low, high = _RANGES[name]
+        is_valid = is_number(value) and low <= value <= high
+        expected = f"a number from {low} " + (f"to {high}" if high < math.inf else "up")
+    else:
+        is_valid, expected = type(value) is int and value >= 1, "a whole number from 1 up"
+    if not is_valid:
+        raise ArgumentError(f"expected {expected}, not {value!r:.60}.")

@@ -1,0 +1,210 @@
+"""A search space, from its entries in a file or a flag to the configs of the trials."""
+
+import math
+import re
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any
+
+import numpy as np
+from lightning_utilities.core.imports import lazy_import
+
+from distrain.config import (
+    Config,
+    Key,
+    dotted,
+    nested,
+    overlapping,
+    to_storable,
+    value_at,
+    with_values,
+)
+from distrain.errors import ArgumentError
+from distrain.sweeps.spec import documents
+from distrain.sweeps.spec.entries import check_keys, located, one_of, path_in
+
+# An empty space needs none of these. Once Ray is imported, launcher="auto" would choose it.
+tune = lazy_import("ray.tune")
+sample = lazy_import("ray.tune.search.sample")
+variant_generator = lazy_import("ray.tune.search.variant_generator")
+mutation = lazy_import("distrain.tuning.mutation")
+
+Space = dict[Key, Any]  # Tune's domains and grids, by their paths in the config
+
+MAX_TRIALS = 10_000
+
+_ARGUMENTS = {
+    "uniform": ("low", "high"),
+    "loguniform": ("low", "high"),
+    "randint": ("low", "high"),
+    "lograndint": ("low", "high"),
+    "quniform": ("low", "high", "q"),
+    "qloguniform": ("low", "high", "q"),
+    "qrandint": ("low", "high", "q"),
+    "qlograndint": ("low", "high", "q"),
+    "randn": ("mean", "sd"),
+    "qrandn": ("mean", "sd", "q"),
+    "choice": ("opts",),
+    "grid_search": ("opts",),
+}
+_DEFAULTS: dict[str, Config] = {"randn": {"mean": 0.0, "sd": 1.0}, "qrandint": {"q": 1}}
+_TUNE_NAMES = {"lower": "low", "upper": "high", "categories": "opts", "values": "opts"}
+_SAMPLER_WORDS = {"sample_fn", "opt", "options", "choices", *_ARGUMENTS, *_TUNE_NAMES}
+_CALL = re.compile(r"\s*(?:tune\.)?(\w+)\s*\((.*)\)\s*", re.DOTALL)
+
+
+def parse(entries: Mapping[Any, Any], config: Config) -> Space:
+    space: Space = {}
+    for name, entry in _flattened(entries, config):
+        with located(name):
+            key = path_in(config, name)
+            if overlapping([key], space):
+                raise ArgumentError("it is given twice, or lies inside another searched key.")
+            space[key] = _domain(entry)
+    return space
+
+
+def num_trials(space: Space, samples: int) -> int:
+    count = samples * math.prod(
+        len(d["grid_search"]) for d in space.values() if mutation.is_grid(d)
+    )
+    if count > MAX_TRIALS:
+        raise ArgumentError(f"grids and samples make more than {MAX_TRIALS:,} trials, the limit.")
+    return count
+
+
+def draw(space: Space, config: Config, samples: int, seed: int) -> list[Config]:
+    """The searched values of each trial."""
+    if not space:
+        return [{} for _ in range(samples)]
+    is_dependent = any(isinstance(domain, sample.Function) for domain in space.values())
+    whole = with_values(config, space) if is_dependent else nested(space)
+    generator = np.random.default_rng(seed)
+    return [
+        nested({key: as_python(value_at(variant, key)) for key in space})
+        for _ in range(samples)
+        for _, variant in variant_generator.generate_variants(whole, random_state=generator)
+    ]
+
+
+def as_python(value: Any) -> Any:
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def options_of(domain: Any) -> list[Any]:
+    if mutation.is_grid(domain):
+        return list(domain["grid_search"])
+    return list(domain.categories) if isinstance(domain, sample.Categorical) else []
+
+
+def describe(space: Space) -> list[dict[str, Any]]:
+    """As plain data, for the report and to tell whether a resumed sweep is the same."""
+    described = []
+    for key, domain in space.items():
+        facts: dict[str, Any] = {"key": list(key), "name": dotted(key)}
+        if options := options_of(domain):
+            facts |= {"opts": to_storable(options), "is_grid": mutation.is_grid(domain)}
+        elif isinstance(domain, sample.Float | sample.Integer):
+            sampler = domain.get_sampler()
+            inner = getattr(sampler, "sampler", sampler)
+            bounds = [bound for bound in (domain.lower, domain.upper) if math.isfinite(bound)]
+            facts |= {
+                "range": bounds or [inner.mean, inner.sd],
+                "q": getattr(sampler, "q", None),
+                "is_log": isinstance(inner, sample.LogUniform),
+            }
+        described.append(facts)
+    return described
+
+
+def _flattened(entries: Mapping[Any, Any], config: Any, prefix: str = "") -> list[tuple[str, Any]]:
+    """A space may be nested like its config."""
+    found = []
+    for name, entry in entries.items():
+        known = value_at(config, tuple(str(name).split(".")))
+        if _is_section(entry, known if isinstance(known, dict) else None):
+            found += _flattened(entry, known, f"{prefix}{name}.")
+        else:
+            found.append((f"{prefix}{name}", entry))
+    return found
+
+
+def _is_section(entry: Any, known: Config | None) -> bool:
+    if not isinstance(entry, Mapping) or not entry:
+        return False
+    if entry.keys() & (_SAMPLER_WORDS if known is None else {"sample_fn"}) or mutation.is_grid(
+        entry
+    ):
+        return False
+    if "opts" in entry and "opts" not in (known or ()):
+        return False
+    return all(
+        isinstance(value, Mapping | list | sample.Domain) or _CALL.fullmatch(str(value))
+        for value in entry.values()
+    )
+
+
+def _domain(entry: Any) -> Any:
+    if isinstance(entry, sample.Domain):
+        return entry
+    if isinstance(entry, list | tuple) or mutation.is_grid(entry):
+        return _built(
+            "grid_search", {"opts": entry["grid_search"] if mutation.is_grid(entry) else entry}
+        )
+    if isinstance(entry, Mapping):
+        arguments = {str(_TUNE_NAMES.get(name, name)): value for name, value in entry.items()}
+        if len(arguments) < len(entry):
+            raise ArgumentError("an argument is given twice, under two of its names.")
+        check_keys(arguments, ["sample_fn", "low", "high", "q", "mean", "sd", "opts"])
+        name = arguments.pop("sample_fn", "choice" if "opts" in arguments else "uniform")
+        with located("sample_fn"):
+            name = one_of(name, _ARGUMENTS)
+        return _built(name, arguments)
+    if isinstance(entry, str) and (call := _CALL.fullmatch(entry)):
+        name, values = one_of(call[1], _ARGUMENTS), documents.parse_value(f"[{call[2]}]")
+        values = [None if value == "None" else value for value in values]
+        names = _ARGUMENTS[name]
+        if names == ("opts",) and not (len(values) == 1 and isinstance(values[0], list)):
+            values = [values]
+        if len(values) > len(names):
+            raise ArgumentError(f"{name} takes {', '.join(names)}, not {len(values)} values.")
+        return _built(name, dict(zip(names, values, strict=False)))
+    raise ArgumentError(
+        f"{entry!r:.60} is neither a list nor a sampler such as {{low: 0, high: 1}} or "
+        "loguniform(1e-4, 1e-1). A constant belongs in config."
+    )
+
+
+def _built(name: str, given: dict[str, Any]) -> Any:
+    names = _ARGUMENTS[name]
+    arguments = _DEFAULTS.get(name, {}) | given
+    if arguments.keys() != set(names):
+        raise ArgumentError(
+            f"{name} takes {', '.join(names)}, not {', '.join(given) or 'nothing'}."
+        )
+    if names == ("opts",):
+        if not isinstance(arguments["opts"], list | tuple) or not arguments["opts"]:
+            raise ArgumentError(f"expected a list of one value or more, not {given['opts']!r:.60}.")
+        return getattr(tune, name)(list(arguments["opts"]))
+    numbers = {key: _number(key, arguments[key], name.endswith("int")) for key in names}
+    if "low" in numbers and numbers["low"] >= numbers["high"]:
+        raise ArgumentError(f"low, {numbers['low']:g}, must be below high, {numbers['high']:g}.")
+    for key in numbers.keys() & {"q", "sd", *(["low"] if "log" in name else [])}:
+        if numbers[key] <= 0:
+            raise ArgumentError(f"{key} must be above 0 for {name}, not {numbers[key]:g}.")
+    try:
+        domain = getattr(tune, name)(*numbers.values())
+        domain.sample(random_state=0)
+    except (ValueError, OverflowError) as error:  # such as bounds that q does not divide
+        raise ArgumentError(str(error)) from None
+    return domain
+
+
+def _number(name: str, value: Any, is_whole: bool) -> float:
+    if isinstance(value, str):  # quoted, as JSON that was converted from YAML has 1e-4
+        value = documents.parse_value(value)
+    if not isinstance(value, Real) or isinstance(value, bool) or not abs(float(value)) < math.inf:
+        raise ArgumentError(f"{name} must be a number, not {value!r:.60}.")
+    if is_whole and float(value) % 1:
+        raise ArgumentError(f"{name} must be a whole number, not {value}.")
+    return int(float(value)) if is_whole else float(value)
