@@ -54,7 +54,7 @@ class Communicator:
         self.num_gathers = 0  # of sharded weights, which tells that a model has been run
         self.group: Any = None  # for gradients: NCCL's or gloo's
         self._cpu_group: Any = None  # gloo's, which takes CPU tensors
-        self._subgroups: list[Communicator] = []  # with several copies: `shards` and `twins`
+        self._subgroups: list[Communicator] = []  # with several copies: `shards` and `replicas`
         self._server: dist.TCPStore | None = None
         self._timeout = _JOIN_TIMEOUT
         self._owns_default_group = self._is_aborted = False
@@ -67,7 +67,7 @@ class Communicator:
         return self._subgroups[0] if self._subgroups else self
 
     @property
-    def twins(self) -> "Communicator":
+    def replicas(self) -> "Communicator":
         """Under FSDP, the ranks that hold the same shard as this one."""
         return self._subgroups[1] if self._subgroups else Communicator()
 

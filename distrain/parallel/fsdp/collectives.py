@@ -45,7 +45,7 @@ def all_gather(comm: Communicator, output: Tensor, own: Tensor) -> None:
 
 def reduce_scatter(comm: Communicator, output: Tensor, own: Tensor, weights: list[float]) -> None:
     """The ranks' gradients, times their ``weights``, summed over all copies of the model."""
-    shards, twins, weight = comm.shards, comm.twins, weights[comm.rank]
+    shards, replicas, weight = comm.shards, comm.replicas, weights[comm.rank]
     # The sum is the smaller tensor to scale, but in fp16 it could overflow first.
     scales_sum = len(set(weights)) == 1 and own.dtype != torch.float16
     if not scales_sum:  # a gradient of weight zero may hold NaN, which a product would keep
@@ -55,8 +55,8 @@ def reduce_scatter(comm: Communicator, output: Tensor, own: Tensor, weights: lis
             _reduce_scatter_on_cpu(shards, output, own)
         else:
             dist.reduce_scatter_single(output, own, group=shards.group)
-        if twins.size > 1:
-            dist.all_reduce(output, group=twins.group)
+        if replicas.size > 1:
+            dist.all_reduce(output, group=replicas.group)
     if scales_sum:
         output.mul_(weight)
 
@@ -74,7 +74,7 @@ def reduce_scatter_scratch(comm: Communicator, size: int, dtype: torch.dtype, de
 def have_finished(comm: Communicator, device: torch.device) -> Tensor:
     """1.0 on the device, or 0.0 if a collective of the sharded model has been aborted."""
     vote = torch.ones(1, device=device)
-    for part in (comm.shards, comm.twins):
+    for part in (comm.shards, comm.replicas):
         if part.is_asynchronous:
             vote = part.all_gather_on_device(vote).amin(0)
     return vote[0]
@@ -82,7 +82,7 @@ def have_finished(comm: Communicator, device: torch.device) -> Tensor:
 
 def wait_for_device(comm: Communicator, device: torch.device) -> None:
     """Raise if a collective of the sharded model was aborted."""
-    for part in (comm.shards, comm.twins):
+    for part in (comm.shards, comm.replicas):
         part.wait_for_collectives(device)
 
 

@@ -218,9 +218,9 @@ class FSDPStrategy(DataStrategy):
         found = None
         if self._whole:
             found = replicas.find_drift(comm, self._whole, step, range(comm.size))
-        if comm.twins.size > 1 and not found:
+        if comm.replicas.size > 1 and not found:
             shards = {name: local(p) for name, p in self._named.items() if is_sharded(p)}
-            own = replicas.find_drift(comm.twins, shards, step, self.replica_ranks)
+            own = replicas.find_drift(comm.replicas, shards, step, self.replica_ranks)
             found = next(filter(None, comm.all_gather_object(own)), None)
         return found
 
@@ -249,7 +249,7 @@ class FSDPStrategy(DataStrategy):
     def restore_from_peers(
         self, outlines: list[State], rows: Mapping[outline.Path, Tensor] | None, holders: set[int]
     ) -> list[State]:
-        replicas, like = self._context.comm.twins, self._first_shard()
+        peers, like = self._context.comm.replicas, self._first_shard()
         has_shard = [rank in holders for rank in self.replica_ranks]
 
         @cache
@@ -258,8 +258,8 @@ class FSDPStrategy(DataStrategy):
             if not all(has_shard):
                 source, size = has_shard.index(True), len(rows_of(like, gap.shape))
                 sent = torch.empty(size, *gap.shape[1:], dtype=gap.dtype, device="cpu")
-                sent = own.cpu() if own is not None and source == replicas.rank else sent
-                replicas.broadcast(sent, source)
+                sent = own.cpu() if own is not None and source == peers.rank else sent
+                peers.broadcast(sent, source)
                 own = sent if own is None else own
             assert own is not None
             return sharded_like(like, own, gap.shape)
