@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from distrain.errors import ArgumentError
-from distrain.metrics.best import BestMetric, mode_or_min
+from distrain.metrics.best import BestMetric, required_mode
 from distrain.metrics.reduction import Result
 from distrain.settings import check_count
 
@@ -58,7 +58,7 @@ class EarlyStopping(Callback):
 
     Args:
         metric: A number in each result.
-        mode: ``"min"`` or ``"max"``, whichever is better. Left out, it follows the name.
+        mode: ``"min"`` or ``"max"``, whichever is better. Required unless the name tells.
         patience: How many validations in a row without improvement end the fit.
         min_delta: By how much a result must beat the best one to count as an improvement.
 
@@ -77,7 +77,7 @@ class EarlyStopping(Callback):
         check_count("patience", patience, 1)
         if not isinstance(min_delta, int | float) or not min_delta >= 0:
             raise ArgumentError(f"min_delta must be a number of at least 0, not {min_delta!r}.")
-        self.metric, self.mode = metric, mode_or_min(metric) if mode is None else mode
+        self.metric, self.mode = metric, required_mode(metric) if mode is None else mode
         self._patience, self._min_delta = patience, min_delta
         self._best = BestMetric(metric, self.mode, min_delta)
 

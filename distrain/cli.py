@@ -39,8 +39,8 @@ def _parser() -> argparse.ArgumentParser:
 
     train = command("train", _train, "train the file's config, with no search")
     tune = command("tune", _tune, "run one or several sweeps")
-    report = command("report", _report, "write best/, trials.csv and report.html, with no training")
-    evaluate = command("eval", _evaluate, "score the best weights on the validation data")
+    report = command("report", _report, "write best/, trials.csv and report.html; runs no code")
+    evaluate = command("eval", _evaluate, "score the best weights, by the creators that DIR names")
     train.add_argument("file", metavar="FILE")
     train.add_argument("--schedule", metavar="JSON", help="replay a sweep's best/schedule.json")
     tune.add_argument("files", metavar="FILE", nargs="+")

@@ -4,13 +4,14 @@ import argparse
 import copy
 import dataclasses
 import types
-from collections.abc import Iterable, Mapping, MutableMapping
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
 import torch
 
 from distrain.containers import is_dict_or_list, map_leaves
+from distrain.redaction import SECRET, is_secret, is_secret_name, redacted
 
 Config = dict[str, Any]
 Key = tuple[Any, ...]  # a path into a nested config
@@ -92,7 +93,7 @@ def nested(values: Mapping[Key, Any]) -> Config:
 
 
 def changed_keys(old: Any, new: Any, path: Key = ()) -> set[Key]:
-    """The paths at which two configs differ."""
+    """The paths at which two configs differ. What a file has for a secret equals any secret."""
     if isinstance(old, dict) and isinstance(new, dict):
         return {
             changed
@@ -106,6 +107,8 @@ def same(a: Any, b: Any) -> bool:
     """Equality that also works for tensors, arrays and NaN, at any depth."""
     if a is b:
         return True
+    if _is_redacted(a) or _is_redacted(b):
+        return not any(value is None or value is MISSING for value in (a, b))
     if isinstance(a, dict) and isinstance(b, dict):
         return a.keys() == b.keys() and all(same(a[key], b[key]) for key in a)
     if isinstance(a, list | tuple) and isinstance(b, list | tuple):
@@ -122,8 +125,13 @@ def same(a: Any, b: Any) -> bool:
 
 def overlapping(keys: Iterable[Key], others: Iterable[Key]) -> set[Key]:
     """Those of ``keys`` that equal, contain or lie inside one of ``others``."""
-    others = list(others)
-    return {key for key in keys if any(key[: len(other)] == other[: len(key)] for other in others)}
+    others = set(others)
+    around = {other[:depth] for other in others for depth in range(len(other) + 1)}
+    return {
+        key
+        for key in keys
+        if key in around or any(key[:depth] in others for depth in range(len(key)))
+    }
 
 
 def dotted(key: Key) -> str:
@@ -134,35 +142,60 @@ def name_keys(keys: Iterable[Key]) -> str:
     return ", ".join(sorted(f"`{dotted(key)}`" for key in keys))
 
 
-def to_storable(value: Any) -> Any:
-    """A config as plain data. A value that a checkpoint cannot hold becomes a description."""
+def keys_in(config: Any, path: Key = ()) -> Iterator[Key]:
+    """The path of each value and each section."""
+    for name, value in config.items() if isinstance(config, dict) else ():
+        yield (*path, name)
+        yield from keys_in(value, (*path, name))
+
+
+def to_storable(value: Any, name: Any = "") -> Any:
+    """A config as plain data, for files and loggers. ``name`` is the key that holds the value.
+
+    A secret becomes ``SECRET``, and a value that a checkpoint cannot hold a description.
+    """
     if isinstance(value, np.number | np.bool_ | np.str_):
         value = value.item()
-    if value is None or type(value) in (bool, int, float, str):
-        return value
     if type(value) is dict:
-        return {to_storable(key): to_storable(item) for key, item in value.items()}
+        return {
+            to_storable(key): to_storable(item, name if is_secret_name(name) else key)
+            for key, item in value.items()
+        }
     if type(value) in (list, tuple):
-        return type(value)(map(to_storable, value))
-    return _UNSAVED + _describe(value)
+        return type(value)(to_storable(item, name) for item in value)
+    if type(value) is str:
+        return SECRET if is_secret(name, value) else value
+    if value is None or type(value) in (bool, int, float):
+        return value
+    return SECRET if is_secret_name(name) else _UNSAVED + _describe(value)
 
 
 def from_storable(stored: Any, live: Any) -> Any:
-    """Undo ``to_storable`` with the help of a live config.
+    """Undo ``to_storable`` with the help of a live config. A secret that it lacks is left out.
 
-    Raises ``LookupError`` if that config does not hold a value that was left out.
+    Raises ``LookupError`` if that config does not hold any other value that was left out.
     """
+    if _is_redacted(stored):
+        return live
     if isinstance(stored, str) and stored.startswith(_UNSAVED):
-        if to_storable(live) != stored:
+        if to_storable(live) != redacted(stored):
             raise LookupError(stored)
         return live
     if isinstance(stored, dict):
         known = live if isinstance(live, dict) else {}
-        return {key: from_storable(item, known.get(key)) for key, item in stored.items()}
+        return {
+            key: from_storable(item, known.get(key))
+            for key, item in stored.items()
+            if key in known or not _is_redacted(item)
+        }
     if isinstance(stored, list | tuple):
         by_index = dict(enumerate(live)) if isinstance(live, list | tuple) else {}
         return type(stored)(from_storable(item, by_index.get(i)) for i, item in enumerate(stored))
     return stored
+
+
+def _is_redacted(value: Any) -> bool:
+    return isinstance(value, str) and value == SECRET
 
 
 def _describe(value: Any) -> str:
@@ -171,4 +204,4 @@ def _describe(value: Any) -> str:
         return str(value.__qualname__)
     text = repr(value)
     unstable = " at 0x" in text or isinstance(value, set | frozenset)
-    return type(value).__qualname__ if unstable else text[:2000]
+    return type(value).__qualname__ if unstable else redacted(text[:4000])[:2000]

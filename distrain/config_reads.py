@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from distrain.config import Config, Key, copy_config
+from distrain.config import MISSING, Config, Key, copy_config
 
 
 class ConfigTracker:
@@ -14,10 +14,11 @@ class ConfigTracker:
 
     def __init__(self) -> None:
         self.reads: set[Key] = set()
+        self.defaults: dict[Key, Any] = {}  # for the keys that it has asked for in vain
         self._views: list[weakref.ref[TrackedConfig]] = []
 
     def view(self, config: Config, path: Key = ()) -> Config:
-        view = TrackedConfig(self.reads, path)
+        view = TrackedConfig(self.reads, self.defaults, path)
         self._views.append(weakref.ref(view))
         for key, value in config.items():
             view[key] = (
@@ -69,14 +70,15 @@ def untracked(value: Any) -> Any:
 class TrackedConfig(dict[str, Any]):
     """A copy of a config that records each read in its tracker."""
 
-    def __init__(self, reads: set[Key], path: Key) -> None:
-        self._reads, self._path = reads, path
+    def __init__(self, reads: set[Key], defaults: dict[Key, Any], path: Key) -> None:
+        self._reads, self._defaults, self._path = reads, defaults, path
 
-    def _record(self, key: Any) -> None:
-        if not isinstance(
-            dict.get(self, key), TrackedConfig
-        ):  # a nested dict records its own reads
+    def _record(self, key: Any, default: Any = MISSING) -> None:
+        value = dict.get(self, key, MISSING)
+        if not isinstance(value, TrackedConfig):  # a nested dict records its own reads
             self._reads.add((*self._path, key))
+        if value is MISSING:
+            self._defaults[(*self._path, key)] = default
 
     def _record_all(self) -> None:
         self._reads.add(self._path)
@@ -87,24 +89,26 @@ class TrackedConfig(dict[str, Any]):
 
     def __getattr__(self, name: str) -> Any:
         """For creators that were written for a Namespace, a dataclass or OmegaConf."""
-        if name.startswith("_") or not dict.__contains__(self, name):
-            raise AttributeError(f"The config has no attribute or key {name!r}.")
-        return self[name]
+        if not name.startswith("_"):
+            if dict.__contains__(self, name):
+                return self[name]
+            self._defaults[(*self._path, name)] = MISSING
+        raise AttributeError(f"The config has no attribute or key {name!r}.")
 
     def __contains__(self, key: object) -> bool:
         self._record(key)
         return super().__contains__(key)
 
     def get(self, key: str, default: Any = None) -> Any:
-        self._record(key)
+        self._record(key, default)
         return super().get(key, default)
 
     def pop(self, key: str, *default: Any) -> Any:
-        self._record(key)
+        self._record(key, *default)
         return super().pop(key, *default)
 
     def setdefault(self, key: str, default: Any = None) -> Any:
-        self._record(key)
+        self._record(key, default)
         return super().setdefault(key, default)
 
     # With __iter__ overridden, `**config`, `dict(config)` and `config.copy()` go through keys().

@@ -23,11 +23,15 @@ class Columns(dict[str, Any]):
 
     @property
     def target_name(self) -> str:
-        return next((name for name in _TARGET_COLUMNS if name in self), list(self)[-1])
+        return target_in(self) or list(self)[-1]
 
     def as_inputs_and_target(self) -> list[Any]:
         target = self.target_name
         return [*(value for name, value in self.items() if name != target), self[target]]
+
+
+def target_in(batch: Mapping[str, Any]) -> str | None:
+    return next((name for name in _TARGET_COLUMNS if name in batch), None)
 
 
 def is_container(kind: type) -> bool:

@@ -27,7 +27,7 @@ class Logger:
 
         Args:
             run_id: It is the same each time that a run is resumed.
-            config: The trainer's, as plain data.
+            config: The trainer's, as plain data, with ``"<secret>"`` for each credential.
         """
 
     def log_scalars(self, scalars: Mapping[str, float], step: int) -> None:
@@ -81,6 +81,10 @@ class MLflowLogger(Logger):
         for name, value in _flattened(config).items():
             if _mlflow_name(name) not in run.data.params:  # MLflow lets no parameter change
                 client.log_param(self._id, _mlflow_name(name), value)
+            elif _mlflow_name(name) in run.data.tags or run.data.params[_mlflow_name(name)] != str(
+                value
+            ):
+                client.set_tag(self._id, _mlflow_name(name), value)
 
     def log_scalars(self, scalars: Mapping[str, float], step: int) -> None:
         named, now_ms = {_mlflow_name(n): v for n, v in scalars.items()}, int(time.time() * 1000)

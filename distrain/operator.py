@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
+from functools import partial
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +14,8 @@ from distrain.config import same
 from distrain.constants import NUM_SAMPLES, SCHEDULER_STEP
 from distrain.errors import ArgumentError
 from distrain.metrics import losses, torchmetrics
-from distrain.metrics.meters import AverageMeterCollection, Deferred, Ratio, to_plain
+from distrain.metrics.arrays import ArrayMeans
+from distrain.metrics.meters import AverageMeterCollection, Deferred, Ratio, to_plain, with_count
 from distrain.optimizers import zero_grad
 
 if TYPE_CHECKING:
@@ -166,13 +168,15 @@ class TrainingOperator(RegisteringOperator):
             info: The ``info`` given to the trainer's ``validate``.
         """
         step, meters = self._distrain_step, AverageMeterCollection()
+        is_default, arrays = uses_defaults(self, ["validate_batch"]), ArrayMeans()
         with torch.no_grad():
             for index, batch in enumerate(val_iterator):
                 batch_info = {**info, "batch_idx": index, "global_step": step.position.global_step}
-                metrics = _checked(self.validate_batch(batch, batch_info), "validate_batch")
-                step.note_rows(metrics)
+                run = partial(_validate_batch, self, batch, batch_info)
+                metrics = run() if is_default else step.weighing.validating(run)
+                arrays.update(metrics, step.batch.num_samples)
                 meters.update(metrics, n=metrics.get(NUM_SAMPLES, step.batch.num_samples))
-        return meters.summary()
+        return meters.summary() | arrays.summary()
 
     def validate_batch(self, batch: Any, batch_info: dict[str, Any]) -> dict[str, Any]:
         """Return one batch's ``val_loss``, and ``val_accuracy`` if its targets are classes.
@@ -219,11 +223,11 @@ class TrainingOperator(RegisteringOperator):
         """``loss.backward()`` with loss scaling and accumulation. Follow it with ``self.step``.
 
         Args:
-            loss: A mean over this rank's batch.
-            count: How many items, such as tokens, it is a mean over. By default the samples.
+            loss: A mean or a sum over this rank's batch.
+            count: How many items, such as tokens, it is a mean over. By default the loss tells.
         """
         count = None if count is None else losses.checked_count(count)
-        self._distrain_step.updater.backward(loss, count)
+        self._distrain_step.weighing.backward(loss, count)
 
     def step(self, optimizer: torch.optim.Optimizer) -> bool:
         """Clip, update and clear the gradients, unless they overflowed or are still accumulating.
@@ -234,7 +238,7 @@ class TrainingOperator(RegisteringOperator):
         Returns:
             Whether the weights were updated.
         """
-        return self._distrain_step.updater.step([optimizer])
+        return self._distrain_step.updater.own_step(optimizer)
 
     def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
         """Join the workers' rows in rank order, with gradients. Dummy batches are left out.
@@ -296,6 +300,10 @@ def _train_with_closure(operator: TrainingOperator, batch: Any) -> dict[str, Any
     return _reported(step, metrics)
 
 
+def _validate_batch(operator: TrainingOperator, *arguments: Any) -> Mapping[str, Any]:
+    return _checked(operator.validate_batch(*arguments), "validate_batch")
+
+
 def _reported(step: "StepContext", metrics: dict[str, Deferred]) -> dict[str, Any]:
     values = metrics if step.defers_metrics else {k: v.read() for k, v in metrics.items()}
     return {**values, NUM_SAMPLES: step.batch.num_samples}
@@ -310,15 +318,19 @@ def _checked(metrics: Any, source: str) -> Mapping[str, Any]:
 
 
 def _with_count(
-    metrics: Mapping[str, Any], counted: tuple[torch.Tensor, float] | None
+    metrics: Mapping[str, Any], counted: tuple[torch.Tensor, Any] | None
 ) -> Mapping[str, Any]:
     """Attach the loss's count to the metric that reports it, so that the ranks reduce exactly."""
     if counted is None or any(isinstance(value, (Ratio, Deferred)) for value in metrics.values()):
         return metrics
-    loss = Ratio.of(counted[0].item(), counted[1])
-    return {name: loss if _is_value(value, loss) else value for name, value in metrics.items()}
+    loss, count = counted
+    return {
+        name: with_count(value, count) if _is_same_loss(value, loss) else value
+        for name, value in metrics.items()
+    }
 
 
-def _is_value(value: Any, loss: float) -> bool:
-    value = to_plain(value)
-    return isinstance(value, float) and same(value, loss)
+def _is_same_loss(value: Any, loss: torch.Tensor) -> bool:
+    if type(value) is torch.Tensor and not value.is_cpu:  # reading it would make the host wait
+        return value.numel() == 1 and value.data_ptr() == loss.data_ptr()
+    return isinstance(value := to_plain(value), float) and same(value, loss.item())

@@ -78,6 +78,7 @@ def _run(trainer_cls: type[TorchTrainer], keywords: dict[str, Any], loop_config:
         launched["backend"] = "gloo"
 
     def report(trainer: TorchTrainer, result: Result) -> None:
+        controller_of(trainer).step_plateaus(result, None)  # before the checkpoint
         with tempfile.TemporaryDirectory() as folder:
             path = os.path.join(folder, CHECKPOINT_FILE)
             stores = controller_of(trainer).stores
@@ -93,7 +94,7 @@ def _run(trainer_cls: type[TorchTrainer], keywords: dict[str, Any], loop_config:
             with saved.as_directory() as folder:
                 path = os.path.join(folder, CHECKPOINT_FILE)
                 if os.path.isdir(path):  # each node has a download of its own
-                    controller_of(trainer).load(checkpoint.read(path), path)
+                    controller_of(trainer).resume(checkpoint.read(path), path)
                 else:
                     trainer.load(path)
         trainer.fit(config["epochs"], callbacks=[report])

@@ -31,11 +31,23 @@ _ALL_OR_NONE = (
 _REQUIRED = ("model_creator", "data_creator", "optimizer_creator")
 _OPTIONAL = ("loss_creator", "scheduler_creator", "metrics_creator", "initialization_hook")
 _FSDP_ARGS = ("mp_policy", "offload_policy", "reshard_after_forward")
+# Those that take effect, and those that only tune or place what distrain does by itself.
+_DDP_ARGS = (
+    *("bucket_cap_mb", "gradient_as_bucket_view", "init_sync"),
+    *("broadcast_buffers", "forward_sync_buffers", "find_unused_parameters", "static_graph"),
+    *("device_ids", "output_device", "dim", "check_reduction", "skip_all_reduce_unused_params"),
+    *("delay_all_reduce_named_params", "param_to_hook_all_reduce"),
+    *("bucket_cap_mb_list", "batched_grad_copy"),
+)
+_INSTEAD_OF_DDP_ARGS = {
+    "mixed_precision": ' Pass precision="bf16" or precision="fp16" instead.',
+    **dict.fromkeys(("process_group", "device_mesh"), " Gradients are synced over all workers."),
+}
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "launcher": ("auto", "local", "ray"),
     "use_gpu": ("auto", True, False),
     "backend": ("auto", "gloo", "nccl"),
-    "precision": (None, "fp32", "fp16", "bf16"),
+    "precision": (None, "fp32", "fp16", "bf16", "bf16-true"),
     "scheduler_step_freq": (None, "batch", "epoch", "manual"),
     "use_tqdm": (None, True, False),
     "use_fp16": (True, False),
@@ -90,13 +102,14 @@ class Settings:
     deterministic: bool = False
     ema_decay: float | None = None
     save_frozen: bool = True
-    on_nan: str = "warn"
+    on_nan: str = "skip"
     strategy: str = "replicated"
     shard_size: int | None = None
     block_classes: Sequence[type | str] | None = None
     fsdp_args: Mapping[str, Any] | None = None
     activation_checkpointing: bool = False
     placement: Placement = Placement()  # noqa: RUF009  (it is immutable)
+    is_trial: bool = False  # whether Tune runs it
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> "Settings":
@@ -120,8 +133,7 @@ class Settings:
         for name, choices in _CHOICES.items():
             if (value := getattr(self, name)) not in choices:
                 raise ArgumentError(f"{name} must be one of {choices}, not {value!r}.")
-        if not isinstance(self.ddp_args, Mapping | None):
-            raise ArgumentError(f"ddp_args must be a dict, not {self.ddp_args!r}.")
+        self._check_ddp_args()
         self._check_conflicts()
         self._check_sharding()
 
@@ -237,6 +249,14 @@ class Settings:
             if (amount := getattr(self, name) or 0) > 1 and amount % 1:
                 raise ArgumentError(f"{name} must be whole or below 1, not {amount}.")
 
+    def _check_ddp_args(self) -> None:
+        if not isinstance(self.ddp_args, Mapping | None):
+            raise ArgumentError(f"ddp_args must be a dict, not {self.ddp_args!r}.")
+        for name, value in (self.ddp_args or {}).items():
+            if name not in _DDP_ARGS and not (name in _INSTEAD_OF_DDP_ARGS and value is None):
+                hint = _INSTEAD_OF_DDP_ARGS.get(name) or did_you_mean(str(name), _DDP_ARGS)
+                raise ArgumentError(f"ddp_args has `{name}`, which distrain cannot apply.{hint}")
+
     def _check_conflicts(self) -> None:
         gpus = self.num_gpus_per_worker
         if self.use_fp16 and self.precision_name != "fp16":
@@ -298,7 +318,8 @@ class Settings:
             raise ArgumentError(f'strategy="fsdp" cannot be combined with {name}.')
 
 
-KEYWORDS = [field.name for field in fields(Settings) if field.name != "placement"] + [
+_DERIVED = ("placement", "is_trial")
+KEYWORDS = [field.name for field in fields(Settings) if field.name not in _DERIVED] + [
     "scaling_config"
 ]
 

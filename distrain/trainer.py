@@ -1,7 +1,6 @@
 """TorchTrainer: checks its arguments, then hands the work to its controller."""
 
 import os
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self, TypeVar, overload
 
@@ -10,8 +9,8 @@ from torch import nn
 from distrain.callbacks import Callback
 from distrain.checkpoint import PathLike
 from distrain.compat import raysgd
-from distrain.config import Config, merge, name_keys
-from distrain.errors import ArgumentError
+from distrain.config import Config, merge
+from distrain.errors import ArgumentError, CheckpointError
 from distrain.fit.loop import Fit
 from distrain.fit.options import FitOptions
 from distrain.loggers import Logger
@@ -72,8 +71,10 @@ class TorchTrainer:
         scaling_config: A ``ray.train.ScalingConfig``, in place of the workers' number and
             resources.
         use_fp16: The same as ``precision="fp16"``.
-        precision: ``"fp32"``, or mixed precision in ``"fp16"`` or ``"bf16"``.
-        scheduler_step_freq: ``"batch"``, ``"epoch"`` or ``"manual"``.
+        precision: ``"fp32"``, or mixed precision in ``"fp16"`` or ``"bf16"``. Left out, it
+            follows the weights. ``"bf16-true"`` trains bf16 weights without copies in fp32.
+        scheduler_step_freq: ``"batch"``, ``"epoch"`` or ``"manual"``. Required, unless the
+            scheduler clearly counts updates or follows a metric.
         seed: Fixes the initial weights, the data's order and dropout. Left out, it is drawn.
         accumulate_batches: How many batches make one optimizer step.
         clip_grad_norm: The largest norm of the global, unscaled gradient.
@@ -93,8 +94,8 @@ class TorchTrainer:
             ``get_model`` and ``export``.
         save_frozen: ``False`` leaves frozen weights out of checkpoints, as long as they are still
             as ``model_creator`` made them.
-        on_nan: For a loss or gradient that is not finite: ``"warn"`` once, ``"skip"`` the update,
-            or ``"raise"`` before it.
+        on_nan: For a loss or gradient that is not finite: ``"skip"`` the update, ``"raise"``
+            before it, or ``"warn"`` once and make it.
         strategy: ``"fsdp"`` shards weights, gradients and optimizer state over the workers.
         shard_size: How many workers share one copy under FSDP. By default all.
         block_classes: The modules that are sharded, checkpointed and compiled one by one.
@@ -145,7 +146,7 @@ class TorchTrainer:
         deterministic: bool = False,
         ema_decay: float | None = None,
         save_frozen: bool = True,
-        on_nan: Literal["warn", "skip", "raise"] = "warn",
+        on_nan: Literal["warn", "skip", "raise"] = "skip",
         strategy: Literal["replicated", "fsdp"] = "replicated",
         shard_size: int | None = None,
         block_classes: Sequence[type | str] | None = None,
@@ -199,8 +200,9 @@ class TorchTrainer:
 
     @property
     def config(self) -> Config:
-        """A copy of the current config. ``reconfigure`` changes it."""
-        return self._controller.config
+        """A copy of the config that trains. ``reconfigure`` and a load change it."""
+        config, tracker = self._controller.config, self._controller.keys.tracker
+        return tracker.view(config) if tracker else config
 
     @property
     def num_workers(self) -> int:
@@ -356,7 +358,7 @@ class TorchTrainer:
                 after each validation. True ends the fit.
             loggers: From ``distrain.loggers``.
             metric: What makes a checkpoint the best. By default the validation loss.
-            mode: ``"min"`` or ``"max"``, whichever is better. Left out, it follows the name.
+            mode: ``"min"`` or ``"max"``, whichever is better. Required unless the name tells.
         """
         options = FitOptions(
             epochs=epochs,
@@ -405,6 +407,7 @@ class TorchTrainer:
         """Write the model for use outside distrain, and return ``folder``.
 
         A model with ``save_pretrained`` writes itself. Any other becomes ``model.safetensors``.
+        The collator's tokenizer or processor goes with it, or else the base model's.
 
         Args:
             folder: A local path or an fsspec URL.
@@ -421,11 +424,14 @@ class TorchTrainer:
     def load_state_dict(self, state: Mapping[str, Any], blocking: bool = True) -> None:
         """Resume from what ``state_dict`` returned. If that fails, the trainer is unchanged.
 
+        A value that is given as it was to that run becomes what the run had changed it to. One that
+        has been edited since takes effect, as by ``reconfigure``.
+
         Args:
             state: It is not changed.
             blocking: Accepted for RaySGD's sake. A load always blocks.
         """
-        self._controller.load(state, "the state")
+        self._resume(state, "the state")
 
     def save(self, path: PathT, *, sharded: bool = False) -> PathT:
         """Write the state to one file, atomically, and return ``path``.
@@ -445,7 +451,7 @@ class TorchTrainer:
             path: A local path or an fsspec URL.
             weights_only: ``False`` unpickles any object, and so runs whatever code the file holds.
         """
-        self._controller.load(self._controller.stores.read(path, weights_only), path)
+        self._resume(self._controller.stores.read(path, weights_only), path)
 
     def reconfigure(self, changes: Mapping[str, Any]) -> None:
         """Change the config of the live run: ``trainer.reconfigure({"lr": 0.01})``.
@@ -458,12 +464,7 @@ class TorchTrainer:
         """
         if not isinstance(changes, Mapping):
             raise ArgumentError(f"changes must be a dict, not {type(changes).__name__}.")
-        changed = self._controller.reconfigure(merge(self._controller.config, changes))
-        if unread := self._controller.unread(changed):
-            warnings.warn(
-                f"Nothing has read {name_keys(unread)} so far, so the change may have no effect.",
-                stacklevel=2,
-            )
+        self._controller.reconfigure(merge(self._controller.config, changes))
 
     def shutdown(self, force: bool = False) -> None:
         """End the workers. Leaving a ``with`` block does that too, and so does the process's exit.
@@ -478,6 +479,14 @@ class TorchTrainer:
 
     def __exit__(self, *_: object) -> None:
         self.shutdown()
+
+    def _resume(self, state: Any, source: PathLike) -> None:
+        if self._controller.drops_average(state):
+            raise CheckpointError(
+                f"Cannot load {source}. Its scores are those of its averaged weights, so pass "
+                'ema_decay. For the latest weights, load_state_dict(state | {"ema": None}).'
+            )
+        self._controller.resume(state, source)
 
 
 def controller_of(trainer: TorchTrainer) -> Controller:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from distrain.checkpoint import folder, outline, ranks
+from distrain.checkpoint import folder, outline, preprocessors, ranks
 from distrain.checkpoint.folder_writer import FolderWriter
 from distrain.checkpoint.format import State
 from distrain.checkpoint.snapshot import device_view, host_view, snapshot
@@ -25,7 +25,6 @@ from distrain.metrics.reduction import Result
 from distrain.metrics.step_log import StepMetricsLog
 from distrain.metrics.timers import Timers
 from distrain.operator import has_custom_loop
-from distrain.session.class_creators import near_misses
 from distrain.session.frozen import without_frozen
 from distrain.session.live import LiveSession
 from distrain.session.loaders import GivenData
@@ -33,8 +32,9 @@ from distrain.session.models import copy_without_hooks, recipe_of
 from distrain.session.origin import keys_that_differ
 from distrain.session.prediction import Piece, Prediction
 from distrain.session.recovery import RankProgress, Recovery, RecoveryState, WorkerStatus
-from distrain.session.schedule_length import warning_of_long_schedule
+from distrain.session.schedule_length import find_long_schedule
 from distrain.session.session import Session
+from distrain.session.unread_keys import KeyReport, report_of
 from distrain.settings import Settings
 from distrain.state.digest import config_digests
 
@@ -43,17 +43,18 @@ class SessionInfo(NamedTuple):
     """What the trainer needs to know about a new session."""
 
     validation_sets: list[str | None]  # None stands for one without a name
-    is_frequency_guessed: bool
-    warnings: list[str]
-    schedule_warning: str | None
+    keys: KeyReport
+    long_schedule: str | None
 
 
 class TrainingStatus(NamedTuple):
     position: Position
     batches_per_epoch: int | None
-    has_unstepped_scheduler: bool
+    awaits_metric: bool
+    stepped_mid_epoch: str | None
     is_divisible: bool
     accumulate_batches: int
+    has_diverged: bool
 
     @property
     def progress(self) -> float:
@@ -122,6 +123,7 @@ class Worker:
         profile: bool,
         info: dict[str, Any],
         ema: bool,
+        num_gathered: int | None,
     ) -> Result:
         """``data`` is given, or else the name of one of data_creator's sets."""
         self.context.timers.reset(profile)
@@ -132,7 +134,8 @@ class Worker:
                 cleanup.callback(loader.reader.close)
             else:
                 loader = session.validation[data]
-            return self._profiled(session.validate(loader, num_steps, info, ema), profile)
+            result = session.validate(loader, num_steps, info, ema, num_gathered)
+            return self._profiled(result, profile)
 
     @command(has_timeout=True)
     def predict(self, data: GivenData | None, start: Position, limit: int, ema: bool) -> Piece:
@@ -151,12 +154,16 @@ class Worker:
         return piece
 
     @command(collective=False)
-    def schedule_warning(self, epochs: int) -> str | None:
-        return warning_of_long_schedule(self.session, epochs)
+    def long_schedule(self, epochs: int) -> str | None:
+        return find_long_schedule(self.session, epochs)
 
     @command(collective=False)
     def update_scheduler(self, metric: Any) -> None:
         self.session.step.updater.schedulers.step_manually(metric)
+
+    @command(collective=False)
+    def step_plateaus(self, result: Result, goal: tuple[str, str] | None) -> None:
+        self.session.step.updater.schedulers.step_plateaus(result, goal)
 
     @command(has_timeout=True)
     def apply(self, fn: Callable[[], Any]) -> Any:
@@ -232,9 +239,11 @@ class Worker:
         return TrainingStatus(
             session.step.position,
             session.training.reader.num_batches_left(Position()),
-            session.step.updater.schedulers.has_unstepped_scheduler,
+            session.step.updater.schedulers.awaits_metric,
+            session.step.updater.schedulers.stepped_mid_epoch,
             session.loop.is_divisible,
             self.context.settings.accumulate_batches,
+            session.step.updater.monitor.has_diverged,
         )
 
     def collect_logs(self, keep_going: bool) -> list[Entry]:
@@ -246,6 +255,10 @@ class Worker:
         with session.averaged(ema):
             first_dropped = session.models.first_operator_hook_id
             return copy_without_hooks(session.components.models, first_dropped, to_cpu)
+
+    @command(collective=False)
+    def preprocessor_files(self) -> preprocessors.Files:
+        return preprocessors.held_by([self.session.loaders.train, self.session.loaders.validation])
 
     @command(collective=False)
     def model_recipe(self, ema: bool) -> tuple[Config, list[Any]]:
@@ -264,6 +277,13 @@ class Worker:
     def load(self, state: State) -> None:
         self._recovery.forget()
         self._live.load(state)
+
+    @command(carries_state=True, replaces_state=True)
+    def load_with_edits(
+        self, state: State, config: Config, stale: set[Key], same_run: str | None
+    ) -> tuple[list[str], SessionInfo]:
+        self._recovery.forget()
+        return self._live.resume(state, config, stale, same_run), self._info()
 
     @command(carries_state=True, replaces_state=True)
     def load_under_config(
@@ -299,8 +319,11 @@ class Worker:
         return written
 
     def reconfigure(self, config: Config, changed: set[Key]) -> SessionInfo:
-        self._live.patch(config, changed)
+        self._live.reconfigure(config, changed)
         return self._info()
+
+    def key_report(self) -> KeyReport:
+        return report_of(self.session)
 
     def unread(self, keys: set[Key]) -> set[Key]:
         """Those of ``keys`` that no creator or operator has made use of so far."""
@@ -353,9 +376,8 @@ class Worker:
         session = self.session
         return SessionInfo(
             list(session.validation),
-            session.step.updater.schedulers.is_frequency_guessed,
-            near_misses(self.context.settings, session.config, session.keys_read),
-            warning_of_long_schedule(session),
+            report_of(session),
+            find_long_schedule(session),
         )
 
     def _profiled(self, result: Result, profile: bool) -> Result:

@@ -65,7 +65,7 @@ class PlainLoop:
         self.criterion = criterion or nn.CrossEntropyLoss()
 
     def train(self, batches=None):
-        """Returns the loss of each batch, with its size."""
+        """Returns the loss of each batch, with its count."""
         losses = []
         self.model.train()
         for inputs, target in data_creator(self.config)[0] if batches is None else batches:
@@ -73,12 +73,22 @@ class PlainLoop:
             loss = self.criterion(self.model(inputs), target)
             loss.backward()
             self.optimizer.step()
-            losses.append((loss.item(), len(target)))
+            losses.append((loss.item(), self.count(target)))
         return losses
+
+    def count(self, target):
+        """What the loss is a mean over: a mask's items, the labels' weights, or the samples."""
+        criterion = self.criterion
+        if target.dtype == torch.bool:
+            return target.sum().item()
+        if not isinstance(criterion, nn.CrossEntropyLoss) or criterion.reduction == "sum":
+            return len(target)
+        labels = target[target != criterion.ignore_index]
+        return len(labels) if criterion.weight is None else criterion.weight[labels].sum().item()
 
 
 def mean_loss(losses):
-    return sum(loss * size for loss, size in losses) / sum(size for _, size in losses)
+    return sum(loss * count for loss, count in losses if count) / sum(n for _, n in losses)
 
 
 def weights_by_rank(trainer):

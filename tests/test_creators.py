@@ -66,9 +66,8 @@ def test_the_fine_tune_follows_a_plain_loop_on_one_worker_and_on_two(make_traine
     optimizer = language_model.optimizer_creator(model, config)
     scheduler = language_model.scheduler_creator(optimizer, config, updates_per_epoch)
     for pair in zip(batches[::2], batches[1::2], strict=True):
-        # A call's mean weighs its batches by their samples, of which they have as many.
-        expected.append(sum(model(**language_model.pad(batch)).loss.item() for batch in pair) / 2)
-        model(**language_model.pad(pair[0] + pair[1])).loss.backward()
+        (loss := model(**language_model.pad(pair[0] + pair[1])).loss).backward()
+        expected.append(loss.item())
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step(), scheduler.step(), optimizer.zero_grad()
 

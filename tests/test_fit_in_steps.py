@@ -128,20 +128,21 @@ def test_early_stopping_counts_validations_and_each_hook_has_its_moments(make_tr
 def test_a_loop_that_takes_no_steps_is_refused_where_steps_count(make_trainer, tmp_path):
     class OwnLoader(TrainingOperator):
         def train_epoch(self, iterator, info):
-            return [self.train_batch(batch, {}) for batch in self.train_loader][-1]
+            return [self.train_batch(batch, {}) for batch in [self.train_loader.dataset[:8]]][-1]
 
     for name in ("max_steps", "validate_every", "keep_best"):
         trainer = make_trainer(training_operator_cls=OwnLoader)
         with pytest.raises(ArgumentError, match=f"{name} goes by steps.*`iterator`"):
             trainer.fit(3, run_dir=tmp_path / name, **{name: 2})
         assert torch.load(tmp_path / name / "last.pt")["epoch"] == 1
-    with pytest.warns(UserWarning, match="Loggers keep one value for each step"):
-        assert len(trainer.fit(3, loggers=[Logger()])) == 2
+    with pytest.raises(ArgumentError, match="loggers goes by steps"):
+        trainer.fit(3, loggers=[Logger()])
+    assert len(trainer.fit(3)) == 1
 
 
 def test_a_mode_that_the_name_does_not_tell_is_not_guessed_in_silence(make_trainer, tmp_path):
     assert EarlyStopping("val_accuracy/label_error").mode == EarlyStopping("val/f1").mode == "max"
-    with pytest.warns(UserWarning, match="`val_iou` does not tell"):
-        assert EarlyStopping("val_iou").mode == "min"
-    with pytest.warns(UserWarning, match="`lr` does not tell"):
+    with pytest.raises(ArgumentError, match="`val_iou` does not tell"):
+        EarlyStopping("val_iou")
+    with pytest.raises(ArgumentError, match="`lr` does not tell"):
         make_trainer().fit(1, run_dir=tmp_path, metric="lr")

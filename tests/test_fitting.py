@@ -40,6 +40,9 @@ class Scripted(TrainingOperator):
 class Logs(TrainingOperator):
     fails_at = None
 
+    def state_dict(self):
+        return None  # or `fails_at` would be saved, and the resumed run would fail too
+
     def train_batch(self, batch, batch_info):
         assert self.global_step != self.fails_at, "power cut"
         self.log_scalar("twice", torch.tensor(2 * (self.global_step + 1) + self.world_rank))
@@ -145,7 +148,7 @@ def test_early_stopping_ends_the_fit_for_good_and_best_holds_the_best_epoch(make
     [
         ({}, 2),
         ({"metric": "steps", "mode": "max"}, 4),
-        ({"callbacks": [EarlyStopping("steps", patience=9)]}, 1),
+        ({"callbacks": [EarlyStopping("steps", "min", patience=9)]}, 1),
     ],
 )
 def test_the_best_checkpoint_follows_the_metric_across_a_resume(
@@ -163,13 +166,11 @@ def test_the_best_checkpoint_follows_the_metric_across_a_resume(
     assert_trained_like(trainer, plain.model, atol=0)
 
 
-def test_a_plateau_scheduler_is_stepped_by_a_callback_or_gets_a_warning(make_trainer):
+def test_a_plateau_scheduler_follows_a_callback_that_steps_it(make_trainer):
     keywords = {
         "scheduler_creator": torch.optim.lr_scheduler.ReduceLROnPlateau,
         "config": {"patience": 0},
     }
-    with pytest.warns(UserWarning, match="update_scheduler in a callback"):
-        make_trainer(**keywords).fit(1)
     history = make_trainer(**keywords).fit(
         3, callbacks=[lambda t, r: t.update_scheduler(r["epoch"])]
     )
@@ -193,7 +194,7 @@ def test_an_unknown_metric_lists_the_known_ones_and_costs_no_epoch(
         trainer.fit(3, run_dir=tmp_path, **keywords)
     assert trainer.state_dict()["position"]["global_step"] == 0
     for name in trainer.fit(1)[0]:  # and whatever a row has is known
-        trainer.fit(1, metric=name)
+        trainer.fit(1, metric=name, mode="min")
 
     class Own(TrainingOperator):
         """Its metrics are known only from its first result."""
@@ -216,8 +217,7 @@ def test_resuming_never_discards_what_a_trainer_or_a_folder_holds(make_trainer, 
     trainer.load_state_dict(earlier)
     with pytest.raises(ArgumentError, match="at step 27, behind"):
         trainer.fit(5, run_dir=tmp_path)
-    with pytest.warns(UserWarning, match="config differs in `lr`"):
-        make_trainer(config={BATCH_SIZE: 12, "lr": 0.5}).fit(3, run_dir=tmp_path)
+    assert len(make_trainer(config={BATCH_SIZE: 12, "lr": 0.5}).fit(3, run_dir=tmp_path)) == 3
     (tmp_path / "last.pt").unlink()
     (tmp_path / "best.pt").unlink()
     with pytest.raises(ArgumentError, match="logs of an earlier run"):
@@ -296,8 +296,7 @@ def test_an_own_train_epoch_can_tell_the_epochs_end_from_a_checkpoint(make_train
         scheduler_step_freq="epoch",
         config={"gamma": 0.5},
     )
-    with pytest.warns(UserWarning, match="has_ended_epoch"):
-        first, second = trainer.fit(2, run_dir=tmp_path, checkpoint_every=3)
+    first, second = trainer.fit(2, run_dir=tmp_path, checkpoint_every=3)
     assert (first["train_loss"], second["lr"]) == (
         pytest.approx(mean_loss(PlainLoop().train())),
         0.05,

@@ -122,7 +122,7 @@ def test_the_iterator_has_a_length_and_replays_the_calls_batches(make_trainer, n
     ]
 
 
-def test_an_own_train_epoch_ends_the_epoch_and_leaves_the_scheduler_alone(make_trainer):
+def test_an_own_train_epoch_ends_the_epoch_and_its_scheduler_follows(make_trainer):
     class OneBatch(TrainingOperator):
         def train_epoch(self, iterator, info):
             return self.train_batch(next(iterator), {})
@@ -135,7 +135,7 @@ def test_an_own_train_epoch_ends_the_epoch_and_leaves_the_scheduler_alone(make_t
     )
     assert [(r["epoch"], r["lr"]) for r in (trainer.train(), trainer.train())] == [
         (1, 0.1),
-        (2, 0.1),
+        (2, 0.05),
     ]
 
 

@@ -164,7 +164,7 @@ def test_fit_chooses_by_a_named_set_and_an_own_loop_sees_each(make_trainer, tmp_
             return {"seen": seen, "set": info["validation_set"]}
 
     trainer = make_trainer(data_creator=named_sets, training_operator_cls=OwnLoop)
-    (row,) = trainer.fit(1, run_dir=tmp_path, metric="seen/noisy")
+    (row,) = trainer.fit(1, run_dir=tmp_path, metric="seen/noisy", mode="max")
     assert (row["seen/clean"], row["seen/noisy"], row["set/noisy"]) == (101, 23, "noisy")
     assert (row["num_samples"], row["val_num_samples/noisy"]) == (101, 23)
     assert (tmp_path / "best.pt").exists()
@@ -195,12 +195,10 @@ def test_predictions_in_a_validation_result_are_not_cut_in_silence(make_trainer)
         def validate(self, val_iterator, info):
             return {"classes": [c for _, target in val_iterator for c in target.tolist()]}
 
-    for keywords in (
-        {"training_operator_cls": Returning},
-        {"training_operator_cls": Collecting, "num_workers": 2},
-    ):
-        with pytest.warns(UserWarning, match=r"`classes`.*trainer\.predict"):
-            make_trainer(**keywords).validate()
+    with pytest.raises(ArgumentError, match=r"`classes`.*trainer\.predict"):
+        make_trainer(training_operator_cls=Returning).validate()
+    scores = make_trainer(training_operator_cls=Collecting, num_workers=2).validate()
+    assert scores["classes"] == data_creator({})[1].dataset.tensors[1].tolist()
 
 
 def test_outputs_keep_their_nesting():

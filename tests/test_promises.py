@@ -1,6 +1,6 @@
 """Promises 1 to 3 for drawn combinations of parts. DISTRAIN_EXAMPLES sets how many.
 
-The parts are named in the config, so that one pair of workers serves all examples.
+The parts are named in the config, so that a few pairs of workers serve all examples.
 """
 
 import os
@@ -10,8 +10,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.nn import functional as F
 from torch.optim import lr_scheduler
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, StackDataset
 
 from distrain import BATCH_SIZE, TorchTrainer, TrainingOperator
 from distrain.trainer import controller_of
@@ -58,23 +59,66 @@ SCHEDULERS = {
 }
 
 
+def masked(output, target):
+    mask = (target != 0).float()
+    return (F.cross_entropy(output, target, reduction="none") * mask).sum() / mask.sum().clamp(1)
+
+
+LOSSES = {
+    "mean": F.cross_entropy,
+    "sum": lambda output, target: 0.1 * F.cross_entropy(output, target, reduction="sum"),
+    "masked": masked,
+    "weighted": lambda output, target: F.cross_entropy(output, target, torch.tensor([1, 3, 0.5])),
+}
+
+
+class WithLoss(nn.Module):
+    def __init__(self, inner, loss):
+        super().__init__()
+        self.inner, self.loss = inner, loss
+
+    def forward(self, inputs, labels):
+        return {"loss": self.loss(self.inner(inputs), labels)}
+
+
+def make_model(config):
+    model = MODELS[config["model"]]()
+    return WithLoss(model, LOSSES[config["loss"]]) if config["is_models_loss"] else model
+
+
 class Stream(IterableDataset):
+    def __init__(self, data):
+        self.data = data
+
     def __iter__(self):
-        return zip(*dataset(SIZE).tensors, strict=True)
+        return (self.data[index] for index in range(SIZE))
 
 
 LOADERS = {
-    "indexed": lambda size: DataLoader(dataset(SIZE), size),
-    "samples": lambda size: DataLoader(list(Stream()), size),
-    "stream": lambda size: DataLoader(Stream(), size),
+    "indexed": DataLoader,
+    "samples": lambda data, size: DataLoader(list(Stream(data)), size),
+    "stream": lambda data, size: DataLoader(Stream(data), size),
 }
+
+
+def make_loader(config):
+    data = dataset(SIZE)
+    if config["is_models_loss"]:
+        data = StackDataset(inputs=data.tensors[0], labels=data.tensors[1])
+    return LOADERS[config["loader"]](data, config[BATCH_SIZE])
+
+
+def loss_of(model, criterion, batch):
+    if isinstance(batch, dict):
+        return model(**batch)["loss"]
+    return criterion(model(batch[0]), batch[1])
 
 
 class Styled(TrainingOperator):
     def train_batch(self, batch, batch_info):
         if self.config["style"] == "default":
             return super().train_batch(batch, batch_info)
-        loss = self.criterion(self.model(batch[0]), batch[1])
+        loss = loss_of(self.model, self.criterion, batch)
         if self.config["style"] == "helpers":
             self.backward(loss)
             self.step(self.optimizer)
@@ -84,36 +128,53 @@ class Styled(TrainingOperator):
         return {"train_loss": loss}
 
 
+class OwnEpoch(Styled):
+    def train_epoch(self, iterator, info):
+        for batch in iterator:
+            self.train_batch(batch, info)
+        return {}
+
+
+STYLES = [(None, "default"), *((Styled, style) for style in ("default", "helpers", "plain"))]
+STYLES += [(OwnEpoch, "helpers"), (OwnEpoch, "plain")]
+
+
 def make_optimizer(model, config):
     return OPTIMIZERS[config["optimizer"]](list(model.parameters()), config["lr"])
 
 
 CHOICES = {"model": MODELS, "optimizer": OPTIMIZERS, "scheduler": SCHEDULERS, "loader": LOADERS}
+CHOICES |= {"loss": LOSSES, "is_models_loss": [False, True]}
 BASE = {BATCH_SIZE: GLOBAL_BATCH, "lr": 0.05}
 
 
 @pytest.fixture(scope="module")
-def controllers():
-    """By whether the operator is a subclass, and by the number of workers."""
-    trainers = {
-        (kind is not None, num_workers): TorchTrainer(
-            model_creator=lambda config: MODELS[config["model"]](),
-            data_creator=lambda config: LOADERS[config["loader"]](config[BATCH_SIZE]),
-            optimizer_creator=make_optimizer,
-            scheduler_creator=lambda optimizer, config: SCHEDULERS[config["scheduler"]](optimizer),
-            scheduler_step_freq="batch",
-            loss_creator=lambda _: nn.CrossEntropyLoss(),
-            training_operator_cls=kind,
-            config=BASE | {name: next(iter(parts)) for name, parts in CHOICES.items()},
-            num_workers=num_workers,
-            launcher="local" if num_workers > 1 else "auto",
-            seed=SEED,
-            use_gpu=False,
-        )
-        for kind in (None, Styled)
-        for num_workers in (1, 2)
-    }
-    yield {key: controller_of(trainer) for key, trainer in trainers.items()}
+def controller_for():
+    """Gives one that has started over. Those with the same keywords are shared."""
+    trainers = {}
+
+    def started_over(config, kind, num_workers):
+        if (key := (config["is_models_loss"], kind, num_workers)) not in trainers:
+            trainers[key] = TorchTrainer(
+                model_creator=make_model,
+                data_creator=make_loader,
+                optimizer_creator=make_optimizer,
+                scheduler_creator=lambda optimizer, c: SCHEDULERS[c["scheduler"]](optimizer),
+                scheduler_step_freq="batch",
+                loss_creator=None if config["is_models_loss"] else lambda c: LOSSES[c["loss"]],
+                training_operator_cls=kind,
+                config=config,
+                num_workers=num_workers,
+                launcher="local" if num_workers > 1 else "auto",
+                seed=SEED,
+                use_gpu=False,
+            )
+        controller = controller_of(trainers[key])
+        controller.start_over(config)
+        controller.count_as_given(config)
+        return controller
+
+    yield started_over
     for trainer in trainers.values():
         trainer.shutdown()
 
@@ -121,14 +182,14 @@ def controllers():
 def plain_weights(config, stop, new_lr):
     """From step ``stop`` on, the rates are those of a run begun with ``new_lr``."""
     torch.manual_seed(SEED)
-    model = MODELS[config["model"]]()
+    model = make_model(config)
     optimizers = [make_optimizer(model, config | {"lr": lr}) for lr in (config["lr"], new_lr)]
     schedulers = [SCHEDULERS[config["scheduler"]](optimizer) for optimizer in optimizers]
-    for step, (inputs, target) in enumerate(list(DataLoader(dataset(SIZE), GLOBAL_BATCH)) * 2):
+    for step, batch in enumerate(list(make_loader(config)) * 2):
         for group, new in zip(*(o.param_groups for o in optimizers), strict=True):
             group["lr"] = (new if step >= stop else group)["lr"]
         model.zero_grad()
-        nn.functional.cross_entropy(model(inputs), target).backward()
+        loss_of(model, LOSSES[config["loss"]], batch).backward()
         optimizers[0].step()
         for scheduler in schedulers:
             scheduler.step()
@@ -137,33 +198,32 @@ def plain_weights(config, stop, new_lr):
 
 @pytest.mark.filterwarnings("ignore:.*lr_scheduler.step")
 @settings(
-    max_examples=int(os.environ.get("DISTRAIN_EXAMPLES", 15)),
+    max_examples=int(os.environ.get("DISTRAIN_EXAMPLES", 25)),
     derandomize=True,
     deadline=None,
     database=None,
 )
 @given(
     choice=st.fixed_dictionaries({name: st.sampled_from(list(o)) for name, o in CHOICES.items()}),
-    style=st.sampled_from([None, "default", "helpers", "plain"]),
+    style=st.sampled_from(STYLES),
     num_workers=st.sampled_from([2, 1]),
     stop=st.integers(1, NUM_BATCHES - 1),
 )
 def test_workers_resumes_and_changes_give_what_a_plain_loop_gives(
-    controllers, choice, style, num_workers, stop
+    controller_for, choice, style, num_workers, stop
 ):
     def finish():
         results = [controller.train(None).reduced() for _ in range(2)]
         assert [result["num_samples"] for result in results] == [SIZE - stop * GLOBAL_BATCH, SIZE]
         return controller.state_dict()["models"][0]
 
-    controller, config = controllers[style is not None, num_workers], BASE | choice
-    controller.start_over(config | {"style": style})
+    config = BASE | choice | {"style": style[1]}
+    controller = controller_for(config, style[0], num_workers)
     controller.train(stop)
     state, unbroken = controller.state_dict(), finish()
     assert_same(unbroken, plain_weights(config, stop, config["lr"]), atol=2e-5)
 
-    controller.start_over(config | {"style": style})
-    controller.load(state, "the state")
+    controller_for(config, style[0], num_workers).resume(state, "the state")
     assert_same(finish(), unbroken)
 
     controller.load(state, "the state")
@@ -171,4 +231,7 @@ def test_workers_resumes_and_changes_give_what_a_plain_loop_gives(
     changed = finish()
     assert_same(changed, plain_weights(config, stop, 0.02), atol=2e-5)
     controller.load_under_config(state, "the donor", controller.config)
+    assert_same(finish(), changed)
+
+    controller_for(config | {"lr": 0.02}, style[0], num_workers).resume(state, "the state")
     assert_same(finish(), changed)

@@ -3,7 +3,6 @@
 import copy
 import os
 import signal
-import warnings
 
 import pytest
 import torch
@@ -275,7 +274,7 @@ def test_what_is_missing_or_gone_says_what_to_use(make, make_trainer):
 
 
 def test_a_trainables_old_methods_are_not_ignored_in_silence():
-    with pytest.warns(UserWarning, match="no longer calls `_train`.*`step`"):
+    with pytest.raises(ArgumentError, match=r"no longer calls `_train`.*`step`"):
 
         class Old(TorchTrainer.as_trainable(**PARTS)):
             def _train(self):
@@ -388,31 +387,30 @@ def test_the_trained_model_trains_and_a_teacher_keeps_its_mode(make):
     assert (result["student"], result["teacher"]) == (1, 0)
 
 
-def test_a_scheduler_that_the_operator_steps_too_gets_a_warning(make):
+def test_a_scheduler_that_the_operator_steps_too_moves_once(make):
     class Stepping(Registering):
         def train_epoch(self, iterator, info):
             result = super().train_epoch(iterator, info)
             self.scheduler.step()
             return result
 
-    with pytest.warns(UserWarning, match="steps its StepLR, and so does distrain"):
-        make(Stepping).train()
-    with warnings.catch_warnings(action="error"):
-        trainer = make(Stepping, scheduler_step_freq="manual")
+    for frequency in ("epoch", "manual"):
+        trainer = make(Stepping, scheduler_step_freq=frequency)
         assert [trainer.train()["lr"] for _ in range(2)] == [0.1, 0.05]
 
 
-@pytest.mark.parametrize("seeds_by_rank", [False, True])
-def test_a_copy_that_differs_by_worker_gets_a_warning(make, recwarn, capfd, seeds_by_rank):
+def test_a_copy_of_a_registered_model_has_the_weights_of_rank_0(make):
     class WithTarget(Registering):
         def setup(self, config):
-            torch.manual_seed(self.world_rank * seeds_by_rank)
+            torch.manual_seed(self.world_rank)
             super().setup(config)
-            self.target = copy.deepcopy(self.model)
+            self.target, self.own = copy.deepcopy(self.model), nn.Linear(2, 2)
 
-    make(WithTarget, num_workers=2).train(num_steps=1)
-    said = capfd.readouterr().err + " ".join(str(warning.message) for warning in recwarn)
-    assert ("`target` has other weights on each worker" in said) == seeds_by_rank
+    trainer = make(WithTarget, num_workers=2)
+    for copied in trainer.apply_all_operators(lambda operator: operator.target):
+        assert_trained_like(trainer, copied, atol=0)
+    first, second = trainer.apply_all_operators(lambda operator: operator.own.weight.tolist())
+    assert first != second
 
 
 def test_from_creators_keeps_the_setup_of_the_class_that_it_is_called_on(make):

@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from distrain import NUM_STEPS, TrainingOperator
-from tests.parts import PlainBackward, PlainLoop, assert_trained_like, dataset
+from tests.parts import PlainLoop, assert_trained_like, dataset
 
 HALVING = {
     "scheduler_creator": lambda optimizer, _: torch.optim.lr_scheduler.ExponentialLR(
@@ -107,12 +107,6 @@ def test_a_step_whose_last_batch_is_passed_over_still_updates(make_trainer, num_
         plain.optimizer.param_groups[0]["lr"] /= 2
     assert steps_of(trainer) == 5
     assert_trained_like(trainer, plain.model)
-
-
-@pytest.mark.filterwarnings("ignore:The operator calls")
-def test_an_update_of_the_operators_own_is_a_step(make_trainer):
-    trainer = make_trainer(accumulate_batches=4, training_operator_cls=PlainBackward)
-    assert trainer.train(num_steps=3)["num_updates"] == steps_of(trainer) == 3
 
 
 @pytest.mark.parametrize("gate", ["global_step", "batch_idx"])

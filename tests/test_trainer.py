@@ -46,6 +46,7 @@ def test_results_are_plain_numbers_under_the_documented_names(make_trainer, num_
     trained, scored = trainer.train(), trainer.validate(num_steps=2)
     assert trained.keys() == {
         "num_updates",
+        "skipped_steps",
         "epoch",
         "batch_count",
         "num_samples",
@@ -209,13 +210,6 @@ def test_the_scheduler_steps_at_its_frequency(make_trainer, frequency, num_steps
     if frequency == "manual":
         trainer.update_scheduler(123.0)
         assert lr_of(trainer) == [0.5] * 2
-
-
-def test_a_frequency_that_is_left_out_is_per_batch_with_one_warning(make_trainer):
-    with pytest.warns(UserWarning, match="scheduler_step_freq") as caught:
-        trainer = make_trainer(scheduler_creator=lr_scheduler.ExponentialLR, config={"gamma": 0.5})
-        trainer.train(num_steps=2)
-    assert (len(caught), lr_of(trainer)) == (1, [0.025])
 
 
 @pytest.mark.filterwarnings("error")

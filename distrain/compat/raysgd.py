@@ -5,7 +5,6 @@ then asks its ``Registration`` for each part.
 """
 
 import inspect
-import warnings
 from collections.abc import Callable, Iterator, Mapping, ValuesView
 from typing import Any, ClassVar, NoReturn, TypeVar
 
@@ -24,6 +23,7 @@ from distrain.metrics.log_buffer import LogBuffer
 from distrain.metrics.meters import is_dummy_batch
 from distrain.metrics.step_log import StepMetricsLog
 from distrain.metrics.timers import Timers
+from distrain.parallel.half_weights import widen
 from distrain.settings import NO_APEX, Creator, Settings
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -74,7 +74,7 @@ class RegisteringOperator:
             optimizers: An optimizer, or a list of them.
             criterion: The loss function.
             schedulers: A scheduler, or a list of them.
-            ddp_args: Accepted. The trainer's own ``ddp_args`` are the ones that count.
+            ddp_args: Added to the trainer's own ``ddp_args``.
             apex_args: An error under fp16, as there is no apex. Otherwise unused.
 
         Returns:
@@ -83,12 +83,9 @@ class RegisteringOperator:
         registration = _registration_of(self, "register")
         if apex_args and registration.context.settings.precision_name == "fp16":
             raise ArgumentError(NO_APEX)
-        # Unused parameters need no option here.
-        if ignored := sorted(dict(ddp_args or {}).keys() - {"find_unused_parameters"}):
-            warnings.warn(
-                f"register does not use ddp_args {', '.join(ignored)}. Pass them to TorchTrainer.",
-                stacklevel=2,
-            )
+        # Unused parameters need no option, so that one alone does not select the DDP path.
+        if dict(ddp_args or {}).keys() - {"find_unused_parameters"}:
+            registration.ddp_args = dict(ddp_args or {})
         models, optimizers, schedulers = (
             list(given) if isinstance(given, Iterator | ValuesView) else given
             for given in (models, optimizers, schedulers)
@@ -179,6 +176,7 @@ class Registration:
         self.is_used = False  # by a session, so that the next one needs a new registration
         self.first_operator_hook_id = 0
         self.earlier_parameters: Mapping[int, torch.Tensor] = {}  # noted by whoever runs it
+        self.ddp_args: dict[str, Any] = {}
         self._parts: dict[str, Any] = {}
 
     @classmethod
@@ -230,6 +228,7 @@ class Registration:
         for module in (*_as_list(models), criterion):
             if isinstance(module, nn.Module) and not any(p.is_cuda for p in module.parameters()):
                 module.to(self.context.device)
+        widen(_as_list(models), self.context.settings)  # before setup can copy them
         self._parts |= {"model": models, "optimizer": optimizers, "loss": criterion}
         self._parts["scheduler"] = _as_list(schedulers) or None
         for model in self._trained_models():
@@ -258,6 +257,8 @@ class Registration:
         for name in vars(operator).keys() - {"config"}:
             vars(operator)[name] = _swapped(vars(operator)[name], swaps)
         operator._distrain_step, operator._distrain_is_registered = step, True
+        if step.context.settings.precision_name != self.context.settings.precision_name:
+            operator.use_fp16 = step.context.settings.precision_name == "fp16"
         return operator
 
     def _trained_models(self) -> list[nn.Module]:
@@ -339,13 +340,12 @@ def with_scheduler_step(operator: Any, info: dict[str, Any] | None) -> dict[str,
     return {SCHEDULER_STEP: operator._distrain_step.updater.schedulers.frequency, **(info or {})}
 
 
-def warn_of_old_tune_methods(trainable: type) -> None:
+def refuse_old_tune_methods(trainable: type) -> None:
     for old, new in _TUNE_METHODS.items():
         if old in vars(trainable) and new not in vars(trainable):
-            warnings.warn(
+            raise ArgumentError(
                 f"Tune no longer calls `{old}`, which {trainable.__name__} defines. Rename it to "
-                f"`{new}`.",
-                stacklevel=3,
+                f"`{new}`, or to another name if it is a helper of your own."
             )
 
 

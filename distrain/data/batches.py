@@ -1,18 +1,14 @@
 """Move, copy, count and checksum batches of any structure."""
 
 import functools
-import os
 import zlib
 from collections.abc import Mapping
-from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 import torch
 
 from distrain.containers import leaves, map_leaves
-
-_NUM_PROBES = 16
 
 
 def move(batch: Any, device: torch.device, on_side_stream: bool = False) -> Any:
@@ -98,29 +94,3 @@ def fingerprint(value: Any, depth: int = 2) -> int:
         elif depth and not callable(leaf):  # an instance of a custom class
             checksum ^= fingerprint(getattr(leaf, "__dict__", {}), depth - 1)
     return checksum
-
-
-def fingerprint_of_contents(dataset: Any, depth: int = 4) -> int:
-    """A checksum of a few entries of what a data set holds, such as labels or file names.
-
-    It loads no sample, which could be slow, random, or open files before the loader forks.
-    """
-    # Exact types, since indexing a subclass may load a sample.
-    if type(dataset) in (torch.Tensor, np.ndarray) and dataset.ndim:
-        if getattr(dataset, "layout", torch.strided) != torch.strided:
-            return 0
-        return fingerprint([dataset[i : i + 1].reshape(-1)[:256] for i in _probes(dataset)])
-    if type(dataset) in (list, tuple):
-        parts = [dataset[i] for i in _probes(dataset)]
-    elif isinstance(dataset, torch.utils.data.Dataset):
-        containers = list | tuple | torch.Tensor | np.ndarray | torch.utils.data.Dataset
-        parts = [v for v in getattr(dataset, "__dict__", {}).values() if isinstance(v, containers)]
-    elif isinstance(dataset, str | PurePath):  # a file may be in a different folder on each node
-        return fingerprint(os.path.basename(dataset))
-    else:
-        return fingerprint(dataset) if isinstance(dataset, int | float) else 0
-    return fingerprint([fingerprint_of_contents(part, depth - 1) for part in parts if depth])
-
-
-def _probes(items: Any) -> range:
-    return range(0, len(items), len(items) // _NUM_PROBES + 1)

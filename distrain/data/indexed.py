@@ -99,6 +99,7 @@ class IndexedReader(BatchReader):
         self._clone = clone_loader(
             loader, **collating if self._is_collated else {"sampler": self._sampler}
         )
+        self._epoch: int | None = None
         self.takes_whole_batches = is_fast and whole_batches.can_take_whole_batches(loader)
 
     def num_batches_left(self, position: Position) -> int | None:
@@ -110,6 +111,9 @@ class IndexedReader(BatchReader):
 
     def read(self, seed: int, position: Position) -> EpochStream:
         order.start_epoch(self._loader, seed, position.epoch)
+        if position.epoch != self._epoch and order.data_by_epoch(self._loader):
+            self.close()  # persistent processes have their copy from another epoch
+        self._epoch = position.epoch
         fetches = (
             self._rebatch(seed, position)
             if self._is_rebatched
@@ -142,7 +146,8 @@ class IndexedReader(BatchReader):
         source = _CopyingSampler(self._source) if self._is_collated else self._source
         indices = order.indices(source, seed, position.epoch, 0)
         rank = self._split.rank
-        for group in groups_of(skipping(indices, position.sample, size_of), len(self._split.sizes)):
+        left = skipping(indices, position.sample, size_of, lambda index, start: index[start:])
+        for group in groups_of(left, len(self._split.sizes)):
             is_own = rank < len(group)
             yield _Fetch(group[rank if is_own else 0], is_own, sum(map(size_of, group)), group)
 

@@ -1,25 +1,28 @@
 """Choose the reader that suits a loader, and check that all ranks see the same data."""
 
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import chain, islice
 from typing import Any
 
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
 from distrain.context import WorkerContext
-from distrain.data.batches import fingerprint_of_contents
+from distrain.data.agreement import have_same_samples, spans_all_ranks, without_padding
 from distrain.data.counting import count_ready_made
 from distrain.data.indexed import IndexedReader, index_source
 from distrain.data.order import layers_of, unshuffled
 from distrain.data.presplit import PresplitReader
 from distrain.data.ray_data import RayDataReader, Stream
 from distrain.data.reader import BatchReader, LocalBatch, Position, Split, clone_loader, divide
+from distrain.data.samplers import SamplerState
 from distrain.data.stateful import ALL_RANKS, StatefulStream, has_state
 from distrain.data.streams import OwnStream, RoundRobinReader, StreamReader
 from distrain.distributed.communicator import Communicator
 from distrain.errors import ArgumentError
+
+Read = Callable[[], Iterator[Any]]
 
 
 class DistributedLoader:
@@ -32,7 +35,7 @@ class DistributedLoader:
         global_batch_size: int | None,
         is_unevenly_sized: bool,
         for_training: bool,
-        stateful: StatefulStream | None = None,
+        state: StatefulStream | SamplerState | None = None,
         is_given: bool = False,  # to validate or predict, and not by data_creator
     ) -> None:
         self.loader = loader
@@ -44,6 +47,7 @@ class DistributedLoader:
         is_own = context.settings.max_workers > 1 and is_presplit(context, self.loader)
         self._is_presplit = is_own
         self._on_own_batch: Callable[[int], None] | None = None
+        self._redirect: Callable[[Read], Iterator[Any]] | None = None
         self._is_split_here = context.settings.max_workers > 1 and not is_own
         is_elastic = context.settings.min_workers < context.settings.max_workers
         if is_elastic and (is_own or (for_training and own_size is None)):
@@ -51,10 +55,14 @@ class DistributedLoader:
                 f"With num_workers=(min, max) the {self._name} batches must be cut afresh when "
                 "workers come and go. Use a DataLoader with a batch_size that is not split yet."
             )
+        if context.settings.max_workers > 1 and is_indexed(loader):
+            if self._is_split_here or spans_all_ranks(loader, comm):
+                self._check_samples()
+            if is_own and not for_training:
+                self.loader = without_padding(loader, comm)
         if self._is_split_here:
             size = global_batch_size or comm.size
             self._split = Split(comm.rank, divide(size, comm.size), for_training)
-            self._warn_if_data_sets_differ()
             if own_size is None and is_unevenly_sized:
                 raise ArgumentError(
                     f"The {self._name} loader makes its own batches, which cannot be shared out "
@@ -63,15 +71,19 @@ class DistributedLoader:
                 )
         else:
             self._split = Split(0, [own_size or 1], for_training)
-        reader = f"{comm.rank}/{comm.size}" if is_own else ALL_RANKS
-        self.reader = self._new_reader(OwnStream(stateful, reader) if stateful else None)
+        self._key = f"{comm.rank}/{comm.size}" if is_own else ALL_RANKS  # of this rank's bookmark
+        self._sampler_state = state if isinstance(state, SamplerState) else None
+        stream = OwnStream(state, self._key) if isinstance(state, StatefulStream) else None
+        self.reader = self._new_reader(stream)
         if is_own:
-            self.reader = PresplitReader(self.reader, comm, for_training)
+            self.reader = PresplitReader(self.reader, comm, for_training, context.settings.wrap_ddp)
         if for_training and self.reader.num_batches_left(Position()) == 0:
             raise self.empty_error()
 
     def read(self, seed: int, position: Position) -> Iterator[LocalBatch]:
         """This rank's batches from ``position`` to the end of the epoch. Collective."""
+        samplers = self._sampler_state
+        start = samplers and samplers.prepare(position, self._key)
         stream = self.reader.read(seed, position)
         if len(set(self._context.comm.all_gather_bytes(stream.fingerprint.to_bytes(4)))) > 1:
             raise ArgumentError(
@@ -80,7 +92,11 @@ class DistributedLoader:
                 "worker, pass add_dist_sampler=False. Otherwise give its random generator a "
                 "fixed seed, or draw from the global ones of torch, NumPy or `random`."
             )
-        return stream.batches
+        return (
+            samplers.marking(stream.batches, start, self._key)
+            if samplers and start
+            else stream.batches
+        )
 
     def read_nonempty(self, seed: int) -> Iterator[LocalBatch]:
         """Read from the start, and raise on all ranks if none has a batch. Collective."""
@@ -101,7 +117,9 @@ class DistributedLoader:
             method = "train_epoch" if self._for_training else "validate"
             own_loop = getattr(self._context.settings.training_operator_cls, method, None)
             is_default = own_loop is None or own_loop.__module__ == "distrain.operator"
-            return self.loader if is_default else _ObservedLoader(self.loader, self._whole_batches)
+            if is_default:
+                return self.loader
+            return _ObservedLoader(self.loader, partial(self._pass, self._whole_batches))
 
         def batches() -> Iterator[Any]:
             seed, position = current()
@@ -110,7 +128,8 @@ class DistributedLoader:
                     self._announce(batch.num_samples)
                     yield batch.data
 
-        return _LocalLoader(self.loader, batches, self.reader.num_batches_left(Position()))
+        length = self.reader.num_batches_left(Position())
+        return _LocalLoader(self.loader, partial(self._pass, batches), length)
 
     @contextmanager
     def observed(self, on_batch: Callable[[int], None]) -> Iterator[None]:
@@ -120,6 +139,23 @@ class DistributedLoader:
             yield
         finally:
             self._on_own_batch = None
+
+    @contextmanager
+    def redirected(self, redirect: Callable[[Read], Iterator[Any]]) -> Iterator[None]:
+        """``redirect`` gives each pass over the operator's view. It gets what would start one."""
+        self._redirect = redirect
+        try:
+            yield
+        finally:
+            self._redirect = None
+
+    @property
+    def makes_new_tensors(self) -> bool:
+        """Whether nothing here keeps a batch once the next has been read."""
+        return isinstance(self.reader, IndexedReader) and self.loader.batch_sampler is not None
+
+    def _pass(self, read: Read) -> Iterator[Any]:
+        return read() if self._redirect is None else self._redirect(read)
 
     def _whole_batches(self) -> Iterator[Any]:
         def announced(batch: Any) -> Any:
@@ -141,16 +177,13 @@ class DistributedLoader:
             )
         return ArgumentError(f"{self._origin} a {self._name} loader that is empty.{hint}")
 
-    def _warn_if_data_sets_differ(self) -> None:
-        comm = self._context.comm
-        own = fingerprint_of_contents(self.loader.dataset) if is_indexed(self.loader) else 0
-        if len(set(comm.all_gather_object(own))) > 1 and comm.rank == 0:
-            warnings.warn(
-                f"The {self._name} data set seems to hold other samples, or another order, on "
-                "each worker, so splitting it may repeat some and drop others. Sort what comes "
-                "from a set or a folder, and give any random generator a fixed seed. If it splits "
-                "itself by worker, pass add_dist_sampler=False.",
-                stacklevel=1,
+    def _check_samples(self) -> None:
+        if not have_same_samples(self.loader, self._context.comm):
+            raise ArgumentError(
+                f"The {self._name} data set holds other samples, or another order, on each worker, "
+                "so splitting it would repeat some and drop others, and a validation split would "
+                "be trained on. Give its random generator a fixed seed, and sort what comes from a "
+                "set or a folder. If it splits itself by worker, pass add_dist_sampler=False."
             )
 
     def _new_reader(self, stateful: OwnStream | None = None) -> BatchReader:
@@ -185,12 +218,12 @@ def batch_size_of(loader: Any) -> int | None:
     return loader.batch_size if _is_stock(loader) else None
 
 
-def stateful_stream(loader: Any) -> StatefulStream | None:
-    """Indices need no state, and that of a data set in loader processes is out of reach."""
+def state_of(loader: Any) -> StatefulStream | SamplerState:
+    """The state of a data set in loader processes is out of reach."""
     if is_indexed(loader) or (_is_stock(loader) and loader.num_workers):
-        return None
+        return SamplerState(loader)
     source = loader.dataset if _is_stock(loader) else loader
-    return StatefulStream(source) if has_state(source) else None
+    return StatefulStream(source) if has_state(source) else SamplerState(loader)
 
 
 def in_plain_order(loader: Any) -> Any:

@@ -9,9 +9,11 @@ import numpy as np
 import torch
 from torch.utils.data import (
     BatchSampler,
+    ConcatDataset,
     DistributedSampler,
     RandomSampler,
     SequentialSampler,
+    Subset,
     SubsetRandomSampler,
     WeightedRandomSampler,
 )
@@ -38,10 +40,26 @@ def layers_of(loader: Any) -> list[Any]:
 
 
 def set_epoch(loader: Any, epoch: int) -> None:
-    layers: list[Any] = [*layers_of(loader), getattr(loader, "dataset", None)]
-    for layer in layers:
-        if callable(getattr(layer, "set_epoch", None)):
-            layer.set_epoch(epoch)
+    for layer in (*filter(_takes_epoch, layers_of(loader)), *data_by_epoch(loader)):
+        layer.set_epoch(epoch)
+
+
+def data_by_epoch(loader: Any) -> list[Any]:
+    """The data sets that have a ``set_epoch``, even inside torch's wrappers."""
+
+    def within(dataset: Any) -> list[Any]:
+        if _takes_epoch(dataset):
+            return [dataset]
+        if isinstance(dataset, Subset):
+            return within(dataset.dataset)
+        parts = dataset.datasets if isinstance(dataset, ConcatDataset) else ()
+        return [found for part in parts for found in within(part)]
+
+    return within(getattr(loader, "dataset", None))
+
+
+def _takes_epoch(layer: Any) -> bool:
+    return callable(getattr(layer, "set_epoch", None))
 
 
 def start_epoch(loader: Any, seed: int, epoch: int) -> None:

@@ -1,25 +1,30 @@
 """Read loaders that are already split by rank, and may have different lengths."""
 
 import struct
-import warnings
 from collections.abc import Iterator
-from itertools import count, islice
+from itertools import chain, count, islice
 from typing import Any
 
+import torch
+
+from distrain.containers import leaves
 from distrain.data.batches import fingerprint
 from distrain.data.reader import BatchReader, EpochStream, LocalBatch, Position
 from distrain.distributed.communicator import Communicator
 from distrain.errors import ArgumentError
 
 _STATUS = struct.Struct("<q?")  # samples in this rank's batch, and whether more will follow
+_NUM_COMPARED = 8  # batches, since a few may be alike by chance
 
 
 class PresplitReader(BatchReader):
     """Wraps this rank's reader, and pads it with dummy batches until the longest loader ends."""
 
-    def __init__(self, own: BatchReader, comm: Communicator, for_training: bool) -> None:
+    def __init__(
+        self, own: BatchReader, comm: Communicator, for_training: bool, must_differ: bool
+    ) -> None:
         self._own, self._comm, self._for_training = own, comm, for_training
-        self._must_compare, self.takes_whole_batches = True, own.takes_whole_batches
+        self._must_compare, self.takes_whole_batches = must_differ, own.takes_whole_batches
         sizes, lengths = zip(
             *comm.all_gather_object((own.global_batch_size, own.num_batches_left(Position()))),
             strict=True,
@@ -49,13 +54,13 @@ class PresplitReader(BatchReader):
         self, local_batches: Iterator[LocalBatch], plans: list[Any], seed: int, start: Position
     ) -> Iterator[LocalBatch]:
         dummy_batch, stream = None, start.stream
+        if self._must_compare:
+            local_batches = self._compared(local_batches)
         for index in count():
             local_batch = next(local_batches, None)
             sizes, more = zip(*self._statuses(local_batch, plans, index), strict=True)
             if not any(sizes):
                 return
-            if self._must_compare:
-                self._compare(local_batch)
             num_samples = local_batch.num_samples if local_batch else 0
             if local_batch is None:
                 local_batch = dummy_batch = dummy_batch or self._first(seed, start.epoch)
@@ -78,16 +83,22 @@ class PresplitReader(BatchReader):
         status = _STATUS.pack(*((own.num_consumed, not own.is_last) if own else (0, False)))
         return list(map(_STATUS.unpack, self._comm.all_gather_bytes(status)))
 
-    def _compare(self, local_batch: LocalBatch | None) -> None:
-        self._must_compare = False
-        seen = self._comm.all_gather_object(local_batch and fingerprint(local_batch.data))
-        if len(set(seen)) == 1 and seen[0] and self._comm.rank == 0:
-            warnings.warn(
-                "The training loaders count as already split, but all workers have got the same "
-                "first batch. The global generators are seeded alike for them, so a loader that "
-                "draws its samples at random must bring in torch.distributed.get_rank().",
-                stacklevel=1,
-            )
+    def _compared(self, batches: Iterator[LocalBatch]) -> Iterator[LocalBatch]:
+        """Refuse loaders that give all ranks the same samples. Collective."""
+        first: list[LocalBatch] = []
+        for number in (1, _NUM_COMPARED - 1):
+            first += islice(batches, number)
+            data = [batch.data for batch in first]
+            seen = self._comm.all_gather_object(any(map(_has_samples, data)) and fingerprint(data))
+            if len(set(seen)) > 1 or len(seen) == 1 or not seen[0]:
+                self._must_compare = False
+                return chain(first, batches)
+        raise ArgumentError(
+            "The training loaders count as already split, but give all workers the same batches. "
+            "Leave the splitting to distrain, with no DistributedSampler and no "
+            "add_dist_sampler=False, or bring torch.distributed.get_rank() into the loader: the "
+            "global generators are seeded alike on all workers."
+        )
 
     def _first(self, seed: int, epoch: int) -> LocalBatch:
         if (local_batch := self._own.dummy_batch(seed, epoch)) is not None:
@@ -96,3 +107,14 @@ class PresplitReader(BatchReader):
             "data_creator's training loader is empty on this worker. Loaders that are already "
             "split must give every worker at least one batch."
         )
+
+
+def _has_samples(batch: Any) -> bool:
+    """An operator that makes its own data may get a constant or a count, only to set its pace."""
+    found = list(leaves(batch))
+    if len(found) != 1:
+        return True
+    if not isinstance(found[0], torch.Tensor):
+        return not isinstance(found[0], int | None)
+    steps = found[0].flatten().double().diff()
+    return not (steps.eq(0).all() or steps.eq(1).all())

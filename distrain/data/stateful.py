@@ -55,7 +55,7 @@ class StatefulStream:
         if not self._is_usable:
             return Resumed(((item, None) for item in open_at(0)), False)
         epoch, saved = position.epoch, (position.stream or {}).get(reader)
-        mark = saved and Bookmark(**saved)
+        mark = Bookmark(**saved) if saved and "num_read" in saved else None
         is_in_place, self._next_epoch = self._next_epoch == epoch, None
         start, items, num_read = None, None, 0
         if mark and mark.epoch == epoch:

@@ -1,12 +1,14 @@
 """Read iterable-style data. Every rank reads all of it, and keeps its own part."""
 
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice, repeat
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
+import torch
 from torch.utils.data import DataLoader, get_worker_info
 
+from distrain.containers import leaves, map_leaves
 from distrain.data import order
 from distrain.data.batches import clone_batch, count_samples, fingerprint
 from distrain.data.collate import CountingCollate
@@ -24,6 +26,7 @@ from distrain.data.reader import (
     marking_last,
 )
 from distrain.data.stateful import Open, Resumed, StatefulStream
+from distrain.errors import ArgumentError
 
 T = TypeVar("T")
 
@@ -82,6 +85,10 @@ class StreamReader(BatchReader):
         collate = _CollateLocal(loader, split, rank)
         collate.checks_first = stateful is not None
         self._clone = clone_loader(loader, batch_sampler=self._sampler, collate_fn=collate)
+        # Processes are seeded, and copy the data set, only when they start. A stream that is
+        # already split may count on them to carry its own generators into the next epoch.
+        if not (is_presplit and generators_in(loader.dataset)) or order.data_by_epoch(loader):
+            self._clone = clone_loader(self._clone, persistent_workers=False)
 
     def num_batches_left(self, position: Position) -> int | None:
         total = length_of(self._loader.dataset)
@@ -138,12 +145,17 @@ class RoundRobinReader(BatchReader):
             # Copies, since batches are read ahead.
             return batches if isinstance(self._loader, DataLoader) else map(clone_batch, batches)
 
+        def rest_of(item: Any, start: int) -> Any:
+            return None if (rest := _rest_of(item[0], start)) is None else (rest, item[1])
+
+        if isinstance(self._loader, DataLoader) and self._loader.persistent_workers:
+            self._loader = clone_loader(self._loader)  # new processes, with this epoch's data set
         order.start_epoch(self._loader, seed, position.epoch)
         items, is_there = _read(self._stateful, open_at, fingerprint, position)
         if not is_there and self.seeks_by_batch:
             items = islice(items, position.batch, None)
         elif not is_there:
-            items = skipping(items, position.sample, lambda item: count_samples(item[0]))
+            items = skipping(items, position.sample, lambda item: count_samples(item[0]), rest_of)
         first, items = _peek(items)
         seen = fingerprint([batch for batch, _ in first]) if self._num_workers > 1 else 0
         return EpochStream(self._round_robin(items), seen)
@@ -181,20 +193,34 @@ def groups_of(items: Iterator[T], size: int, drop_last: bool = False) -> Iterato
             yield group
 
 
-def skipping(items: Iterator[T], num_samples: int, size_of: Callable[[T], int]) -> Iterator[T]:
-    """The batches after the first ``num_samples`` samples."""
+def skipping(
+    items: Iterator[T],
+    num_samples: int,
+    size_of: Callable[[T], int],
+    rest_of: Callable[[T, int], T | None] = lambda item, start: None,
+) -> Iterator[T]:
+    """The batches after the first ``num_samples`` samples. Their size may have changed since."""
     for item in items:
-        if num_samples > 0:
-            if size_of(item) <= num_samples:
-                num_samples -= size_of(item)
-                continue
-            warnings.warn(
-                "The loader's batches have changed and cannot be cut at the saved position, so "
-                f"{num_samples} samples are used a second time in this epoch.",
-                stacklevel=1,
-            )
-            num_samples = 0
-        yield item
+        if num_samples <= 0:
+            yield item
+            continue
+        if size_of(item) > num_samples:
+            if (rest := rest_of(item, num_samples)) is None:
+                raise ArgumentError(
+                    "The loader's batches have changed and cannot be cut at the position, so "
+                    f"{num_samples} samples would be used twice. Finish this epoch with the batch "
+                    "size that it began with."
+                )
+            yield rest
+        num_samples -= size_of(item)
+
+
+def _rest_of(batch: Any, start: int) -> Any:
+    """The samples from ``start`` on, if all that the batch holds has them first."""
+    size, found = count_samples(batch), list(leaves(batch))
+    if all(isinstance(x, torch.Tensor | np.ndarray) and x.shape[:1] == (size,) for x in found):
+        return map_leaves(lambda leaf: leaf[start:], batch) if found else None
+    return None
 
 
 def _peek(items: Iterator[T]) -> tuple[list[T], Iterator[T]]:

@@ -6,7 +6,7 @@ import socket
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import psutil
 import torch
@@ -273,6 +273,9 @@ class Communicator:
 class HostCopy:
     """Owns a copy of a tensor on the host. Waiting for it does not wait for later kernels."""
 
+    _done: Any = None
+    _stranded: ClassVar[list[torch.Tensor]] = []
+
     def __init__(self, tensor: torch.Tensor) -> None:
         self._copy = tensor.to("cpu", non_blocking=True)  # from a GPU, into pinned memory
         self._done = (
@@ -283,6 +286,14 @@ class HostCopy:
         if self._done is not None:
             self._done.synchronize()
         return self._copy
+
+    def __del__(self) -> None:
+        """Freeing pinned memory after its GPU has failed would abort the process."""
+        try:
+            if self._done is not None:
+                self._done.query()
+        except RuntimeError:
+            self._stranded.append(self._copy)
 
 
 @contextlib.contextmanager

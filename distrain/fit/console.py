@@ -41,6 +41,7 @@ class Console:
         options, parts = self._options, []
         for name, value in result.items():
             is_count = name.removeprefix("val_").partition("/")[0] in _UNSHOWN
+            is_count |= name == "skipped_steps" and not value
             is_shown = not is_count and not name.startswith(("last_", "val_last_"))
             if is_shown and isinstance(value, int | float):
                 parts.append(f"{name} {value:.4g}")

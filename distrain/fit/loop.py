@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any
 
 from distrain.callbacks import EarlyStopping
 from distrain.checkpoint.format import run_id_of
-from distrain.config import changed_keys, name_keys, to_storable
 from distrain.constants import BATCH_COUNT, NUM_SAMPLES
 from distrain.data.reader import Position
 from distrain.errors import ArgumentError, ResourceError
@@ -34,6 +33,7 @@ if TYPE_CHECKING:
     from distrain.trainer import TorchTrainer
 
 _NON_FINITE_FILE = "non-finite.pt"
+_GO_BY_STEPS = ("max_steps", "validate_every", "loggers")
 _MAX_CALL_S = 30.0  # logs and warnings reach the driver at the end of each call of `train`
 
 
@@ -65,6 +65,7 @@ class Fit:
 
     def run(self) -> list[Result]:
         self._options.check_metrics(self._controller.settings, self._controller.validation_sets)
+        self._options.goal({})  # which refuses a metric without a mode, before any training
         with self._interrupts, self._bar, contextlib.closing(self._logs):
             first_step = None
             for restarts_left in reversed(range(DEFAULT_RETRIES + 1)):
@@ -118,16 +119,7 @@ class Fit:
         stops = [c.on_fit_start(self._trainer, self._history.rows) for c in options.callbacks]
         self._is_stopping = any(stops)
         if options.epochs and not options.max_steps:
-            controller.warn_of_long_schedule(options.epochs)
-        cutters = ("checkpoint_every", "validate_every")
-        cutter = next((name for name in cutters if getattr(options, name)), None)
-        if cutter and not controller.status().is_divisible:
-            warnings.warn(
-                f"With {cutter}, the operator's train_epoch is called several times an "
-                "epoch. What it does once an epoch, such as stepping a scheduler, belongs under "
-                "`if iterator.has_ended_epoch:`.",
-                stacklevel=5,
-            )
+            controller.check_schedule(options.epochs)
         if self._is_over():
             why = "a callback has ended the run" if self._is_stopping else "the limit is reached"
             self._console.print(
@@ -135,7 +127,8 @@ class Fit:
             )
             return
         while (result := self._run_interval()) is not None:
-            self._finish_interval(result)
+            if result:
+                self._finish_interval(result)
             if self._is_over():
                 return
 
@@ -145,7 +138,7 @@ class Fit:
         return self._is_stopping or is_done
 
     def _run_interval(self) -> Result | None:
-        """Returns None if a signal has come, once the run is saved."""
+        """Returns None if a signal has come, once the run is saved. An empty result is no row."""
         options, calls, position = self._options, self._calls, self._position()
         # If its validation has failed, an interval is unfinished though its training is done.
         if every := options.validate_every:
@@ -178,6 +171,9 @@ class Fit:
                 self._save()
             return None
         self._calls = []
+        if position.batch and not any(call[BATCH_COUNT] for call in calls):
+            self._save()  # a stream has turned out to end before the position
+            return {}
         return self._timed(result, calls)
 
     def _refuse_epoch_without_steps(self, start: Position) -> None:
@@ -186,14 +182,10 @@ class Fit:
             return
         options = self._options
         cause = "train_epoch takes no batch from its `iterator`, and only those are steps"
-        names = [name for name in ("max_steps", "validate_every") if getattr(options, name)]
+        names = [name for name in _GO_BY_STEPS if getattr(options, name)]
         if names := names + ["keep_best"] * (options.keep_best > 1):
             self._save()
             raise ArgumentError(f"{names[0]} goes by steps, but the operator's {cause}.")
-        if options.loggers:
-            warnings.warn(
-                f"Loggers keep one value for each step, but the operator's {cause}.", stacklevel=1
-            )
 
     def _train(self, end: Limit) -> Result | None:
         controller, every = self._controller, self._options.checkpoint_every
@@ -217,9 +209,21 @@ class Fit:
                 stop and stop - step, on_progress=on_progress, log_every=log_every
             )
             seconds = time.perf_counter() - start
+            if not status.is_divisible:
+                self._refuse_step_at_cut()
             if log_every:
                 self._logs.log_entries(results.step_logs())
-            return as_plain_data(results.reduced()) | {"seconds": seconds}
+            return as_plain_data(results.reduced(is_final=False)) | {"seconds": seconds}
+
+    def _refuse_step_at_cut(self) -> None:
+        """What ``train_epoch`` means to do once an epoch, it would do in each call."""
+        cutters = [n for n in ("checkpoint_every", "validate_every") if getattr(self._options, n)]
+        if cutters and (name := self._controller.status().stepped_mid_epoch):
+            raise ArgumentError(
+                f"With {cutters[0]}, the operator's train_epoch is called several times an epoch, "
+                f"and steps its {name} each time. Step that scheduler under "
+                "`if iterator.has_ended_epoch:`."
+            )
 
     def _validate(self) -> Result:
         try:
@@ -236,6 +240,7 @@ class Fit:
         best_paths = []
         try:
             self._call_back(result, self._position().batch == 0, is_validated=True)
+            self._controller.step_plateaus(result, self._options.goal(result))
         finally:  # a callback's error must not cost the interval
             self._history.append(result)
             self._controller.stores.wait()  # so the logs are one row ahead at most
@@ -244,8 +249,6 @@ class Fit:
             finally:  # nor must an unknown metric
                 self._logs.log_result(as_plain_data(result))
                 self._save(best_paths)
-        if len(self._history.rows) == 1:
-            self._controller.warn_of_unstepped_scheduler("a callback")
 
     def _names_earned(self, result: Result) -> list[str]:
         """The best checkpoints to write for the history's last row."""
@@ -351,8 +354,9 @@ class Fit:
     def _go_on_from(self, state: dict[str, Any], source: str) -> None:
         controller, saved_step = self._controller, state.get("position", {}).get("global_step", 0)
         if self._position().global_step == 0:
-            controller.load(state, source)
-            self._warn_of_changes(state)
+            # One that has lost its workers' state already is that run, perhaps through a load.
+            is_own = controller.run_id is not None and controller.run_id == run_id_of(state)
+            controller.resume(state, source, as_same_run=not is_own)
         elif controller.run_id is None or controller.run_id != run_id_of(state):
             raise ArgumentError(
                 f"{source} is from another run, and resuming it would discard what this "
@@ -370,15 +374,6 @@ class Fit:
         if self._folder is not None and self._folder.is_renumbered:
             self._console.print(
                 "It has counted batches, and now counts updates, as max_steps does."
-            )
-
-    def _warn_of_changes(self, state: dict[str, Any]) -> None:
-        if changed := changed_keys(state["origin"]["config"], to_storable(self._trainer.config)):
-            warnings.warn(
-                f"The run is resumed with its saved optimizer and scheduler settings, though the "
-                f"config differs in {name_keys(changed)}. To apply that, load last.pt and call "
-                "reconfigure before fit.",
-                stacklevel=7,
             )
 
     def _position(self) -> Position:

@@ -9,7 +9,7 @@ from distrain.checkpoint import PathLike
 from distrain.data.reader import Position
 from distrain.errors import ArgumentError
 from distrain.loggers import Logger
-from distrain.metrics.best import check_mode, mode_or_min, unknown_metric
+from distrain.metrics.best import check_mode, required_mode, unknown_metric
 from distrain.metrics.meters import to_plain
 from distrain.metrics.reduction import Result
 from distrain.session.creators import check_signature
@@ -101,7 +101,7 @@ class FitOptions:
         losses = (name for name in ("val_loss", "train_loss") if name in result)
         if (metric := self.metric or next(losses, None)) is None:
             return None
-        return metric, self.mode or mode_or_min(metric)
+        return metric, self.mode or required_mode(metric)
 
 
 @dataclass(frozen=True)

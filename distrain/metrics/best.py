@@ -2,14 +2,27 @@
 
 import math
 import re
-import warnings
 from collections.abc import Mapping, Sequence
-from typing import TypeVar
+from numbers import Real
+from typing import Any, TypeVar
 
 from distrain.errors import ArgumentError, did_you_mean
+from distrain.metrics.meters import to_plain
 from distrain.metrics.reduction import Result
 
 K = TypeVar("K")
+
+# For each mode: the words that tell it, and those that may turn it round, as in `neg_mse`.
+_WORDS = {
+    "min": (
+        {"loss", "error", "perplexity", "mse", "mae", "rmse"},
+        {"neg", "negative", "minus", "inv", "inverse", "reduction", "improvement", "gain"},
+    ),
+    "max": (
+        {"accuracy", "acc", "f1", "auc", "auroc", "precision", "recall"},
+        {"minus", "drop", "gap", "std"},
+    ),
+}
 
 
 def sort_key(value: float | None, mode: str) -> float:
@@ -51,26 +64,35 @@ class BestMetric:
         return False
 
 
+def numbers_in(result: Mapping[str, Any], prefix: str = "") -> Result:
+    """The numbers in a result. A nested one is named ``outer/inner``."""
+    found: Result = {}
+    for name, value in to_plain(dict(result)).items():
+        if isinstance(value, Mapping):
+            found |= numbers_in(value, f"{prefix}{name}/")
+        elif isinstance(value, Real) and not isinstance(value, bool):
+            found[f"{prefix}{name}"] = value
+    return found
+
+
 def mode_of(metric: str) -> str | None:
     """Whether "min" or "max" is better, if the metric's name tells."""
     for part in str(metric).lower().split("/"):  # a validation set's name comes last
         words = set(re.split(r"[^a-z0-9]+", part))
-        if words & {"loss", "error", "perplexity", "mse", "mae", "rmse"}:
-            return "min"
-        if words & {"accuracy", "acc", "f1", "auc", "auroc", "precision", "recall"}:
-            return "max"
+        for mode, (telling, turning) in _WORDS.items():
+            if words & telling:
+                return None if words & turning else mode
     return None
 
 
-def mode_or_min(metric: str) -> str:
-    """For a mode that is left out. Released programs rely on "min", so that is no error."""
+def required_mode(metric: str) -> str:
+    """For a mode that is left out."""
     if (mode := mode_of(metric)) is None:
-        warnings.warn(
-            f"The name `{metric}` does not tell whether more or less is better, so the lowest "
-            'counts as best. Pass mode="max" or mode="min".',
-            stacklevel=3,
+        raise ArgumentError(
+            f"The name `{metric}` does not tell whether more or less is better. "
+            'Pass mode="max" or mode="min".'
         )
-    return mode or "min"
+    return mode
 
 
 def check_mode(mode: str) -> None:

@@ -1,7 +1,8 @@
 """Metrics kept for each batch, so that reducing over the ranks gives one process's result."""
 
+import math
 from array import array
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -45,6 +46,12 @@ class Deferred(NamedTuple):
         return Ratio.of(self.value.item(), to_plain(self.denominator))
 
 
+def with_count(value: float | torch.Tensor, count: Any) -> Deferred | Ratio:
+    if isinstance(value, torch.Tensor):
+        return Deferred(value.detach().clone(), count)
+    return Ratio.of(value, to_plain(count))
+
+
 def resolve(value: Any) -> Any:
     return value.read() if isinstance(value, Deferred) else value
 
@@ -55,8 +62,7 @@ class Series:
     def __init__(self) -> None:
         self._rows = array("d")
         self._is_sum = False
-        self.total = 0.0
-        self.num_samples = 0.0
+        self.total = self.count = 0.0
         self.last, self._last_batch = float("nan"), 0
 
     def add(self, batch: int, value: float, num_samples: float) -> None:
@@ -65,18 +71,32 @@ class Series:
         count = 1.0 if count is None else count
         # A mean over nothing is NaN, and must not spoil the other ranks' parts.
         self._rows.extend((batch, value * count if count else 0.0, count, num_samples))
-        self.total += value * num_samples
-        self.num_samples += num_samples
+        weight = num_samples if self._is_sum else count
+        self.total += value * weight if weight else 0.0
+        self.count += weight
         if batch >= self._last_batch:  # deferred values arrive late
             self.last, self._last_batch = float(value), batch
 
+    def leave_out(self, batches: Collection[int]) -> None:
+        rows = Series._all_rows([self])
+        self._rows = array("d", rows[~np.isin(rows[:, 0], list(batches))].tobytes())
+
     @staticmethod
-    def join(parts: Sequence["Series"]) -> tuple[float, float]:
-        """The sample-weighted mean over the global batches, and the last one's value."""
+    def join(parts: Sequence["Series"]) -> tuple[float, float, float]:
+        """The total over the count, the last global batch's value, and that count.
+
+        A metric that is a sum is averaged over the global batches, by their samples.
+        """
         rows = Series._all_rows(parts)
+        if not len(rows := rows[rows[:, 2] != 0]):
+            return math.nan, math.nan, 0.0
         _, values, samples = parts[0]._grouped(rows[:, 0], rows)
         with np.errstate(invalid="ignore"):
-            return float(np.average(values, weights=samples)), float(values[-1])
+            if parts[0]._is_sum:
+                total, count = values @ samples, samples.sum()
+            else:
+                total, count = rows[:, 1].sum(), rows[:, 2].sum()
+        return float(total / count), float(values[-1]), float(count)
 
     @staticmethod
     def by_step(parts: Sequence["Series"], steps: Mapping[int, range]) -> dict[int, float]:
@@ -107,13 +127,13 @@ class Summary(float):
 
     @classmethod
     def of(cls, series: Series, is_last: bool) -> "Summary":
-        summary = cls(series.last if is_last else series.total / series.num_samples)
+        summary = cls(series.last if is_last else _mean(series.total, series.count))
         summary.series, summary.is_last = series, is_last
         return summary
 
 
 class AverageMeterCollection:
-    """Sample-weighted means of named metrics, for operators with their own loop.
+    """Weighted means of named metrics, for operators with their own loop.
 
     Example::
 
@@ -182,6 +202,10 @@ class AverageMeterCollection:
         for series, batch, value, n in self._deferred:
             series.add(batch, value.read(), n)
         self._deferred = []
+
+
+def _mean(total: float, count: float) -> float:
+    return total / count if count else math.nan
 
 
 def _as_metric(value: Any, n: int, count: Any) -> Any:

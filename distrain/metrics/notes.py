@@ -24,7 +24,8 @@ class Notes:
     logged: Mapping[int, range] = field(default_factory=dict)  # the same, for each logged step
     entries: list[Entry] = field(default_factory=list)  # every `log_every` steps
     non_finite: NonFinite | None = None  # the first
-    cut: frozenset[str] = frozenset()  # results of which only the last batch's rows are left
+    skipped: frozenset[int] = frozenset()  # the batches of the steps that on_nan has left out
+    has_communicated: bool = False  # whether a validation has run collectives
 
 
 def step_logs(results: Sequence[Result], notes: Notes) -> list[Entry]:
@@ -46,6 +47,15 @@ def step_logs(results: Sequence[Result], notes: Notes) -> list[Entry]:
         values = Series.by_step(parts, logged) if parts else {}
         entries += [Entry(f"step/{name}", step, value) for step, value in values.items()]
     return entries
+
+
+def leave_out_skipped(results: Sequence[Result], notes: Sequence[Notes]) -> None:
+    """Take the batches of skipped steps out of the ranks' means."""
+    batches, skipped = notes[0].batches, {batch for own in notes for batch in own.skipped}
+    if skipped and all(result[BATCH_COUNT] == len(batches) for result in results):
+        for value in (value for result in results for value in result.values()):
+            if isinstance(value, Summary) and not value.is_last:
+                value.series.leave_out([batch - batches.start + 1 for batch in skipped])
 
 
 def describe_non_finite(found: Iterable[NonFinite]) -> str:

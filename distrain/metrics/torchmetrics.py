@@ -25,7 +25,7 @@ def update(metrics: Mapping[str, Any], result: LossOutput, criterion: Any) -> No
         if type(metric).__module__.startswith("torchmetrics.classification"):
             scores = output
             # A model with its own loss has a sequence's classes last, and torchmetrics second.
-            is_sequence = result.is_own_loss and output.ndim > 2
+            is_sequence = result.has_classes_last and output.ndim > 2
             if is_sequence and output.shape[:-1] == target.shape and hasattr(metric, "num_classes"):
                 scores = output.movedim(-1, 1)
             metric.update(*_as_probabilities(scores, target, criterion))

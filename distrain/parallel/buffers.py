@@ -15,6 +15,8 @@ from distrain.distributed.communicator import Communicator
 from distrain.parallel import replicas
 from distrain.parallel.constant_buffers import ConstantBuffers, Slot, buffer_in
 
+_COMMON_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.int64)
+
 
 class SavedBuffers(NamedTuple):
     """The buffers as they were before a step."""
@@ -74,6 +76,21 @@ class Buffers:
         written = (buffer_in(self._slots[index]) for index in self.constants.written())
         return all(values.isfinite().all() for values in (*self.pack(), *written))
 
+    def restore_if_spoilt(self, saved: SavedBuffers, veto: Tensor) -> None:
+        """Go back if ``veto`` is set and a buffer is not finite, with no wait for the device."""
+        now = self.pack()
+        if [flat.shape for flat in now] == [flat.shape for flat in saved.packed]:
+            is_spoilt = torch.zeros_like(veto, dtype=torch.bool)
+            for flat in now:
+                if flat.is_floating_point() and flat.element_size() > 1:  # float8 has no isfinite
+                    is_spoilt |= ~flat.isfinite().all().to(veto.device)
+            is_spoilt &= veto.bool()
+            chosen = []
+            for old, new in zip(saved.packed, now, strict=True):  # as bytes, whatever the dtype
+                raw = old.view(torch.uint8).where(is_spoilt.to(new.device), new.view(torch.uint8))
+                chosen.append(raw.view(new.dtype))
+            self.unpack(chosen)
+
     def pack(self) -> list[Tensor]:
         packed = []
         for group in self._groups:
@@ -110,8 +127,15 @@ def _unpack(groups: Sequence[Sequence[Slot]], packed: Sequence[Tensor]) -> None:
         buffers = [buffer_in(slot).detach() for slot in group]
         sizes = [buffer.numel() for buffer in buffers]
         if sum(sizes) == flat.numel():  # otherwise a buffer was resized after `pack`
-            for buffer, values in zip(buffers, flat.split_with_sizes(sizes), strict=True):
-                buffer.copy_(values if buffer.ndim == 1 else values.view(buffer.shape))
+            pairs = zip(buffers, flat.split_with_sizes(sizes), strict=True)
+            values = [
+                each if buffer.ndim == 1 else each.view(buffer.shape) for buffer, each in pairs
+            ]
+            if flat.dtype in _COMMON_DTYPES:
+                torch._foreach_copy_(buffers, values)  # private torch API: one kernel for all
+            else:
+                for buffer, own in zip(buffers, values, strict=True):
+                    buffer.copy_(own)
 
 
 def _flat(buffer: Tensor) -> Tensor:

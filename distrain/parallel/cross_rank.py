@@ -11,6 +11,11 @@ from torch.utils.hooks import RemovableHandle
 from distrain.distributed.communicator import Communicator, blame_peers
 from distrain.errors import ArgumentError
 
+UNBALANCED = (
+    "With this SyncBatchNorm, a plain loss.backward() gives wrong gradients when the workers' "
+    "batches differ in size. Call self.backward(loss)."
+)
+
 
 def all_gather_rows(
     comm: Communicator, tensor: Tensor, is_dummy: bool, pending_weight: Callable[[], float]
@@ -76,3 +81,29 @@ def hide_batch_from(layers: Sequence[nn.Module]) -> list[RemovableHandle]:
         for layer in layers
         for handle in (layer.register_forward_pre_hook(empty), layer.register_forward_hook(zeros))
     ]
+
+
+def weigh_backward_of(
+    layers: Sequence[nn.Module], weight: Callable[[], float]
+) -> list[RemovableHandle]:
+    """Until the hooks are removed, this rank's gradients have that weight inside the layers.
+
+    Their backward sums over the ranks, before the reduction has weighted each by its share.
+    """
+
+    def divide(gradients: tuple[Tensor | None, ...], _: Any) -> tuple[Tensor | None, ...]:
+        return tuple(g if g is None else g / weight() for g in gradients)
+
+    def refuse(_: Any) -> None:
+        if weight() != 1:
+            raise ArgumentError(UNBALANCED)
+
+    def on_forward(layer: nn.Module, _: Any, output: Tensor) -> None:
+        node: Any = output.grad_fn if layer.training else None
+        if node is not None and node.name() == "SyncBatchNormBackward":
+            node.register_prehook(lambda gradients: (gradients[0] * weight(),))
+            node.register_hook(divide)
+        elif node is not None:  # a subclass has done more
+            node.register_prehook(refuse)
+
+    return [layer.register_forward_hook(on_forward) for layer in layers]

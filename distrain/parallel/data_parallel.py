@@ -1,12 +1,12 @@
 """What DDP and shared memory have in common: gradient hooks, buffers, and checks of the ranks."""
 
 import threading
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -30,6 +30,11 @@ from distrain.parallel.strategy import StepInfo, Strategy, UpcomingReduction
 _CHECKED_STEPS = (1, 4, 16)  # after `connect`
 
 
+class _AfterBackward(NamedTuple):
+    random_state: tuple[Any, ...]
+    gradients: dict[int, tuple[int, int]]  # the id and the version of each
+
+
 class DataStrategy(Strategy):
     """Owns hooks that all-reduce the gradients of any backward pass, with no model wrapper."""
 
@@ -39,7 +44,7 @@ class DataStrategy(Strategy):
         super().__init__(context)
         self._parameters: Sequence[Tensor] = ()
         self._hooks: list[RemovableHandle] = []
-        self._dummy_hooks: list[RemovableHandle] = []
+        self._batchnorm_hooks: list[RemovableHandle] = []
         self._batchnorms: list[nn.Module] = []
         self._ready: set[int] = set()  # parameters with a gradient that is not yet reduced
         self._synced: dict[int, tuple[Tensor, int]] = {}  # reduced gradients, and their versions
@@ -48,7 +53,7 @@ class DataStrategy(Strategy):
         self._info, self._count, self._num_steps = StepInfo(0), 1.0, 0
         self._latest_weight = (1.0, False)
         self._are_buffers_synced = self._has_gathered = self._is_balanced = False
-        self._has_warned = False
+        self._after_backward: _AfterBackward | None = None
         self._known_sizes: set[int] = set()  # of the lists of parameters that were checked
 
     def disconnect(self) -> None:
@@ -59,11 +64,17 @@ class DataStrategy(Strategy):
 
     def set_step(self, info: StepInfo) -> None:
         self._info, self._count, self._synced = info, info.num_samples, {}
-        self._are_buffers_synced = self._has_gathered = self._is_balanced = False
-        while self._dummy_hooks:
-            self._dummy_hooks.pop().remove()
+        self._are_buffers_synced = self._has_gathered = self._is_balanced = self._is_sum = False
+        self._after_backward = None
+        while self._batchnorm_hooks:
+            self._batchnorm_hooks.pop().remove()
         if not info.num_samples:
-            self._dummy_hooks = cross_rank.hide_batch_from(self._batchnorms)
+            self._batchnorm_hooks = cross_rank.hide_batch_from(self._batchnorms)
+        elif self._batchnorms and self._can_weigh_batchnorms() and self._share() != 1:
+            self._batchnorm_hooks = cross_rank.weigh_backward_of(self._batchnorms, self._share)
+
+    def weigh(self, count: float, is_sum: bool) -> None:
+        self._count, self._is_sum = count, is_sum
 
     def balance(self, loss: Tensor, count: float, is_sum: bool) -> tuple[Tensor, float]:
         if not self._mixes_ranks() or self._is_paused:
@@ -91,6 +102,12 @@ class DataStrategy(Strategy):
     ) -> None:
         with self.no_sync():
             self._run_backward(loss)
+        if self.is_syncing and not self.is_default_step:
+            self._note_backward()
+
+    def accumulation_count(self, count: float) -> float:
+        self._refuse_noise(range(len(self._parameters)))
+        return count
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -121,6 +138,7 @@ class DataStrategy(Strategy):
         # Changes such as clipping leave them equal, and then need no second reduction.
         gradients = [self._parameters[index].grad for index in indices]
         self._ready = {indices[i] for i in replicas.differing(self._context.comm, gradients)}
+        self._refuse_noise(sorted(self._ready))
         self._reduce_ready()
         self._note_synced(indices)
 
@@ -254,6 +272,7 @@ class DataStrategy(Strategy):
         if not self.is_default_step:
             self._latest_weight = (self._count, self._is_sum)
             self._note_synced([index for index, kind in enumerate(used) if kind != UNUSED])
+            self._note_backward()
 
     def _exchange_after_backward(
         self, own: Status, all_gather: AllGather | None = None
@@ -291,7 +310,7 @@ class DataStrategy(Strategy):
     def _agree(self, kinds: bytes, statuses: list[Status]) -> tuple[bytes, list[float]]:
         """The kinds of gradient that the ranks have between them, and each rank's weight."""
         weights = gradient_weights([status.num_items for status in statuses], self._is_sum)
-        self._warn_if_unbalanced(weights)
+        self._refuse_unbalanced(weights)
         all_kinds = [status.kinds for status in statuses]
         return agree_on_used(self._parameters, kinds, all_kinds, weights), weights
 
@@ -330,16 +349,42 @@ class DataStrategy(Strategy):
             if (gradient := self._parameters[index].grad) is not None:
                 self._synced[index] = (gradient, _version_of(gradient))
 
-    def _warn_if_unbalanced(self, weights: list[float]) -> None:
+    def _note_backward(self) -> None:
+        gradients = {i: p.grad for i, p in enumerate(self._parameters) if p.grad is not None}
+        marks = {index: (id(g), _version_of(g)) for index, g in gradients.items()}
+        self._after_backward = _AfterBackward(_random_state(self._context.device), marks)
+
+    def _refuse_noise(self, indices: Sequence[int]) -> None:
+        """These gradients are about to be averaged, which would shrink noise that was added."""
+        noted = self._after_backward
+        if not (noted and indices) or noted.random_state == _random_state(self._context.device):
+            return
+        for index in indices:
+            gradient, mark = self._parameters[index].grad, noted.gradients.get(index)
+            if mark and gradient is not None and mark != (id(gradient), _version_of(gradient)):
+                raise ArgumentError(
+                    f"After backward, the operator draws random numbers and changes the gradient "
+                    f"of `{list(self._named)[index]}`. Each worker draws its own, so averaging "
+                    "would shrink that noise. Draw it alike on all, as from "
+                    "torch.Generator(self.device).manual_seed(self.global_step). A term from the "
+                    "worker's own batch belongs in the loss, or before the backward pass."
+                )
+
+    def _share(self) -> float:
+        """This rank's weight in a plain backward pass, where equal batches have 1."""
+        if self._is_own_backward or self._is_paused:  # `balance` has put it on the loss
+            return 1.0
+        return self._info.num_samples * self._context.comm.size / self._info.expected_count
+
+    def _can_weigh_batchnorms(self) -> bool:
+        settings, is_own_step = self._context.settings, not self.is_default_step
+        is_plain = not settings.compile and settings.accumulate_batches == 1
+        return is_plain and is_own_step and self._info.is_batch
+
+    def _refuse_unbalanced(self, weights: list[float]) -> None:
         is_unbalanced = not self._is_balanced and any(layer.training for layer in self._batchnorms)
-        is_uneven = is_unbalanced and len(set(weights) - {0}) > 1
-        if is_uneven and not self._has_warned and self._context.comm.rank == 0:
-            self._has_warned = True
-            warnings.warn(
-                "With SyncBatchNorm, a plain loss.backward() gives inexact gradients when the "
-                "workers' batches differ in size. Call self.backward(loss).",
-                stacklevel=1,
-            )
+        if is_unbalanced and len(set(weights) - {0}) > 1 and not self._can_weigh_batchnorms():
+            raise ArgumentError(cross_rank.UNBALANCED)
 
 
 def parameters_to_sync(models: Sequence[nn.Module], extra: Sequence[Tensor]) -> dict[str, Tensor]:
@@ -371,6 +416,15 @@ def _one_at_a_time(hook: Callable[[int, Tensor], None]) -> Callable[[int, Tensor
             hook(index, parameter)
 
     return locked
+
+
+def _random_state(device: torch.device) -> tuple[Any, ...]:
+    """Of the global generators that fill tensors. Each rank has its own."""
+    on_gpu = (
+        torch.cuda.default_generators[device.index].get_offset() if device.type == "cuda" else 0
+    )
+    numpy: Any = np.random.get_state()
+    return torch.get_rng_state().numpy().tobytes(), on_gpu, numpy[1].tobytes(), numpy[2]
 
 
 def _call_when_backward_ends(callback: Callable[[], None]) -> None:

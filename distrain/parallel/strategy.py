@@ -88,6 +88,7 @@ class Strategy:
             model.to(self._context.device)
         if any(parameter.requires_grad for parameter in model.parameters()):
             model.train()  # pretrained models often arrive in eval mode
+        broadcast &= bool((settings.ddp_args or {}).get("init_sync", True))
         # The common seed is not enough, since a creator may have a generator of its own.
         for tensor in (*model.parameters(), *model.buffers()) if broadcast else ():
             if not nn.parameter.is_lazy(tensor) and not tensor.is_sparse:
@@ -126,6 +127,9 @@ class Strategy:
 
     def set_step(self, info: StepInfo) -> None:
         """Called before each batch."""
+
+    def weigh(self, count: float, is_sum: bool) -> None:
+        """Say what the losses are over that an operator backpropagates by itself in this batch."""
 
     def balance(self, loss: Tensor, count: float, is_sum: bool) -> tuple[Tensor, float]:
         """If backward mixes the ranks, move their differences in weight from count to loss."""
@@ -182,9 +186,9 @@ class Strategy:
     def confirm_reduction(self) -> None:
         """As ``wait_for_reduction``, but all ranks call it, and take in the step's metrics."""
 
-    def any_shard(self, flag: bool) -> bool:
+    def any_shard(self, flag: bool | Tensor) -> bool:
         """Whether it holds for any part of the gradients, given that it does for this rank's."""
-        return flag
+        return bool(flag)
 
     def local_parameters(self, parameters: Sequence[Tensor]) -> Sequence[Tensor]:
         """Plain tensors whose ``.grad`` is this rank's part of the gradients."""

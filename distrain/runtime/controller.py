@@ -6,6 +6,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 from torch import nn
@@ -22,15 +23,19 @@ from distrain.metrics.meters import to_plain
 from distrain.metrics.progress import ProgressCallback
 from distrain.metrics.reduction import Result
 from distrain.runtime import prediction
+from distrain.runtime.config_changes import config_to_resume, stored_changes
 from distrain.runtime.failures import RayNeeded, StateLost
-from distrain.runtime.group import WorkerGroup
+from distrain.runtime.group import WorkerGroup, trial_resources
+from distrain.runtime.key_check import KeyCheck
 from distrain.runtime.launchers.choice import create_group, with_launched_size
 from distrain.runtime.results import RankResults, join_sets
 from distrain.runtime.retries import DEFAULT_RETRIES, Retries
 from distrain.runtime.stores import CheckpointStore, Stores
+from distrain.runtime.validation import Validations
 from distrain.session.loaders import GivenData
 from distrain.session.models import rebuild_models
-from distrain.settings import Settings
+from distrain.session.resume import another_run
+from distrain.settings import Settings, config_as_dict
 from distrain.worker import TrainingStatus, Worker
 
 T = TypeVar("T")
@@ -39,10 +44,6 @@ _AFTER_NON_FINITE = {
     "warn": 'Training goes on. To leave such updates out, pass on_nan="skip"; to stop, "raise".',
     "skip": "The update was skipped. Further ones are only counted, in `skipped_steps`.",
 }
-_CUT = (
-    "The validation result `{}` holds rows from only one worker's batch, and not from all samples. "
-    "For each sample's output, use trainer.predict; for a score over all, metrics_creator."
-)
 
 
 class Controller:
@@ -52,17 +53,24 @@ class Controller:
     """
 
     def __init__(self, settings: Settings, config: Any) -> None:
-        self.settings = with_launched_size(settings)
+        is_trial = trial_resources.get() is not None
+        self.settings = replace(with_launched_size(settings), is_trial=is_trial)
         self.settings.check_shard_size()
-        self._config = self.settings.checked_config(config)
+        self._config = self._given_config = self.settings.checked_config(config)
         self._seed = self._new_seed()
         self.run_id: str | None = None
         self.validation_sets: list[str | None] = []
         self._warned_of: set[str] = set()
         self._last_saved: str | None = None
+        self._validations = Validations()
         self._group: WorkerGroup | None = None
         owner = weakref.proxy(self)  # no cycle, so that dropping a trainer ends its workers
-        self.stores = Stores(lambda: owner.group, self.settings)
+        self.stores = Stores(
+            lambda: owner.group,
+            lambda: stored_changes(owner._given_config, owner._config),
+            self.settings,
+        )
+        self.keys = KeyCheck(lambda: owner._call(Worker.key_report), lambda k: owner.unread(k))
         try:
             self._start_workers(self.settings)
         except RayNeeded:
@@ -103,6 +111,7 @@ class Controller:
         with self._explaining_lost_state():
             retries = Retries(self.group, max_retries)
             segments = retries.train(num_steps, profile, info or {}, log_every, on_progress)
+        self.keys.after("train")
         results = RankResults(segments)
         if found := results.non_finite():
             self._warn_once("on_nan", f"{found} {_AFTER_NON_FINITE[self.settings.on_nan]}")
@@ -128,25 +137,32 @@ class Controller:
         names = [None] if given else self.validation_sets
         for name in names:
             own = info if name is None else {"validation_set": name} | info
-            with self._explaining_lost_state():
-                found = self._call(Worker.validate, given or name, num_steps, profile, own, ema)
-            results = RankResults([found])
-            for key in sorted(results.cut(is_reduced), key=str):
-                self._warn_once(key, _CUT.format(key))
-            by_set.append([results.reduced()] if is_reduced else results.by_rank())
+            run = partial(self._validate_set, given or name, num_steps, profile, own, ema)
+            key = None if given else (name, num_steps, self.group.num_workers, repr(self._config))
+            reduced = [self._validations.reduced(run, key)] if is_reduced else None
+            by_set.append(reduced or RankResults([run(None)]).by_rank())
+        self.keys.after("validate")
         by_rank = zip(*by_set, strict=True)
         return [join_sets(dict(zip(names, own, strict=True))) for own in by_rank]
+
+    def _validate_set(self, *arguments: Any) -> list[Result]:
+        with self._explaining_lost_state():
+            found: list[Result] = self._call(Worker.validate, *arguments)
+        return found
 
     def predict(self, data: Any, out: PathLike | None, ema: bool | None) -> Any:
         given, ema = self._given(data), self._uses_ema(ema)
         with self._explaining_lost_state():
             if out is None:
-                return prediction.predict(self.group, given, ema)
-            prediction.predict_to(out, self.group, given, ema)
+                out = prediction.predict(self.group, given, ema)
+            else:
+                prediction.predict_to(out, self.group, given, ema)
+        self.keys.after("predict")
         return out
 
-    def warn_of_long_schedule(self, epochs: int) -> None:
-        self._warn_once("schedule", self.group.call_leader(Worker.schedule_warning, epochs))
+    def check_schedule(self, epochs: int) -> None:
+        if reason := self.group.call_leader(Worker.long_schedule, epochs):
+            raise ArgumentError(reason)
 
     def status(self) -> TrainingStatus:
         return self.group.call_leader(Worker.status)
@@ -154,13 +170,11 @@ class Controller:
     def update_scheduler(self, metric: Any) -> None:
         Retries(self.group).once(Worker.update_scheduler, to_plain(metric))
 
-    def warn_of_unstepped_scheduler(self, where: str) -> None:
-        if self.status().has_unstepped_scheduler:
-            warnings.warn(
-                f"A manual or plateau scheduler has not been stepped. Call "
-                f"trainer.update_scheduler in {where}.",
-                stacklevel=1,
-            )
+    def step_plateaus(self, result: Result, goal: tuple[str, str] | None) -> None:
+        """After a validation: those that nothing has stepped since training."""
+        if self.status().awaits_metric:
+            numbers = {str(k): to_plain(v) for k, v in result.items() if isinstance(v, int | float)}
+            Retries(self.group).once(Worker.step_plateaus, numbers, goal)
 
     def apply(self, fn: Callable[[], T]) -> list[T]:
         return self.group.call_all(Worker.apply, fn)
@@ -189,7 +203,8 @@ class Controller:
     def export(self, folder: PathLike, ema: bool | None) -> None:
         # Under a launcher only one process writes, but all must supply their shards.
         gathered = self.copy_models(True, ema) if self.settings.num_shards > 1 else None
-        self.group.write_once(lambda: export(gathered or self.copy_models(True, ema), folder))
+        held = self.group.call_leader(Worker.preprocessor_files)
+        self.group.write_once(lambda: export(gathered or self.copy_models(True, ema), folder, held))
 
     def state_dict(self) -> State:
         state: State = snapshot(self.stores.files.gather())
@@ -202,8 +217,36 @@ class Controller:
         self._last_saved = f"step {step}, which is saved in {path}"
 
     def load(self, state: Any, source: PathLike) -> None:
-        """Resume with the state's settings. ``source`` names it in errors."""
+        """Load with the state's settings, whatever the config says. ``source`` is for errors."""
         self._load(Worker.load, state, source)
+
+    def resume(self, state: Any, source: PathLike, as_same_run: bool = False) -> None:
+        """Go on with the values that the state's run had reached, except where they are edited.
+
+        With ``as_same_run``, one with another seed, other data or other batches is refused.
+        """
+        with _naming(source):
+            check_format(state)
+            config = config_to_resume(state, self._given_config, self._config, as_same_run)
+        config, seed = self.settings.checked_config(config), state.get("seed", self._seed)
+        if as_same_run and self.settings.seed not in (None, seed):
+            raise another_run(str(source), f"its seed is {seed}, and not {self.settings.seed}")
+        stale, same_run = changed_keys(self._config, config), str(source) if as_same_run else None
+        edits, info = self._load(Worker.load_with_edits, state, source, config, stale, same_run)
+        self.validation_sets = info.validation_sets
+        self._adopt(config, seed)
+        if self.drops_average(state):
+            edits = [*edits, "`ema_decay`"]
+        if edits and self.group.is_leader:
+            print(f"Changed since {source}, and in effect from here: {', '.join(edits)}.")
+
+    def drops_average(self, state: Any) -> bool:
+        has_average = isinstance(state, Mapping) and any(state.get("ema") or ())
+        return has_average and self.settings.ema_decay is None
+
+    def count_as_given(self, config: Any) -> None:
+        """For a trial, whose searched values are changes to the config that all trials share."""
+        self._given_config = copy_config(config_as_dict(config))
 
     def load_under_config(self, state: Any, source: PathLike, config: Config | None) -> set[Key]:
         """Load what was learned, under the live config or a new trial's. Return what differs."""
@@ -222,8 +265,10 @@ class Controller:
         """Go on under another config. Return the keys that have changed."""
         config = self.settings.checked_config(config)
         changed = changed_keys(self._config, config)
-        self.validation_sets = self._call(Worker.reconfigure, config, changed)[0].validation_sets
+        infos = self._call(Worker.reconfigure, config, changed)
+        self.validation_sets = infos[0].validation_sets
         self._adopt(config, self._seed)
+        self.keys.note_change(changed, [info.keys for info in infos])
         return changed
 
     def unread(self, keys: set[Key]) -> set[Key]:
@@ -247,9 +292,10 @@ class Controller:
     def start_over(self, config: Config) -> None:
         """Begin a new run with another config, on the same workers."""
         config, seed = self.settings.checked_config(config), self._new_seed()
-        info = self._call(Worker.start, config, seed, changed_keys(self._config, config))[0]
-        self.validation_sets, self._warned_of = info.validation_sets, set()
+        infos = self._call(Worker.start, config, seed, changed_keys(self._config, config))
+        self.validation_sets, self._warned_of = infos[0].validation_sets, set()
         self._adopt(config, seed)
+        self.keys.begin([info.keys for info in infos])
         self.remember_initial_weights()
 
     def announce(self, error: Exception) -> None:
@@ -267,18 +313,12 @@ class Controller:
         self._finalizer = weakref.finalize(self, _end_group, group, os.getpid())
         try:
             seed = group.read_once(lambda: self._seed)
-            info = group.call_all(Worker.start, self._config, seed, set())[0]
+            info, *others = group.call_all(Worker.start, self._config, seed, set())
+            self.keys.begin([own.keys for own in (info, *others)])
             self.validation_sets = info.validation_sets
-            self._warn_once("schedule", info.schedule_warning)
+            if info.long_schedule is not None:
+                raise ArgumentError(info.long_schedule)
             self._adopt(self._config, seed)
-            for message in info.warnings:
-                warnings.warn(message, stacklevel=4)
-            if info.is_frequency_guessed:
-                warnings.warn(
-                    "scheduler_step_freq is not set, so the scheduler steps after every batch. "
-                    'Pass "batch", "epoch" or "manual".',
-                    stacklevel=4,
-                )
         except BaseException:
             self.shutdown(force=True)
             raise
@@ -312,15 +352,10 @@ class Controller:
 
     def _load(self, command: Callable[..., T], state: Any, source: PathLike, *args: Any) -> T:
         retries = Retries(self.group)
-        try:
+        with _naming(source):
             check_format(state)
             result = retries.repeat(command, dict(state), *args)[0]
-        except CheckpointError as error:
-            raise CheckpointError(f"Cannot load {source}. {error}") from error.__cause__
         self.run_id = run_id_of(state)
-        if any(state.get("ema") or ()) and self.settings.ema_decay is None:
-            message = f"The averaged weights in {source} are not used. To use them, pass ema_decay."
-            self._warn_once("ema", message)
         return result
 
     @contextlib.contextmanager
@@ -335,6 +370,14 @@ class Controller:
                 loss.why,
                 loss.step,
             ) from None
+
+
+@contextlib.contextmanager
+def _naming(source: PathLike) -> Iterator[None]:
+    try:
+        yield
+    except CheckpointError as error:
+        raise CheckpointError(f"Cannot load {source}. {error}") from error.__cause__
 
 
 def _end_group(group: WorkerGroup, owner: int) -> None:

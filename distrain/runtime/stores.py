@@ -27,10 +27,13 @@ class BackgroundSave(NamedTuple):
 
 
 class CheckpointStore(ABC):
-    """Owns one kind of checkpoint, and the save of that kind that is under way."""
+    """Owns one kind of checkpoint, and the save of that kind that is under way.
 
-    def __init__(self, group: Callable[[], WorkerGroup]) -> None:
-        self._group = group
+    ``entries`` gives those of each state that the driver holds, and not the workers.
+    """
+
+    def __init__(self, group: Callable[[], WorkerGroup], entries: Callable[[], State]) -> None:
+        self._group, self._entries = group, entries
 
     @abstractmethod
     def save(self, path: PathLike, metadata: Mapping[str, Any]) -> int:
@@ -55,14 +58,19 @@ class CheckpointStore(ABC):
 
 
 class FileStore(CheckpointStore):
-    def __init__(self, group: Callable[[], WorkerGroup], settings: Settings) -> None:
-        super().__init__(group)
+    def __init__(
+        self, group: Callable[[], WorkerGroup], entries: Callable[[], State], settings: Settings
+    ) -> None:
+        super().__init__(group, entries)
         self._needs_all_ranks = settings.num_shards > 1
         self._is_for_writing = False
         self._writing: Future[None] | None = None
 
     def gather(self) -> State:
         """One rank's state, with what each holds for itself. It may share their memory."""
+        return self._from_workers() | self._entries()
+
+    def _from_workers(self) -> State:
         group = self._group()
         if self._needs_all_ranks:
             states = outline.join(Retries(group).repeat(Worker.checkpoint_part))
@@ -135,7 +143,7 @@ class FolderStore(CheckpointStore):
         is_whole = False
         while not is_whole:  # each round that fails has cost a worker
             Retries(group).repeat(
-                Worker.write_folders, [location], dict(metadata), False, is_shared
+                Worker.write_folders, [location], self._entries() | dict(metadata), False, is_shared
             )
             is_whole = Retries(group).repeat(Worker.finish_writing)[0]
         return group.call_leader(Worker.status).position.global_step
@@ -164,6 +172,7 @@ class FolderStore(CheckpointStore):
 
     def save_in_background(self, prepared: State, metadata: State, save: BackgroundSave) -> None:
         locations = self._group().read_once(lambda: list(map(_location, save.paths)))
+        metadata = self._entries() | metadata
         Retries(self._group()).repeat(Worker.write_folders, locations, metadata, True, True)
         self._saving = save._replace(paths=locations)
 
@@ -186,9 +195,11 @@ class FolderStore(CheckpointStore):
 class Stores:
     """Owns a trainer's store of each kind, of which only one writes at a time."""
 
-    def __init__(self, group: Callable[[], WorkerGroup], settings: Settings) -> None:
+    def __init__(
+        self, group: Callable[[], WorkerGroup], entries: Callable[[], State], settings: Settings
+    ) -> None:
         self._group = group
-        self.files, self.folders = FileStore(group, settings), FolderStore(group)
+        self.files, self.folders = FileStore(group, entries, settings), FolderStore(group, entries)
         # For what distrain saves by itself: in fit, in a trial and under Ray Train.
         self.default: CheckpointStore = self.folders if settings.strategy == "fsdp" else self.files
 

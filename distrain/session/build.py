@@ -1,8 +1,8 @@
 """Run the creators and ``setup``, and note on what the models depend."""
 
 import inspect
-import warnings
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,11 +17,13 @@ from distrain.data.loader import DistributedLoader
 from distrain.data.reader import Position
 from distrain.distributed.rng import derive, seed_globals
 from distrain.distributed.shards import is_sharded, local
+from distrain.errors import ArgumentError
 from distrain.fast_paths.hooks import next_hook_id
 from distrain.operator import TrainingOperator, overrides
-from distrain.parallel import Strategy, create_strategy
+from distrain.parallel import create_strategy, half_weights
 from distrain.session import reuse
 from distrain.session.creators import Created, Creators
+from distrain.session.frozen_parts import frozen_parts
 from distrain.session.loaders import Loaders
 from distrain.session.reuse import BuiltModels
 from distrain.settings import Settings
@@ -30,8 +32,10 @@ from distrain.state.digest import digest, tensor_digest
 from distrain.state.inventory import Inventory, set_requires_grad
 from distrain.state.optimizers import arrange, options_of
 from distrain.step.context import StepContext
+from distrain.step.schedulers import frequency_of
 
 _KEPT_WITH_MODELS = {"model", "models"}  # of an operator's attributes
+_PLAIN = (torch.Tensor, nn.Parameter)
 
 
 class Built(NamedTuple):
@@ -58,9 +62,10 @@ class SessionBuilder:
         self._loaders, self._readers, self._is_recovery = loaders, readers, is_recovery
         batches = readers[0].reader.num_batches_left(Position())
         self._updates_per_epoch = batches and context.settings.steps_in(batches)
+        self._replaced: dict[tuple[Any, ...], torch.Tensor] = {}  # see `_follow_broadcast`
 
     def build(self, kept: BuiltModels | None, tracks_setup: bool = True) -> Built:
-        context, strategy = self._context, create_strategy(self._context)
+        context = self._context
         config = with_values(self._config, kept.written if kept else {})
         registration = self._loaders.registration
         creators = Creators(context.settings, config, registration)
@@ -69,12 +74,14 @@ class SessionBuilder:
             creators.trackers |= dict.fromkeys(roles, self._loaders.tracker)
         creators.trackers |= {"data": self._loaders.tracker} | (kept.trackers if kept else {})
         seed_globals(self._seed, context.device)
-        models = kept or self._create_models(creators, strategy)
+        models = kept or self._create_models(creators)
         set_requires_grad(models.requires_grad)
         for module, mode in models.modes.items():  # a validation leaves them in eval mode
             module.training = mode
         config_before = creators.config
         components = self._create_components(creators, models)
+        context = replace(context, settings=self._settings_for(components))
+        strategy = create_strategy(context)
         strategy.check_optimizers(components.optimizers)
         step = StepContext(context, components, strategy, self._seed, self._updates_per_epoch)
         for name, reader in zip(("train_loader", "validation_loader"), self._readers, strict=True):
@@ -101,10 +108,14 @@ class SessionBuilder:
         )
         step.updater.schedulers.history = []  # the steps that setup takes, it takes each time
         self._agree_on_order(inventory)
-        if registration is not None and context.settings.wrap_ddp:
-            self._warn_of_unequal_copies(inventory)
+        self._follow_broadcast(inventory)
+        if context.settings.precision in ("bf16", "fp16"):  # setup may have thawed or added some
+            half_weights.widen(list(inventory.modules().values()), context.settings)
         held = [item for name, item in inventory.optimizers.items() if name in inventory.held]
         step.updater.direct_steps.guard(held)
+        step.updater.direct_steps.has_own_scaler = any(
+            isinstance(value, torch.amp.GradScaler) for value in reuse.values_of(operator)
+        )
         # A second optimizer must not allocate beside the first, and setup must not have seen
         # what the later creators wrote.
         models.must_rebuild |= (
@@ -115,8 +126,24 @@ class SessionBuilder:
         )
         return Built(models, step, operator, inventory, creators.trackers)
 
-    def _create_models(self, creators: Creators, strategy: Strategy) -> BuiltModels:
-        comm, config = self._context.comm, creators.config
+    def _settings_for(self, components: Components) -> Settings:
+        """With what was left out, and follows from the parts."""
+        settings = self._with_registered_args()
+        precision = half_weights.precision_for(components.models, settings)
+        if settings.num_shards == 1 and (policy := (settings.fsdp_args or {}).get("mp_policy")):
+            precision = _in_place_of(policy, precision)
+        frequency = frequency_of(settings, components.schedulers)
+        return replace(settings, precision=precision, scheduler_step_freq=frequency)
+
+    def _with_registered_args(self) -> Settings:
+        settings, registration = self._context.settings, self._loaders.registration
+        if registration is None or not (registration.ddp_args and settings.wrap_ddp):
+            return settings
+        return replace(settings, ddp_args={**registration.ddp_args, **(settings.ddp_args or {})})
+
+    def _create_models(self, creators: Creators) -> BuiltModels:
+        comm, config, settings = self._context.comm, creators.config, self._with_registered_args()
+        strategy = create_strategy(replace(self._context, settings=settings))
         num_collectives = reuse.count_collectives(comm)
         registration = creators.registration
         earlier = registration.earlier_parameters if registration else reuse.existing_parameters()
@@ -124,11 +151,16 @@ class SessionBuilder:
         are_new = reuse.are_new(created.items, earlier)
         ran_collectives = reuse.count_collectives(comm) != num_collectives
         strategy.check_models(created.items)
+        half_weights.widen(created.items, settings)
+        unsynced = _by_values(created.items) if registration and comm.size > 1 else {}
         built = nn.ModuleList(created.items).modules() if creators.registration else ()
         left_in_eval = [module for module in built if not module.training]
+        frozen = [part for model in created.items for part in frozen_parts(model)]
         wrapped = [strategy.setup_model(model, not self._is_recovery) for model in created.items]
         for module in left_in_eval:
             module.training = False
+        self._replaced = {key: t for key, t in unsynced.items() if _values_of(t) != key}
+        half_weights.guard_frozen(created.items, settings)
         modules = nn.ModuleList(created.items)
         return BuiltModels(
             created,
@@ -141,6 +173,7 @@ class SessionBuilder:
             requires_grad=reuse.requires_grad_of(modules.parameters()),
             ran_collectives=ran_collectives,
             modes={module: module.training for module in modules.modules()},
+            frozen_parts=[] if registration else frozen,  # RaySGD's setup sets modes by itself
             digests={} if self._context.settings.save_frozen else _digests(modules),
         )
 
@@ -214,24 +247,13 @@ class SessionBuilder:
             if layout != mine and list(map(sorted, layout)) == list(map(sorted, mine)):
                 arrange(inventory.optimizers[name], layout, inventory.parameters())
 
-    def _warn_of_unequal_copies(self, inventory: Inventory) -> None:
+    def _follow_broadcast(self, inventory: Inventory) -> None:
         """RaySGD's ``register`` gave all ranks rank 0's weights, so a later copy had them too."""
-        optimizers, comm = inventory.optimizers.values(), self._context.comm
-        synced = {p for item in optimizers for group in item.param_groups for p in group["params"]}
-        held = {
-            name: _sample(p for p in module.parameters() if p not in synced and not p.is_meta)
-            for name, module in inventory.modules().items()
-            if name in inventory.held
-        }
-        found = comm.all_gather_object(held)
-        differing = [name for name in held if any(own.get(name) != held[name] for own in found)]
-        if differing and comm.rank == 0 and not self._is_recovery:
-            warnings.warn(
-                f"The operator's `{differing[0].removeprefix('operator.')}` has other weights on "
-                "each worker. Only registered models are made equal, after setup. Do not seed by "
-                "rank before you build it.",
-                stacklevel=1,
-            )
+        modules = inventory.modules() if self._replaced else {}
+        for name in modules.keys() & inventory.held.keys():
+            for tensor in _dense_tensors([modules[name]]):
+                if (source := self._replaced.get(_values_of(tensor))) is not None:
+                    tensor.detach().copy_(source.detach())
 
 
 def refresh_configs(kept: BuiltModels, old: Config, new: Config) -> None:
@@ -293,3 +315,29 @@ def _sample(parameters: Iterable[torch.Tensor]) -> str:
     plain = (p.detach() for p in parameters if type(p) is nn.Parameter)
     dense = (p for p in plain if p.layout == torch.strided and p.is_contiguous())
     return str([p.view(-1)[:4].tolist() for p in dense])
+
+
+def _dense_tensors(modules: list[nn.Module]) -> list[torch.Tensor]:
+    joined = nn.ModuleList(modules)
+    plain = (t for t in (*joined.parameters(), *joined.buffers()) if type(t) in _PLAIN)
+    return [t for t in plain if t.layout == torch.strided and not t.is_meta]
+
+
+def _by_values(modules: list[nn.Module]) -> dict[tuple[Any, ...], torch.Tensor]:
+    return {_values_of(tensor): tensor for tensor in _dense_tensors(modules)}
+
+
+def _values_of(tensor: torch.Tensor) -> tuple[Any, ...]:
+    """Enough of them to know a copy."""
+    return tensor.shape, repr(tensor.detach().flatten()[:: tensor.numel() // 8 + 1].tolist())
+
+
+def _in_place_of(policy: Any, precision: str | None) -> str | None:
+    """The precision that does the job of FSDP's ``mp_policy`` where nothing is sharded."""
+    name = {torch.bfloat16: "bf16", torch.float16: "fp16"}.get(policy.param_dtype)
+    if name is not None and precision == "fp32":
+        raise ArgumentError(
+            f"The mp_policy in fsdp_args asks for {name}, which without shards is autocast's job. "
+            'Leave out precision="fp32", or the policy.'
+        )
+    return precision or name

@@ -1,12 +1,11 @@
 """Accept an optimizer, scheduler or loss class in place of a creator function."""
 
-import difflib
 import functools
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from distrain.config import Config, Key, overlapping
+from distrain.config import Config
 from distrain.config_reads import untracked
 from distrain.errors import ArgumentError
 from distrain.settings import Settings
@@ -14,10 +13,6 @@ from distrain.settings import Settings
 # How many leading arguments distrain supplies: the parameters, the optimizer, none.
 _NUM_SUPPLIED = {"optimizer": 1, "scheduler": 1, "loss": 0}
 ROLES = tuple(_NUM_SUPPLIED)
-_USUAL_NAMES = dict.fromkeys(("learning_rate", "learningrate", "base_lr", "init_lr"), "lr") | {
-    "wd": "weight_decay",
-    "epsilon": "eps",
-}
 _STEPS = "steps_per_epoch"
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
@@ -62,24 +57,9 @@ def keywords_for(
                 f"{role}_creator is the class {_name(creator)}, which needs `{name}`. "
                 "Add it to the config."
             )
+        else:  # so that the config's tracker knows what takes the key's place
+            config.get(name, parameter.default)
     return keywords
-
-
-def near_misses(settings: Settings, config: Config, keys_read: set[Key]) -> list[str]:
-    """A warning for each unread key that looks like a keyword which a class did not get."""
-    messages = []
-    unread = [name for name in config if not overlapping([(name,)], keys_read)]
-    for role in ROLES:
-        given = {_STEPS, *config, *_section(role, config)}
-        missing = [name for name in _parameters(role, settings) if name not in given]
-        for name in map(str, unread):
-            usual = _USUAL_NAMES.get(name.lower(), name.lower())
-            for meant in difflib.get_close_matches(usual, missing, n=1, cutoff=0.85):
-                messages.append(
-                    f"Nothing reads config[{name!r}], so {_name(_creator(role, settings))} has its "
-                    f"default `{meant}`. If that is what the key is for, call it {meant!r}."
-                )
-    return messages
 
 
 def _check_unambiguous(name: str, role: str, settings: Settings, config: Config) -> None:

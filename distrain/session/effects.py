@@ -75,7 +75,7 @@ class KeyEffects:
     def refuse_unread(self, session: Session, changed: set[Key]) -> None:
         """Raise if nothing has read a key, and nothing holds the config to read it later."""
         keys_read = set().union(*session.context.comm.all_gather_object(session.keys_read))
-        unread = changed - overlapping(changed, keys_read)
+        unread = (changed - overlapping(changed, keys_read)) | (changed & self._without_effect)
         if unread and not any(tracker.is_held for tracker in session.trackers.values()):
             raise ArgumentError(
                 f"Changing {name_keys(unread)} would have no effect: no creator reads it."

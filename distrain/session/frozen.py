@@ -12,6 +12,7 @@ from distrain.config import Config, from_storable, merge
 from distrain.distributed.rng import seed_globals
 from distrain.distributed.shards import is_sharded, local
 from distrain.errors import CheckpointError
+from distrain.parallel.half_weights import as_it_came
 from distrain.session.creators import Creators
 from distrain.session.models import models_on_host
 from distrain.session.session import Session
@@ -40,10 +41,13 @@ def with_frozen(session: Session, state: State) -> State:
     for candidates in _sources(session, state):
         for model, weights, wanted in zip(candidates, models, missing, strict=False):
             found = {name: p for name, p in _parameters(model).items() if name in wanted}
-            for name, digest in tensor_digests(found, session.context.comm).items():
-                if digest == wanted[name]:
-                    weights[name] = found[name]
-                    del wanted[name]
+            # A checkpoint of format 2 has the digests from before any was widened.
+            for values in (found, {name: as_it_came(p) for name, p in found.items()}):
+                values = {name: value for name, value in values.items() if name in wanted}
+                for name, digest in tensor_digests(values, session.context.comm).items():
+                    if digest == wanted[name]:
+                        weights[name] = found[name]
+                        del wanted[name]
         if not any(missing):
             return state | {"models": models, "frozen": None}
     first, *others = (name for wanted in missing for name in wanted)

@@ -3,8 +3,9 @@
 import gc
 import traceback
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 
 from torch import Tensor, nn
 
@@ -13,19 +14,29 @@ from distrain.checkpoint.format import RANK_STATES, State
 from distrain.checkpoint.migration import migrated
 from distrain.checkpoint.raysgd import completed, is_from_raysgd
 from distrain.checkpoint.snapshot import device_view, host_view, snapshot
-from distrain.config import Config, Key, changed_keys, merge, to_storable
+from distrain.config import Config, Key, changed_keys, dotted, merge
 from distrain.context import WorkerContext
+from distrain.data.reader import Position
 from distrain.distributed.shards import local
 from distrain.session.build import refresh_configs
+from distrain.session.data_summary import summary_of
 from distrain.session.effects import KeyEffects
 from distrain.session.frozen import with_frozen
 from distrain.session.loaders import Loaders, as_seen_by_data, create_loaders
-from distrain.session.origin import keys_that_differ, origin_of
+from distrain.session.origin import (
+    keys_changed_since,
+    keys_that_differ,
+    origin_of,
+    settings_that_differ,
+)
 from distrain.session.patch import SettingsPatch
 from distrain.session.prediction import Prediction
+from distrain.session.resume import check_resumable
 from distrain.session.reuse import BuiltModels
 from distrain.session.session import Session
 from distrain.state.digest import config_digests
+
+Check = Callable[[Session], None]  # may refuse the session that is about to load a state
 
 
 class LiveSession:
@@ -67,16 +78,53 @@ class LiveSession:
             (weakref.ref(t), snapshot(local(t))) for t in tensors if not nn.parameter.is_lazy(t)
         ]
 
-    def load(self, state: State) -> None:
+    def load(self, state: State, check: Check = lambda _: None) -> None:
         """Load on all ranks or on none. Hyperparameters come from the state; the config is kept."""
         state, config = self.completed(state), self.session.config
         if self.session.loaders.are_valid_for(set(), state["seed"]):
-            self._load_in_place(state)
+            check(self.session)
+            with self._undone_on_failure():
+                self.session.state.load_state_dict(state)
+                self.context.comm.barrier()  # fails if any worker has failed
         else:  # data_creator draws random numbers, so it must rerun with the saved seed
             loaders = create_loaders(self.context, config, state["seed"])
             with self.replacing(config, state["seed"], loaders) as session:
+                check(session)
                 session.state.load_state_dict(state)
         self.state_before_call = None
+
+    def resume(
+        self, state: State, config: Config, stale: set[Key], same_run: str | None
+    ) -> list[str]:
+        """Load under ``config`` and today's creators. Return the names of what that has changed.
+
+        ``stale`` is as for ``patch``, and ``same_run`` as for ``check_resumable``.
+        """
+        state, comm = self.completed(state), self.context.comm
+        origin, old = state["origin"], self.session
+        keys = keys_that_differ(
+            origin, config, config_digests(config) if stale else old.config_digests
+        )
+        is_unknown = "built" in origin and "built" not in old.origin  # it has loaded format 1
+        # Rank 0 decides, since an optimizer may have its rank among its attributes.
+        differs = bool(keys or stale or is_unknown or settings_that_differ(origin, old.origin))
+        check = partial(check_resumable, state=state, edited=keys, same_run=same_run)
+        if comm.broadcast_object(differs, 0):
+            with self._undone_on_failure():
+                self.patch(config, stale, state, check)
+        else:
+            if "built" in origin and "formulas" in old.origin["built"]:  # which format 2 lacks
+                formulas = {"formulas": old.origin["built"]["formulas"]}
+                state["origin"] = origin | {"built": formulas | origin["built"]}
+            self.load(state, check)
+        self._end_epoch_if_data_is_shorter(state["position"]["batches_per_epoch"])
+        names = {f"`{dotted(key)}`" for key in keys}
+        return sorted(names | settings_that_differ(origin, self.session.origin))
+
+    def reconfigure(self, config: Config, changed: set[Key]) -> None:
+        length = self.session.training.reader.num_batches_left(Position())
+        self.patch(config, changed)
+        self._end_epoch_if_data_is_shorter(length)
 
     def completed(self, state: State) -> State:
         """A stored state in today's format, with what it has left out."""
@@ -88,10 +136,16 @@ class LiveSession:
             state = ranks.joined(state, by_rank) | {RANK_STATES: None}
         return with_frozen(self.session, state)
 
-    def patch(self, config: Config, stale: set[Key], given: State | None = None) -> None:
+    def patch(
+        self,
+        config: Config,
+        stale: set[Key],
+        given: State | None = None,
+        check: Check | None = None,
+    ) -> None:
         """Go on under ``config``, from the live state or a given one.
 
-        ``stale`` has the keys in which the live session's config differs.
+        ``stale`` has the keys in which the live session's config differs. Resuming gives ``check``.
         """
         old, comm, digests = self.session, self.context.comm, config_digests(config)
         origin, seed = (given["origin"], given["seed"]) if given else (old.origin, old.step.seed)
@@ -103,14 +157,18 @@ class LiveSession:
         loaders = self._loaders_for(config, seed, differing)
         differing |= changed_keys(old.loaders.written, loaders.written)
         changed = keys_that_differ(origin, config, digests) | (set() if given else stale)
-        changed |= changed_keys(origin["written"], to_storable(loaders.written))
+        changed |= keys_changed_since(origin["written"], loaders.written)
         fits = old.models.can_be_kept(differing | changed, seed, comm)
         kept = old.models if all(comm.all_gather_object(fits)) else None
         state = state or self._state_to_carry(kept)
         before, after = merge(old.config, old.loaders.written), merge(config, loaders.written)
         with self.replacing(config, seed, loaders, kept) as session:
-            patch = SettingsPatch(session, state, changed, after if given else before, not kept)
-            self.effects.judge(session, origin["config"], changed, patch.sets)
+            if check is not None:
+                check(session)
+            known = after if given else before
+            patch = SettingsPatch(session, state, changed, known, not kept, check is not None)
+            if check is None:
+                self.effects.judge(session, origin["config"], changed, patch.sets)
             patch.apply(snapshot if given else device_view)
             if given is None:
                 self.effects.refuse_unread(session, stale)
@@ -147,9 +205,14 @@ class LiveSession:
         self.collect_garbage()
         if loaders.registration is not None and loaders.registration.is_used:
             loaders = create_loaders(self.context, config, seed)
+        is_same_data = old is not None and old.loaders.tracker is loaders.tracker
+        data = (
+            old.data_summary if old and is_same_data else summary_of(self.context, config, loaders)
+        )
         with old.set_aside(lends_models=kept is not None) if old else nullcontext():
             try:
                 session = Session(self.context, config, seed, loaders, kept, is_recovery)
+                session.data_summary = data
                 yield session
                 self.context.comm.barrier()
             except BaseException as error:
@@ -179,15 +242,21 @@ class LiveSession:
             state["models"] = snapshot(state["models"])
         return state
 
-    def _load_in_place(self, state: State) -> None:
+    def _end_epoch_if_data_is_shorter(self, old_length: int | None) -> None:
+        # With the same length, an operator's own train_epoch has yet to see its epoch's end.
+        if self.session.training.reader.num_batches_left(Position()) != old_length:
+            self.session.end_epoch_if_past_data()
+
+    @contextmanager
+    def _undone_on_failure(self) -> Iterator[None]:
+        """For a block that loads another state into the live models."""
         # Loading replaces an optimizer's tensors, so those need no copy to be restored.
         session, view = self.session, host_view(self.capture())
         replaced = {key: view[key] for key in ("optimizers", "attributes")}
         before = snapshot(view | dict.fromkeys(replaced)) | replaced
         try:
             session.drop_optimizer_state()  # or a GPU would hold the moments twice
-            session.state.load_state_dict(state)
-            self.context.comm.barrier()  # fails if any worker has failed
+            yield
         except BaseException:
             session.state.load_state_dict(before)
             raise

@@ -29,9 +29,10 @@ from distrain.data.loader import (
     batch_size_of,
     in_plain_order,
     is_presplit,
-    stateful_stream,
+    state_of,
 )
 from distrain.data.reader import divide
+from distrain.data.samplers import SamplerState
 from distrain.data.stateful import StatefulStream
 from distrain.distributed.rng import derive, global_state, seed_globals
 from distrain.errors import ArgumentError
@@ -67,7 +68,7 @@ class Loaders:
     written: Config  # what the creator wrote into the config
     seed: int
     info: LoaderInfo
-    stateful: StatefulStream | None  # the training stream, if it has a state of its own
+    state: StatefulStream | SamplerState  # of the training loader
     registration: Registration | None  # the other parts, if one `setup` has built them all
 
     def are_valid_for(self, changed: set[Key], seed: int) -> bool:
@@ -83,7 +84,7 @@ class Loaders:
     ) -> tuple[DistributedLoader, dict[str | None, DistributedLoader]]:
         """The training and validation loaders, split among the current ranks. Collective."""
         sizes, is_uneven = self.info.global_batch_sizes, self.info.is_unevenly_sized
-        train = DistributedLoader(context, self.train, sizes[0], is_uneven, True, self.stateful)
+        train = DistributedLoader(context, self.train, sizes[0], is_uneven, True, self.state)
         return train, {
             name: DistributedLoader(context, loader, size, is_uneven, for_training=False)
             for (name, loader), size in zip(self.validation.items(), sizes[1:], strict=True)
@@ -145,9 +146,7 @@ def create_own_loaders(context: WorkerContext, config: Config, seed: int) -> Loa
         is_presplit=any(is_presplit(context, loader) for loader in everything),
         global_batch_sizes=tuple(map(batch_size_of, everything)),
     )
-    return Loaders(
-        train, validation, tracker, written, seed, draft, stateful_stream(train), registration
-    )
+    return Loaders(train, validation, tracker, written, seed, draft, state_of(train), registration)
 
 
 class GivenData(NamedTuple):

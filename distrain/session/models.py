@@ -12,7 +12,7 @@ from distrain.distributed.rng import globals_preserved
 from distrain.distributed.shards import is_sharded
 from distrain.errors import ArgumentError
 from distrain.fast_paths import hooks
-from distrain.parallel import blocks, meta_init
+from distrain.parallel import blocks, half_weights, meta_init
 from distrain.session.creators import Created, Creators
 from distrain.session.reuse import are_new, existing_parameters
 from distrain.settings import Settings
@@ -38,6 +38,10 @@ def rebuild_models(settings: Settings, config: Config, recipes: list[Any]) -> li
     if not are_new(models, earlier):  # they are the caller's own
         models = copy.deepcopy(models)
     for model, recipe in zip(models, recipes, strict=True):
+        for name, p in model.named_parameters():  # setup may have thawed a half-precision one
+            saved = recipe["weights"].get(plain_name(name))
+            if isinstance(saved, torch.Tensor) and saved.dtype == torch.float32 != p.dtype:
+                p.data = p.data.float()
         load_weights(model, recipe["weights"])
         for name, buffer in model.named_buffers():
             buffer.data = recipe["buffers"].get(plain_name(name), buffer.data).clone()
@@ -51,6 +55,7 @@ def rebuild_models(settings: Settings, config: Config, recipes: list[Any]) -> li
 def models_on_host(creators: Creators, settings: Settings, device: torch.device) -> Created:
     """Whole ones. Those on the meta device get the values that they would get on ``device``."""
     created = creators.models()
+    half_weights.widen(created.items, settings)
     meta_init.initialize_on_host(created.items, settings.block_classes, device)
     return created
 

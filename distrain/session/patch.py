@@ -5,10 +5,11 @@ differently takes the new value. The schedulers are replayed only if that can ch
 """
 
 import copy
-import warnings
+import inspect
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from fractions import Fraction
 from typing import Any
 
@@ -20,7 +21,7 @@ from distrain.checkpoint.format import State
 from distrain.checkpoint.snapshot import snapshot
 from distrain.config import MISSING, Config, Key, from_storable, merge, name_keys, overlapping, same
 from distrain.data.reader import Position
-from distrain.errors import ArgumentError, CheckpointError
+from distrain.errors import ArgumentError, CheckpointError, DistrainError
 from distrain.session.origin import Origin, built_by_creators, constants_of, origin_of
 from distrain.session.session import Session
 from distrain.state.digest import digest, tensor_digests
@@ -41,6 +42,7 @@ class SettingsPatch:
 
     ``changed`` has the keys that differ. ``known`` supplies the old config's values that a state
     cannot hold, such as functions. ``has_new_models`` is false if the session took them over.
+    With ``is_resuming`` the creators may have been edited too.
     """
 
     def __init__(
@@ -50,20 +52,25 @@ class SettingsPatch:
         changed: set[Key],
         known: Config,
         has_new_models: bool,
+        is_resuming: bool = False,
     ) -> None:
-        self._session, self._changed = session, changed
-        with self._blaming_keys("model"):
-            _check_models(state, session)
+        self._session, self._changed, self._is_resuming = session, changed, is_resuming
+        if is_resuming:  # the load itself says what is wrong with the weights
+            with self._blaming_keys("model", "optimizer", "scheduler"):
+                session.state.check_kinds(state, classes_of=["optimizers"])
+                _check_schedulers(state, session)
+        else:
+            with self._blaming_keys("model"):
+                _check_models(state, session)
         self._old = state["origin"].get("built") or _rebuilt(session, state["origin"], known)
-        constants = None if has_new_models else self._old.get("constants", {})
-        origin = origin_of(session, constants)
+        origin = origin_of(session, None if has_new_models else self._old)
         self._new = origin["built"]
         with self._blaming_keys("optimizer", "operator"):
             self._check_optimizers(state)
         self._state: State = state | {"origin": origin}
         if has_new_models:
             self._take_new_constants(state["origin"], known)
-        self._patch, self._unreplayed_patch = self._changed_options(), self._changed_options()
+        self._patch = self._changed_options()
         self._replayed: dict[str, Any] = {}  # the schedulers that the operator saves by itself
         if self._is_rescheduled():
             with self._blaming_keys("optimizer", "scheduler", "operator"):
@@ -80,7 +87,8 @@ class SettingsPatch:
         try:
             self._session.state.load_state_dict(self._state, take)
         except CheckpointError as error:
-            raise self._refusal(str(error).rstrip("."), "operator") from error
+            roles = ["model", "operator"] if self._is_resuming else ["operator"]
+            raise self._refusal(str(error), *roles) from error
         self._reload_replayed()
         parameters = inventory.parameters()
         for name, optimizer in inventory.optimizers.items():
@@ -118,6 +126,7 @@ class SettingsPatch:
         if (
             overlapping(self._changed, self._reads(*roles))
             or old.get("schedulers") != new["schedulers"]
+            or (self._is_resuming and old.get("formulas", new["formulas"]) != new["formulas"])
         ):
             return True
         if any(old.get("attributes", {}).get(n, {}) != new["attributes"][n] for n in names):
@@ -141,6 +150,8 @@ class SettingsPatch:
         """Step the new schedulers to the state's position, and take over what they then hold."""
         session, inventory = self._session, self._session.inventory
         history = _history(self._state, session, self._changed)
+        if self._is_resuming and _is_sized_in_epochs(session):
+            history = _history_in_epochs(self._state, session, self._old)
         replay(history, list(inventory.schedulers.values()))
         parts = snapshot(session.state.objects.saved(inventory.schedulers))
         self._state = with_objects(self._state, parts) | {"scheduler_history": history}
@@ -164,18 +175,13 @@ class SettingsPatch:
         inventory = self._session.inventory
         for name, replayed in self._replayed.items():
             scheduler = inventory.schedulers[name]
-            if scheduler_state(scheduler).get("last_epoch", 0) <= replayed.get("last_epoch", 0):
-                load_scheduler(scheduler, replayed)
-                continue
-            # Format 1 has not recorded its steps.
-            for key, optimizer in inventory.optimizers.items():
-                if optimizer is scheduler.optimizer:
-                    self._patch[key] = self._unreplayed_patch[key]
-            warnings.warn(
-                f"`{name}` has taken steps that an older checkpoint has not recorded, so it keeps "
-                f"its saved settings, whatever {name_keys(self._changed)} would make of them.",
-                stacklevel=1,
-            )
+            if scheduler_state(scheduler).get("last_epoch", 0) > replayed.get("last_epoch", 0):
+                raise self._refusal(
+                    f"`{name}` has taken steps that a checkpoint of format 1 has not recorded. "
+                    "Set its rates by hand, with apply_all_operators",
+                    *("optimizer", "scheduler", "operator"),
+                )
+            load_scheduler(scheduler, replayed)
 
     def _set_options(self, optimizer: Optimizer, patch: list[dict[str, Any]]) -> None:
         groups = optimizer.param_groups
@@ -199,14 +205,13 @@ class SettingsPatch:
             if k in groups[index] and not same(v, groups[0].get(k))
         }
         own = {key for key in changes if not same(groups[index][key], groups[0].get(key))}
-        if own and self._session.context.comm.rank == 0:
-            warnings.warn(
-                f"Parameter group {index} was added during training with its own "
-                f"{name_keys((key,) for key in own)}, which the change of "
-                f"{name_keys(self._changed)} does not reach. Add the group in setup.",
-                stacklevel=1,
+        if own:
+            raise ValueError(
+                f"parameter group {index} was added during training with its own "
+                f"{name_keys((key,) for key in own)}, and what that should become cannot be told. "
+                "Add the group in optimizer_creator or in setup, where it may still be frozen"
             )
-        return {key: value for key, value in changes.items() if key not in own}
+        return changes
 
     def _take_new_constants(self, origin: Origin, known: Config) -> None:
         """A buffer or frozen parameter that training has never changed is a setting."""
@@ -249,8 +254,12 @@ class SettingsPatch:
     def _reads(self, *roles: str) -> set[Key]:
         return set().union(*(self._session.trackers[role].reads for role in roles))
 
-    def _refusal(self, reason: str, *roles: str) -> ArgumentError:
-        keys = name_keys(overlapping(self._changed, self._reads(*roles)) or self._changed)
+    def _refusal(self, reason: str, *roles: str) -> DistrainError:
+        read, reason = overlapping(self._changed, self._reads(*roles)), reason.rstrip(".")
+        if self._is_resuming:
+            edit = f" So the edit of {name_keys(read)} cannot take effect." if read else ""
+            return CheckpointError(f"{reason[:1].upper()}{reason[1:]}.{edit}")
+        keys = name_keys(read or self._changed)
         return ArgumentError(f"Cannot change {keys} in a live run: {reason}.")
 
     @contextmanager
@@ -284,6 +293,40 @@ def _check_models(state: State, session: Session) -> None:
         weights = with_plain_names(model.state_dict())
         if weights.keys() != saved.keys() or not shapes(weights).items() <= shapes(saved).items():
             raise ValueError("the trained weights would no longer fit the model")
+
+
+def _check_schedulers(state: State, session: Session) -> None:
+    """Plain steps can be replayed on any class. A metric or an epoch may mean something else."""
+    old, new = state["origin"]["schedulers"], class_names(session.components.schedulers)
+    calls = (call for entry in state["scheduler_history"] for call in entry[0])
+    if old != new and any(any(call[1:]) for call in calls):
+        raise ValueError(f"its schedulers are {old}, and their steps cannot be replayed on {new}")
+
+
+def _is_sized_in_epochs(session: Session) -> bool:
+    """Whether a scheduler that steps after each update was told how many an epoch has."""
+    names = set(session.step.used)
+    if (creator := session.context.settings.scheduler_creator) is not None:
+        with suppress(ValueError):  # some built-in functions have no signature
+            names |= inspect.signature(creator).parameters.keys()
+    is_told = bool(names & {"updates_per_epoch", "steps_per_epoch"})
+    return is_told and session.step.updater.schedulers.frequency != "epoch"
+
+
+def _history_in_epochs(state: State, session: Session, built: dict[str, Any]) -> SchedulerHistory:
+    """The scheduler steps that a run with today's epochs would have taken to the same sample."""
+    saved, reader, history = state["position"], session.training.reader, state["scheduler_history"]
+    new_size = session.context.settings.accumulate_batches
+    old_size = built.get("accumulate_batches", new_size)
+    old_length, new_length = saved["batches_per_epoch"], reader.num_batches_left(Position())
+    if not (old_length and new_length) or (old_length, old_size) == (new_length, new_size):
+        return rescale_history(history, Fraction(1))
+    batch = saved["batch"] * new_length // old_length
+    if reader.global_batch_size:
+        batch = min(saved["sample"] // reader.global_batch_size, new_length)
+    old_steps = state["epoch"] * math.ceil(old_length / old_size) + saved["batch"] // old_size
+    new_steps = state["epoch"] * math.ceil(new_length / new_size) + batch // new_size
+    return rescale_history(history, Fraction(new_steps, old_steps or 1))
 
 
 def _history(state: State, session: Session, changed: set[Key]) -> SchedulerHistory:

@@ -23,6 +23,7 @@ from distrain.distributed.shards import is_sharded
 from distrain.fast_paths import hooks
 from distrain.operator import TrainingOperator
 from distrain.session.creators import Created
+from distrain.session.frozen_parts import FrozenPart
 from distrain.state.inventory import set_requires_grad
 
 
@@ -40,6 +41,7 @@ class BuiltModels:
     requires_grad: dict[Tensor, bool]  # as model_creator left it
     ran_collectives: bool
     modes: dict[nn.Module, bool]  # whether each module was in training mode, before setup
+    frozen_parts: list[FrozenPart]
     digests: dict[Tensor, int]  # of the weights as they were made, if frozen ones are not saved
     # The session fills in the rest as it goes on building.
     must_rebuild: bool = False  # since they depend on something that is built anew

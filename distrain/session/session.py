@@ -1,5 +1,6 @@
 """Everything that one worker builds from one config."""
 
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
@@ -16,6 +17,7 @@ from distrain.context import WorkerContext
 from distrain.data import order
 from distrain.data.loader import DistributedLoader
 from distrain.data.reader import Position
+from distrain.distributed.communicator import Communicator
 from distrain.distributed.shards import local
 from distrain.errors import ArgumentError
 from distrain.metrics import torchmetrics
@@ -24,7 +26,7 @@ from distrain.metrics.meters import Summary, to_plain
 from distrain.metrics.notes import NOTES, Notes
 from distrain.metrics.progress import ProgressCallback
 from distrain.metrics.reduction import Result
-from distrain.operator import has_custom_loop
+from distrain.operator import has_custom_loop, uses_defaults
 from distrain.parallel import create_strategy
 from distrain.parallel.buffers import Buffers
 from distrain.session import reuse
@@ -71,7 +73,9 @@ class Session:
             built = builder.build(kept)
         built = built or builder.build(kept, tracks_setup=False)
         self.models, self.step, self.operator, self.inventory, self.trackers = built
+        self.context = self.step.context  # with the settings that follow from the parts
         self.components, self.origin = self.step.components, dict[str, Any]()
+        self.data_summary: dict[str, Any] = {}
         self.loop = TrainLoop(self.step, self.operator, self.training)
         self._keys_read_earlier: set[Key] = set()
         self._epoch_at_call = 0
@@ -79,7 +83,9 @@ class Session:
         self._non_finite_as_built = self.non_finite_weights()  # such as a mask that holds -inf
         self._check_default_loop()
         self.extras = Extras(self.components)
-        self.rank_differences = RankDifferences(context, self.inventory)
+        trackers = [self.trackers[role] for role in ("operator", "loss")]
+        self.rank_differences = RankDifferences(context, self.inventory, trackers)
+        self.loop.on_step_start = self.rank_differences.variables.step_hook
         self.state = self._registry()
         self._connect()
 
@@ -110,6 +116,7 @@ class Session:
         transaction = self.step.transaction
         transaction.strategy = create_strategy(self.context)
         self._connect()
+        self.step.weighing.forget()
         transaction.end_batch()
         if transaction.strategy.is_syncing:
             transaction.buffers.track_unequal(self.context.comm)
@@ -130,6 +137,15 @@ class Session:
         ]
         for state in _optimizer_states(plain):
             state.clear()
+
+    def end_epoch_if_past_data(self) -> None:
+        """For a position that was reached in other data, or with another batch size."""
+        step = self.step
+        if step.position.batch and self.training.reader.num_batches_left(step.position) == 0:
+            step.transaction.is_at_epoch_end = True
+            with warnings.catch_warnings():  # torch warns that a new optimizer has not stepped
+                warnings.filterwarnings("ignore", "Detected call of `lr_scheduler")
+                step.end_epoch_if_done(step_schedulers=step.updater.schedulers.frequency == "epoch")
 
     @property
     def keys_read(self) -> set[Key]:
@@ -154,11 +170,10 @@ class Session:
             **info,
         }
         watching = self.rank_differences.watching(lambda: step.position.global_step, on_progress)
-        with watching as report:
+        is_own_epoch = not uses_defaults(self.operator, ["train_epoch"])
+        pacing = updater.schedulers.pacing(step.transaction, info[SCHEDULER_STEP], is_own_epoch)
+        with watching as report, pacing:
             returned, call = self.loop.train(num_steps, info, report)
-        if self.context.comm.rank == 0:
-            self.inventory.warn_of_unsaved()
-            updater.schedulers.warn_if_stepped_twice()
         return self.common_result() | _result("train_epoch", returned, call)
 
     def common_result(self) -> Result:
@@ -175,27 +190,41 @@ class Session:
         return result
 
     def validate(
-        self, loader: DistributedLoader, num_steps: int | None, info: dict[str, Any], ema: bool
+        self,
+        loader: DistributedLoader,
+        num_steps: int | None,
+        info: dict[str, Any],
+        ema: bool,
+        num_gathered: int | None = None,
     ) -> Result:
-        metrics = self.components.metrics
+        """With ``num_gathered``, each rank scores the batches of all, which are so many."""
+        metrics, comm = self.components.metrics, self.context.comm
         for metric in metrics.values():
             metric.reset()
         with self.evaluating(ema), self._as_validation_loader(loader):
-            length = loader.length(Position(), num_steps)
+            length = num_gathered or loader.length(Position(), num_steps)
             call = Call(Position(), num_steps, length, loader.read_nonempty(self.step.seed))
+            call.is_whole = num_gathered is not None
             with (
                 self.step.evaluating(self.operator, call, "validate", loader) as iterator,
                 self.context.timers.record("validation"),
                 loader.observed(call.count_own_batch),
+                loader.redirected(lambda read: iter(iterator) if call.is_whole else read()),
+                self.step.updater.schedulers.validating(),
             ):
+                num_collectives = comm.count_collectives()
                 returned = self.operator.validate(iterator, info)
+                has_communicated = comm.count_collectives() != num_collectives
         result = _result("validate", returned, call)
         if call.num_batches and not call.num_samples:
             result[NUM_SAMPLES] = 0  # even if the operator counted its dummy batch
-        synced = torchmetrics.compute(metrics, self.context.comm, call.counts[1] > 0)
+        num_batches, num_samples = call.counts
+        synced = torchmetrics.compute(
+            metrics, Communicator() if call.is_whole else comm, num_samples > 0
+        )
         own = {k: v for k, v in result.items() if k.removeprefix("last_") not in synced}
-        cut = call.with_rows & own.keys() if call.num_batches > 1 else ()
-        return own | synced | {NOTES: Notes(cut=frozenset(cut))}
+        batches = range(num_batches if num_samples else 0)
+        return own | synced | {NOTES: Notes(batches, has_communicated=has_communicated)}
 
     @contextmanager
     def evaluating(self, ema: bool) -> Iterator[None]:
@@ -298,6 +327,12 @@ class Session:
                 lambda saved, _: setattr(schedulers, "history", snapshot(saved)),
             ),
             Entry(
+                "list of the schedulers that the operator steps",
+                "stepped_by_operator",
+                lambda: sorted(schedulers.by_operator),
+                lambda saved, _: setattr(schedulers, "by_operator", set(saved or ())),
+            ),
+            Entry(
                 "list of config keys",
                 "keys_read",
                 lambda: sorted(map(to_storable, self.keys_read), key=repr),
@@ -307,8 +342,9 @@ class Session:
                 "origin",
                 "origin",
                 lambda: self.origin,
-                lambda saved, _: setattr(self, "origin", saved),
+                lambda saved, _: setattr(self, "origin", _without_secrets(saved)),
             ),
+            Entry("summary of the data", "data", lambda: self.data_summary, lambda *_: None),
             OperatorState(self.context, self.operator),
         ]
         return StateRegistry(step, objects, parts)
@@ -318,6 +354,8 @@ class Session:
             model.train(training)
         for module in self.models.always_in_eval:
             module.training = False
+        for part in self.models.frozen_parts:
+            part.keep_in_eval()
 
     def _tensors(self) -> Iterator[Tensor]:
         """Those that take most of a device's memory: weights, gradients and moments."""
@@ -364,6 +402,13 @@ def _is_finite(tensor: Tensor) -> bool:
 def _optimizer_states(optimizers: Iterable[Any]) -> list[Any]:
     inner = [item for optimizer in optimizers for item in inner_optimizers(optimizer)]
     return [item.state for item in inner if hasattr(item, "state")]
+
+
+def _without_secrets(origin: dict[str, Any]) -> dict[str, Any]:
+    """One of format 1 or 2 may hold some."""
+    return origin | {
+        key: to_storable(origin[key]) for key in ("config", "written") if key in origin
+    }
 
 
 def _result(method: str, returned: Any, call: Call) -> Result:

@@ -6,12 +6,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from distrain.config_reads import ConfigTracker
 from distrain.containers import leaves
 from distrain.context import WorkerContext
 from distrain.metrics.progress import Progress, ProgressCallback
 from distrain.optimizers import is_from_torch, is_zero_redundancy
 from distrain.state.digest import tensor_digest
 from distrain.state.inventory import Inventory
+from distrain.state.variables import VARIABLES, Variables
 
 _LAST_EARLY_STEP = 32
 
@@ -20,14 +22,18 @@ class RankDifferences:
     """Owns the names of those objects. Their state is saved by rank.
 
     The ranks compare checksums whenever the step count has doubled: at once in the first steps, so
-    that an early recovery knows of it, and later at the end of a call.
+    that an early recovery knows of it, and later at the end of a call. The ``variables`` may part
+    at any step, so those are compared after each call.
     """
 
-    def __init__(self, context: WorkerContext, inventory: Inventory) -> None:
+    def __init__(
+        self, context: WorkerContext, inventory: Inventory, readers: list[ConfigTracker]
+    ) -> None:
         self._comm, self._inventory = context.comm, inventory
         self.names: set[str] = set()
         self._candidates: dict[str, Any] = {}
         self._compares = False
+        self.variables = Variables(inventory, readers)
         if self._comm.size == 1:
             return
         self.names = {
@@ -75,6 +81,14 @@ class RankDifferences:
 
         yield report if self._compares and compared < _LAST_EARLY_STEP else on_progress
         compare_if_due()
+        self._compare_variables()
+
+    def _compare_variables(self) -> None:
+        if self.variables.may_differ_by_rank and self._comm.size > 1:
+            # Once they differ, the rank stands in for a checksum that may be costly.
+            own = self._comm.rank if VARIABLES in self.names else self.variables.checksum()
+            if len(set(self._comm.all_gather_bytes(own.to_bytes(4)))) > 1:
+                self.names.add(VARIABLES)
 
     def _compare(self) -> None:
         names = self._inventory.names()
@@ -84,7 +98,7 @@ class RankDifferences:
         self.names |= {name for name in everyones if len({o[name] for o in by_rank}) > 1}
 
     def _checksum(self, name: str, names: dict[Tensor, str]) -> int:
-        item = self._candidates[name]
+        item = self._inventory.held.get(name, self._candidates[name])
         if isinstance(item, nn.Module):
             state: Any = self._inventory.own_state(item)
         elif isinstance(item, Tensor):

@@ -1,6 +1,5 @@
 """A name for everything in a session that training can change."""
 
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -28,11 +27,10 @@ class Inventory:
     def __init__(
         self, components: Components, operator: TrainingOperator, device: torch.device
     ) -> None:
-        self.components, self._operator = components, operator
-        found = dict(self._stateful_attributes())
-        self.held = {name: value for name, value in found.items() if _can_be_saved(value)}
+        self.components, self.operator, self._device = components, operator, device
+        self.held = dict(self._held_now())
         self.saves_held = not overrides(operator, "state_dict")
-        self._reported = set(self.held)
+        self._held_by_setup = set(self.held)
         self.optimizers: dict[str, Any] = _numbered("optimizers", components.optimizers)
         self.optimizers |= {k: v for k, v in self.held.items() if isinstance(v, Optimizer)}
         self.schedulers: dict[str, Any] = _numbered("schedulers", components.schedulers)
@@ -85,27 +83,47 @@ class Inventory:
         entries = module.state_dict(keep_vars=True).items()
         return {name: value for name, value in entries if id(value) not in shared}
 
-    def warn_of_unsaved(self) -> None:
-        """Once for each attribute that has a state, which nothing saves."""
-        for name, value in self._stateful_attributes() if self.saves_held else ():
-            if name in self._reported or (
-                isinstance(value, nn.Module) and not self.own_state(value)
-            ):
-                continue
-            self._reported.add(name)
-            advice = "Create it in setup, or give" if _can_be_saved(value) else "Give"
-            warnings.warn(
-                f"The operator's `{name.removeprefix('operator.')}` has a state that is not saved, "
-                f"so a load, a recovery or a change of config resets it. {advice} the operator a "
-                "state_dict and a load_state_dict.",
-                stacklevel=1,
-            )
+    @property
+    def made_later(self) -> list[str]:
+        """What the operator holds, and a new one would not."""
+        return sorted(self.held.keys() - self._held_by_setup)
 
-    def _stateful_attributes(self) -> Iterator[tuple[str, Any]]:
-        parts, operator = self.components, self._operator
-        given = [*parts.models, *parts.wrapped_models, *parts.optimizers, *parts.schedulers]
-        given += [parts.criterion, *parts.metrics.values()]
-        seen = set(map(id, [*given, operator.train_loader, operator.validation_loader]))
+    def refresh(self) -> None:
+        """Follow the operator, which may have replaced or added what it holds."""
+        if not self.saves_held:
+            return
+        found = dict(self._held_now())
+        for name in self.made_later:
+            if name not in found:
+                for items in (self.held, self.optimizers, self.schedulers, self.attributes):
+                    items.pop(name, None)
+        for name, item in found.items():
+            if self.held.get(name) is item or (name not in self.held and not self._owns(item)):
+                continue
+            self.held[name] = item
+            if not isinstance(item, nn.Module | Tensor):
+                (self.optimizers if isinstance(item, Optimizer) else self.schedulers)[name] = item
+                self.attributes[name] = Attributes(item, self.names(), self._device)
+
+    def ids_of_parts(self) -> set[int]:
+        """Of the objects that are saved as what they are, or not at all."""
+        return self._ids_of_given() | set(map(id, self.held.values()))
+
+    def _owns(self, item: Any) -> bool:
+        """Whether it has a state that the models do not have."""
+        if isinstance(item, Tensor):
+            return item not in set(nn.ModuleList(self.components.models).parameters())
+        return not isinstance(item, nn.Module) or bool(self.own_state(item))
+
+    def _ids_of_given(self) -> set[int]:
+        parts, given = self.components, self.operator._distrain_step.given
+        found = [*parts.models, *parts.wrapped_models, *parts.optimizers, *parts.schedulers]
+        found += [parts.criterion, *parts.metrics.values()]
+        found += [given["train_loader"], given["validation_loader"]]
+        return {id(item) for item in found if item is not None}
+
+    def _held_now(self) -> Iterator[tuple[str, Any]]:
+        operator, seen = self.operator, self._ids_of_given()
         # It may have added to a list that it was given.
         lists: dict[str, Any] = {name: operator._distrain_step.given[name] for name in _LISTS}
         for attribute, value in (lists | vars(operator)).items():
@@ -114,8 +132,7 @@ class Inventory:
                 items = value.items() if isinstance(value, dict) else enumerate(value)
                 members = ((f".{key}", item) for key, item in items)
             for suffix, item in members:
-                has_state = hasattr(type(item), "load_state_dict") or _can_be_saved(item)
-                if has_state and id(item) not in seen:
+                if _can_be_saved(item) and id(item) not in seen:
                     seen.add(id(item))
                     yield f"operator.{attribute}{suffix}", item
 

@@ -18,6 +18,7 @@ from distrain.state.by_rank import RankDifferences
 from distrain.state.digest import tensor_digest
 from distrain.state.inventory import Inventory
 from distrain.state.part import Scope, StatePart, fitting
+from distrain.state.variables import VARIABLES
 from distrain.state.weights import load_weights, plain_name, with_plain_names
 
 Saved = dict[str, dict[str, Any]]  # by an object's name, its `state` and its `attributes`
@@ -30,11 +31,20 @@ class Objects(StatePart):
         self, comm: Communicator, inventory: Inventory, differing: RankDifferences
     ) -> None:
         self._comm, self._inventory, self._differing = comm, inventory, differing
+        self._variables = differing.variables
+        self._refresh()
+
+    def _refresh(self) -> None:
+        inventory = self._inventory
+        inventory.refresh()
         items = inventory.optimizers | inventory.schedulers | inventory.held
         self._items = {name: item for name, item in items.items() if inventory.is_saved(name)}
 
     def state_dict(self) -> State:
+        self._refresh()
         components, saved = self._inventory.components, self.saved(self._items)
+        if (variables := self._variables.state_dict()) or VARIABLES in self._differing.names:
+            saved[VARIABLES] = {"state": None, "attributes": variables}
         ranks = range(self._comm.size)
         state = {
             "optimizers": [None] * len(components.optimizers),
@@ -72,15 +82,18 @@ class Objects(StatePart):
         for name, entries in state["by_rank"].items():
             if len(entries) == comm.size and entries[comm.rank] is not None:
                 own[name] = entries[comm.rank]
-            elif name not in state["held"]:  # which is rank 0's then, like an operator's state
+            elif name not in (*state["held"], VARIABLES):  # which are rank 0's then
                 kind = type(self._inventory.optimizers[name]).__name__
                 raise CheckpointError(
                     f"{kind} has another state on each of {len(entries)} workers, so it resumes "
                     "only on as many, and from a state that has all of them."
                 )
+        state = with_objects(state, own)
+        self._refresh()
+        self._variables.check(state["attributes"].get(VARIABLES, {}))
         if comm.size > 1:
-            self._differing.adopt(state["by_rank"].keys() & self._items)
-        return with_objects(state, own)
+            self._differing.adopt(state["by_rank"].keys() & {*self._items, VARIABLES})
+        return state
 
     def owners(self, state: State) -> Iterator[tuple[Any, Any]]:
         """The saved moments and attributes, each with the parameter that it belongs to."""
@@ -97,6 +110,9 @@ class Objects(StatePart):
             yield from _owners_in_attribute(list(encoded.values()), parameters)
 
     def load_state_dict(self, state: State, take: Take) -> None:
+        for name in set(self._inventory.made_later) - state["held"].keys():
+            self._variables.reset(name.partition(".")[2])  # the state is from before it was made
+        self._refresh()
         parameters = self._inventory.parameters()
         for name, saved in _by_name(state).items():
             if (item := self._items.get(name)) is None:  # saved by another kind of operator
@@ -111,6 +127,8 @@ class Objects(StatePart):
                     self._load_stepper(
                         state, name, take([saved, state["attributes"].get(name)]), parameters
                     )
+        with fitting("attribute"):
+            self._variables.load(state["attributes"].get(VARIABLES, {}))
 
     def _load_stepper(
         self, state: State, name: str, own: list[Any], parameters: dict[str, Tensor]
@@ -164,7 +182,7 @@ def with_objects(state: State, objects: Saved) -> State:
         key, _, index = name.partition(".")
         if key == "operator":
             state["held"][name] = saved["state"]
-        else:
+        elif name != VARIABLES:
             state[key][int(index)] = saved["state"]
         state["attributes"][name] = saved["attributes"]
     return state

@@ -36,7 +36,7 @@ class StateRegistry:
         Optimizers keep the tensors that they load, so they get ``take(...)`` of theirs: by default
         a copy, or else a view of a state that nothing else will use.
         """
-        self._check_kinds(state)
+        self.check_kinds(state, classes_of=("optimizers", "schedulers"))
         state = self.objects.for_this_rank(state)
         state, take = self._step.strategy.import_state(state, take, self._owners(state))
         for part in self._parts:
@@ -50,7 +50,7 @@ class StateRegistry:
                 yield from ((v, own.get(name)) for name, v in with_plain_names(saved).items())
         yield from self.objects.owners(state)
 
-    def _check_kinds(self, state: State) -> None:
+    def check_kinds(self, state: State, classes_of: Collection[str]) -> None:
         components = self._step.components
         for name in ("models", "optimizers", "schedulers"):
             if len(state[name]) != len(getattr(components, name)):
@@ -58,7 +58,7 @@ class StateRegistry:
                     f"It holds {len(state[name])} {name}, and this trainer has "
                     f"{len(getattr(components, name))}."
                 )
-        for name in ("optimizers", "schedulers"):  # torch loads any class's state, and fails later
+        for name in classes_of:  # torch loads any class's state, and fails later
             found, kinds = state["origin"].get(name), class_names(getattr(components, name))
             if found != kinds:
                 raise CheckpointError(f"Its {name} are {found}, and this trainer's are {kinds}.")

@@ -1,7 +1,7 @@
 """One call's batches: fetch them onto the device, count them, and hand them to an operator."""
 
 from collections.abc import Callable, Generator, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Self
 
 from distrain.context import WorkerContext
@@ -22,7 +22,7 @@ class Call:
     num_samples: int = 0
     num_own_batches: int = 0  # those that the operator took from its loader, and not its iterator
     num_own_samples: int = 0
-    with_rows: set[str] = field(default_factory=set)  # results with an entry for each sample
+    is_whole: bool = False  # whether each rank validates on the batches of all
 
     @property
     def is_over(self) -> bool:
@@ -61,6 +61,10 @@ class BatchIterator:
         """Whether the epoch's last training batch is done, and not just this call's."""
         return self._has_ended_epoch()
 
+    @property
+    def is_open(self) -> bool:
+        return self._current is not None
+
     def __iter__(self) -> Iterator[Any]:
         self._current = self._start_pass(self._current is not None)
         return self._current
@@ -80,6 +84,9 @@ class BatchIterator:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         """Release the loader now: the garbage collector takes 5 s to end its processes."""
         if self._current is not None:
             self._current.close()

@@ -2,6 +2,7 @@
 
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -10,7 +11,8 @@ from torch.optim import Optimizer
 
 from distrain.context import Components, WorkerContext
 from distrain.data.loader import DistributedLoader
-from distrain.data.reader import Position
+from distrain.data.reader import LocalBatch, Position
+from distrain.data.whole_set import from_all_ranks
 from distrain.distributed.rng import derive, seed_globals
 from distrain.errors import ArgumentError
 from distrain.fast_paths.channels_last import ChannelsLast
@@ -22,6 +24,7 @@ from distrain.parallel import Strategy
 from distrain.step.calls import BatchIterator, Call, fetch
 from distrain.step.transaction import Batch, StepTransaction
 from distrain.step.update import Updater
+from distrain.step.weighing import Weighing
 
 _NOTHING = nullcontext()
 
@@ -43,6 +46,7 @@ class StepContext:
         self.used: set[str] = set()  # those of the given attributes that the operator has read
         self.transaction = StepTransaction(context, strategy)
         self.updater = Updater(context, components, self.transaction)
+        self.weighing = Weighing(context, components, self.transaction, self.updater)
         self.layout = ChannelsLast(components.models, context)
         self.training_inputs: Any = None  # see `losses.inputs_in`
         self.defers_metrics = False  # true only while the default loop is their sole reader
@@ -68,8 +72,9 @@ class StepContext:
         on_device, on_host = batch.device_and_host
         # The copy on the host counts only if no code of the user's can have changed the batch.
         on_host = on_host if data is on_device and self.defers_metrics else data
+        run = partial(losses.forward, model, criterion, data, on_host, batch.num_samples)
         with self.context.timers.record("forward"), self.updater.precision.autocast():
-            return losses.forward(model, criterion, data, on_host, batch.num_samples)
+            return self.weighing.counted(run, model, criterion)
 
     def channels_last(self) -> AbstractContextManager[None]:
         return self.layout.applied() if self.layout else _NOTHING
@@ -99,6 +104,7 @@ class StepContext:
                 "self.all_gather is for training: in validation a worker that runs out of samples "
                 "ends early. For a score over all samples, use metrics_creator."
             )
+        self.transaction.batch.has_gathered = True
         return self.strategy.all_gather(tensor, is_dummy_batch.get())
 
     def record_metrics(self, metrics: Mapping[str, Any], num_samples: int) -> None:
@@ -107,15 +113,6 @@ class StepContext:
         batch = transaction.batch
         if transaction.strategy.is_syncing and batch.local is not None and batch.num_samples:
             self.context.step_log.record(transaction.position.global_batch, num_samples, metrics)
-
-    def note_rows(self, metrics: Mapping[str, Any]) -> None:
-        """Note which of a validation batch's results have a row for each sample."""
-        if self._evaluation is None:
-            return
-        for name, value in metrics.items():
-            has_rows = type(value) is list or getattr(value, "ndim", 0) > 0
-            if has_rows and len(value) == self.batch.num_samples > 1:
-                self._evaluation.with_rows.add(name)
 
     def end_epoch_if_done(self, step_schedulers: bool) -> None:
         transaction = self.transaction
@@ -154,8 +151,9 @@ class StepContext:
         def batches(is_replay: bool) -> Generator[Any]:
             if is_replay and loader is not None:
                 call.batches = loader.reader.read(self.seed, call.start).batches
-            fetched = fetch(self.context, islice(call.batches, call.limit))
-            for index, (local, data) in enumerate(fetched, call.start.batch):
+            own: Iterator[LocalBatch] = islice(call.batches, call.limit)
+            chosen = from_all_ranks(self.context.comm, own) if call.is_whole else own
+            for index, (local, data) in enumerate(fetch(self.context, chosen), call.start.batch):
                 # A loop that gets no batch at all tends to divide by zero, so it gets one dummy.
                 if not (local.num_samples or index == 0):
                     continue
@@ -167,6 +165,7 @@ class StepContext:
             self.strategy.end_batches(self.components.models)
 
         self._evaluation, self.updater.is_evaluating = call, True
+        self.weighing.begin_validation()
         try:
             with (
                 self.running(operator, "validate", "validate_batch"),

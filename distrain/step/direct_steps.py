@@ -1,7 +1,6 @@
 """An ``optimizer.step()`` that is not distrain's: an operator's own, or one with a closure."""
 
 import copy
-import warnings
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -30,7 +29,7 @@ class DirectSteps:
         self.needs_closure = any(map(needs_closure, optimizers))
         self._hooks = [StepHooks(item, self._before, self._after) for item in optimizers]
         self._backup: _Backup | None = None
-        self._is_vetoed = self._has_warned = False
+        self._is_vetoed = self.has_own_scaler = False
 
     def guard(self, held: Sequence[Optimizer]) -> None:
         """An operator's own optimizers, too, must update all shards or none. Collective."""
@@ -43,12 +42,7 @@ class DirectSteps:
         self._hooks += [StepHooks(optimizer, agree, lambda *_: None) for optimizer in guarded]
 
     def step_with_closure(self, optimizers: Sequence[Optimizer], closure: Any) -> None:
-        conflicts = ["another optimizer"] * (len(optimizers) > 1) + self._bypassed()
-        if conflicts:
-            raise ArgumentError(
-                "An optimizer whose step needs a closure, such as LBFGS, cannot be combined with "
-                f"{' or '.join(conflicts)}."
-            )
+        self._refuse_with_closure(["another optimizer"] * (len(optimizers) > 1) + self._bypassed())
         optimizers[0].step(closure)
         zero_grad(optimizers)
 
@@ -84,13 +78,23 @@ class DirectSteps:
         strategy.sync_changed_gradients(parameters)
         is_allowed = updater.monitor.allows_update(strategy, parameters, transaction.step_number)
         strategy.agree_on_update([optimizer] * is_allowed)
+        self._prepare_gradients(optimizer, is_allowed)
+        return None
+
+    def _prepare_gradients(self, optimizer: Optimizer, is_allowed: bool) -> None:
         self._is_vetoed = not is_allowed
         if self._is_vetoed:  # a hook cannot cancel the step, but it leaves it nothing to do
             zero_grad([optimizer])
-        return None
+        elif (max_norm := self._context.settings.clip_grad_norm) is not None:
+            self._transaction.strategy.clip_grad_norm(parameters_of([optimizer]), max_norm)
 
     def _after(self, optimizer: Optimizer, *_: Any) -> None:
         updater = self._updater
+        if self._backup is not None and not (updater.is_evaluating or self._is_sound(optimizer)):
+            self._updater.monitor.on_bad_update(self._transaction.strategy, self._step_number)
+            self._is_vetoed = self._context.settings.on_nan == "skip"
+            if self._is_vetoed:
+                self.undo_unfinished()
         is_vetoed, self._is_vetoed, self._backup = self._is_vetoed, False, None
         if is_vetoed:
             updater.note_skip([optimizer])
@@ -100,12 +104,38 @@ class DirectSteps:
             updater.count_update([optimizer])
 
     def _checked(self, closure: Callable[[], Any], optimizer: Optimizer) -> Callable[[], Any]:
-        if (policy := self._context.settings.on_nan) != "warn":
-            raise ArgumentError(
-                f'on_nan="{policy}" cannot look at gradients that a closure computes inside '
-                "optimizer.step()."
+        """A line search may come by values that are not finite, so only its outcome is judged."""
+        strategy = self._transaction.strategy
+        synced = strategy.global_closure(closure, optimizer)
+        if needs_closure(optimizer):
+            self._refuse_with_closure(self._bypassed())
+            return synced
+
+        def checked() -> Any:
+            loss, parameters = synced(), parameters_of([optimizer])
+            is_allowed = self._updater.monitor.allows_update(
+                strategy, parameters, self._step_number
             )
-        return self._transaction.strategy.global_closure(closure, optimizer)
+            self._prepare_gradients(optimizer, is_allowed)
+            return loss
+
+        return checked
+
+    @property
+    def _step_number(self) -> int:
+        return self._transaction.step_number
+
+    @staticmethod
+    def _is_sound(optimizer: Optimizer) -> bool:
+        return all(parameter.isfinite().all() for parameter in parameters_of([optimizer]))
+
+    @staticmethod
+    def _refuse_with_closure(conflicts: list[str]) -> None:
+        if conflicts:
+            raise ArgumentError(
+                "An optimizer whose step needs a closure, such as LBFGS, cannot be combined with "
+                f"{' or '.join(conflicts)}."
+            )
 
     def _check_settings(self) -> None:
         if self._updater.precision.are_gradients_scaled or self._transaction.batch.awaits_step:
@@ -113,12 +143,17 @@ class DirectSteps:
                 "With fp16 or accumulate_batches, self.backward(loss) leaves gradients that are "
                 "not ready for use. Call self.step(optimizer) in place of optimizer.step()."
             )
-        if not self._has_warned and self._context.comm.rank == 0 and (names := self._bypassed()):
-            self._has_warned = True
-            warnings.warn(
-                f"The operator calls optimizer.step() itself, which bypasses "
-                f"{' and '.join(names)}. Use self.backward(loss) and self.step(optimizer).",
-                stacklevel=1,
+        settings = self._context.settings
+        if settings.accumulate_batches > 1 and self._transaction.batch.local is not None:
+            raise ArgumentError(
+                "The operator calls optimizer.step() itself, so accumulate_batches would have no "
+                "effect. Call self.backward(loss) and self.step(optimizer)."
+            )
+        if self._updater.precision.has_trained_in_fp16 and not self.has_own_scaler:
+            raise ArgumentError(
+                "The operator calls optimizer.step() itself, so nothing scales the loss, and fp16 "
+                "would round small gradients to 0. Call self.backward(loss) and "
+                "self.step(optimizer), or make a GradScaler of your own in setup."
             )
 
     def _bypassed(self) -> list[str]:

@@ -1,8 +1,8 @@
 """One rank's training loop. ``TrainLoop._step`` shows a step from its batches to its commit."""
 
 import time
-from collections.abc import Generator, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Generator, Iterator
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from itertools import chain
 from typing import Any
@@ -11,6 +11,7 @@ from distrain.compat.raysgd import chosen_optimizers, later_arguments
 from distrain.constants import SCHEDULER_STEP
 from distrain.data.loader import DistributedLoader
 from distrain.data.reader import LocalBatch, Position
+from distrain.distributed.communicator import is_link_failure
 from distrain.errors import RunError
 from distrain.metrics import losses
 from distrain.metrics.meters import (
@@ -26,10 +27,16 @@ from distrain.optimizers import zero_grad
 from distrain.parallel.strategy import StepInfo
 from distrain.step.calls import BatchIterator, Call, fetch
 from distrain.step.context import StepContext
+from distrain.step.own_epoch import OwnEpoch
 from distrain.step.transaction import Batch
 
 _LOSS_READING_INTERVAL_S = 0.5
 _LOOPS = ("train_epoch", "train_batch")
+_HALF_STEP = (
+    "The last call failed after some of its step's updates, so the weights hold half a step, which "
+    "training on would repeat. Call load first; or, to go on from these weights all the same, "
+    "load_state_dict(state_dict())."
+)
 
 
 class TrainLoop:
@@ -46,8 +53,10 @@ class TrainLoop:
         self._is_custom = has_custom_loop(operator)
         self.is_divisible = not overrides(operator, "train_epoch")
         self.failed_mid_update = False  # whether the last call failed after an optimizer stepped
+        self._has_half_step = False  # whether the user's code did, and the step was rolled back
         self.drift: str | None = None  # how the ranks' weights differed when last compared
         self._open_batches: Iterator[LocalBatch] | None = None  # so that a stream is read once
+        self.on_step_start: Callable[[], None] | None = None
         self._shown_loss: float | None = None
         self._next_loss_reading = 0.0
 
@@ -56,6 +65,8 @@ class TrainLoop:
     ) -> tuple[Any, Call]:
         """Train to the end of the epoch, or for so many steps. Return the result and the counts."""
         step, operator = self._context, self._operator
+        if self._has_half_step:
+            raise RunError(_HALF_STEP)
         call = self._begin_call(num_steps, on_progress)
         listening = listener.set(None if uses_defaults(operator, _LOOPS) else step.record_metrics)
         try:
@@ -64,8 +75,10 @@ class TrainLoop:
                 with step.strategy.training(is_default):
                     returned = self._default_epoch(info) if is_default else self._own_epoch(info)
             self._end_call()
-        except BaseException:
+        except BaseException as error:
             self._rollback()
+            is_half = self.failed_mid_update and step.batch.num_updates > 0
+            self._has_half_step = is_half and not is_link_failure(error)  # recovery mends that
             if self.is_divisible:
                 step.end_epoch_if_done(step_schedulers=info[SCHEDULER_STEP] == "epoch")
             raise
@@ -81,6 +94,7 @@ class TrainLoop:
         self._transaction.buffers.constants.forget_values()
         self._updater.monitor.forget_non_finite()
         self._open_batches = self.drift = None
+        self._has_half_step = False
 
     def close_batches(self) -> None:
         """The next call reads anew from the position."""
@@ -136,19 +150,24 @@ class TrainLoop:
     def _own_epoch(self, info: dict[str, Any]) -> Any:
         """Run ``operator.train_epoch``. Asking for the next batch ends the one before."""
         call, transaction, operator = self._call, self._transaction, self._operator
+        own = OwnEpoch(self._context, self._loader, self._put_back)
 
         def batches(is_replay: bool) -> Generator[Any]:
+            own.begin_pass()
             if is_replay:
                 self._rewind()
             for local, data in fetch(self._context.context, call.batches):
                 batch = self._begin_batch(local, data)
-                yield data  # the operator runs forward, then calls self.backward and self.step
+                with self._context.weighing.plain_backward():
+                    yield data  # the operator runs forward, then calls self.backward and self.step
+                own.end_batch(batch)
                 if batch.ends_step or self._updater.is_step_done:
                     self._commit()
                 else:
                     self._end_batch()
                 if call.is_over:
                     break
+            own.end_pass()
             self._commit()
             self._end_pass()
 
@@ -160,6 +179,7 @@ class TrainLoop:
         with (
             self._loader.observed(self._begin_own_batch),
             BatchIterator(batches, call.length, has_ended_epoch) as iterator,
+            nullcontext() if self.is_divisible else own.following(iterator),
         ):
             returned = operator.train_epoch(iterator, info, **later)
         self._commit(may_stop=False)  # it may leave before its iterator ends, which ends the epoch
@@ -173,6 +193,8 @@ class TrainLoop:
         self._updater.last_lr = self._updater.current_lr()
         if step.training_inputs is None:
             step.training_inputs = losses.inputs_in(local.data, step.components.criterion)
+        if self.on_step_start is not None and self._transaction.start is None:
+            self.on_step_start()
         self._call.count_batch(local.num_samples)
         return self._transaction.begin(local, data)
 
@@ -195,6 +217,7 @@ class TrainLoop:
             transaction.confirm()
             self._refuse_drift()
         self._call.num_steps += 1
+        self._updater.monitor.refuse_divergence()
         if may_stop and self._should_stop(batch):
             self._call.limit = self._call.num_steps
 
@@ -203,7 +226,8 @@ class TrainLoop:
         assert transaction.start is not None
         start = transaction.start.position
         updater.step_schedulers()
-        updater.num_skipped_steps += bool(transaction.batch.skipped)
+        if transaction.batch.skipped or not transaction.has_pending_update:
+            updater.count_step(is_skipped=bool(transaction.batch.skipped))
         transaction.commit()
         updater.end_step()
         updater.monitor.end_step(start, transaction.position, updater.last_lr)
@@ -237,7 +261,7 @@ class TrainLoop:
             transaction.strategy.broadcast_buffers(batch.local.first_rank)
 
     def _begin_own_batch(self, num_samples: int) -> None:
-        """A batch from ``self.train_loader`` is no step, but it is weighed and counted as one."""
+        """A further pass over ``self.train_loader`` has no steps, but is weighed and counted."""
         transaction = self._transaction
         if transaction.batch.local is None:
             self._updater.end_step()
@@ -283,13 +307,20 @@ class TrainLoop:
         if transaction.position.epoch == call.start.epoch:
             self._open_batches = call.batches
 
+    def _put_back(self) -> None:
+        """The operator has only looked at the batch at hand, which will be the next again."""
+        call, batch = self._call, self._transaction.batch
+        assert batch.local is not None
+        call.num_batches -= 1
+        call.num_samples -= batch.num_samples
+        call.batches = chain([batch.local], call.batches)
+        self._transaction.undo_batch()
+
     def _rewind(self) -> None:
         """Start another pass over the call's batches. A batch that was only peeked at is undone."""
         call, transaction, batch = self._call, self._transaction, self._transaction.batch
         if batch.local is not None and not (batch.num_updates or batch.is_accumulated):
-            call.num_batches -= 1
-            call.num_samples -= batch.num_samples
-            transaction.undo_batch()
+            self._put_back()
         self._commit(may_stop=False)
         now = transaction.position
         start = replace(call.start, global_step=now.global_step, global_batch=now.global_batch)

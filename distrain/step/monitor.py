@@ -3,6 +3,7 @@
 import cmath
 import math
 import time
+from array import array
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,12 +13,13 @@ from torch import Tensor
 from distrain.context import WorkerContext
 from distrain.data.reader import Position
 from distrain.distributed.communicator import HostCopy
-from distrain.errors import RunError
+from distrain.errors import DivergedError, RunError
 from distrain.metrics.log_buffer import Entry
 from distrain.metrics.notes import NonFinite, Notes, describe_non_finite
 from distrain.parallel import Strategy
 
 _READ_EVERY = 128  # values on a device are read this many behind, so that the host never waits
+_MAX_SKIPPED_IN_A_ROW = 25
 _LOSS, _GRADIENT, _LOGGED = range(3)
 
 
@@ -28,6 +30,7 @@ class StepMonitor:
         self._context, self._policy = context, context.settings.on_nan
         self._first: NonFinite | None = None
         self._own_loss: NonFinite | None = None  # among the batches of the update to come
+        self._num_skipped_in_a_row = 0
         self.begin_call(Position(), None)
 
     def begin_call(self, start: Position, log_every: int | None) -> None:
@@ -35,6 +38,8 @@ class StepMonitor:
         self._start, self._log_every = start, log_every
         self._logged: dict[int, range] = {}  # the batches of each logged step
         self._overflowed: set[int] = set()
+        self._bad_steps: set[int] = set()  # skipped, and not for a mere overflow
+        self._step_ends = array("q", [start.global_batch])  # the count of batches after each step
         self._is_late = self._context.device.type != "cpu"
         self._entries: list[Entry] = []
         self._norms: dict[int, float] = {}  # by step, over all of its optimizers
@@ -47,39 +52,81 @@ class StepMonitor:
         if self._policy == "warn":
             if self._first is None:
                 self._note(_LOSS, step, loss)
-        elif not cmath.isfinite(loss.item()):
+        elif self._is_late and self._policy == "skip":
+            self._note(_LOSS, step, loss)
+            return loss * (loss.detach() * 0 + 1)
+        elif not cmath.isfinite(value := loss.item()):
             self._own_loss = self._own_loss or NonFinite(step, False, self._context.comm.rank)
+            self._take(_LOSS, step, value)
             return loss * math.nan
         return loss
 
-    def allows_update(self, strategy: Strategy, parameters: Sequence[Tensor], step: int) -> bool:
+    def allows_update(
+        self, strategy: Strategy, parameters: Sequence[Tensor], step: int, are_finite: bool = False
+    ) -> bool:
         """Look at the step's reduced, unscaled gradients, before they are clipped."""
-        norm = None
-        if self._log_every and step % self._log_every == 0:
-            self._note(_LOGGED, step, norm := strategy.gradient_norm(_gradients(parameters)))
+        norm = self._logged_norm(strategy, parameters, step)
         if self._policy == "warn":
             if self._first is None:
                 probe = self._probe(strategy, parameters) if norm is None else norm
                 self._note(_GRADIENT, step, probe)
             return True
+        if are_finite:
+            return True
         strategy.wait_for_reduction()
         probe = self._probe(strategy, parameters) if norm is None else norm
-        if not strategy.any_shard(not cmath.isfinite(probe)):
+        is_bad = ~probe.isfinite() if isinstance(probe, Tensor) else not cmath.isfinite(probe)
+        if not strategy.any_shard(is_bad):
             return True
-        self._act(strategy, NonFinite(step, True, self._context.comm.rank))
+        self.on_bad_update(strategy, step)
         return False
+
+    def veto(
+        self, strategy: Strategy, parameters: Sequence[Tensor], step: int, overflow: Tensor | None
+    ) -> Tensor:
+        """As ``allows_update``, but the answer stays on the device: 1.0 forbids the update."""
+        norm = self._logged_norm(strategy, parameters, step)
+        if overflow is not None:  # which is set by any gradient that is not finite
+            return overflow
+        norm = self._probe(strategy, parameters) if norm is None else norm
+        return norm.isfinite().logical_not().to(self._context.device, torch.float32)
+
+    def on_bad_update(self, strategy: Strategy, step: int) -> None:
+        """All ranks get here together, since they have the same gradients."""
+        self._raise_if_asked(strategy, NonFinite(step, True, self._context.comm.rank))
+        self._take(_GRADIENT, step, math.nan)
 
     def on_overflow(self, strategy: Strategy) -> None:
         """fp16 skips this update anyway. It is no mere overflow if a loss was the cause."""
-        if self._policy != "warn":
-            self._act(strategy, None)
+        self._raise_if_asked(strategy, None)
 
-    def forget_gradients(self, step: int) -> None:
-        """They have overflowed, which the host has learnt only after it had noted them."""
-        self._overflowed.add(step)
+    def on_late_skip(self, step: int, is_overflow: bool) -> None:
+        """The host has learnt of it only after it had noted the step's gradients."""
+        if is_overflow:
+            self._overflowed.add(step)
+        else:
+            self._take(_GRADIENT, step, math.nan)
+
+    def count_step(self, is_skipped: bool) -> None:
+        self._num_skipped_in_a_row = self._num_skipped_in_a_row + 1 if is_skipped else 0
+
+    @property
+    def has_diverged(self) -> bool:
+        return self._num_skipped_in_a_row >= _MAX_SKIPPED_IN_A_ROW and self._policy == "skip"
+
+    def refuse_divergence(self) -> None:
+        """A trial goes on and reports NaN, so that its scheduler can stop it or replace it."""
+        if self.has_diverged and not self._context.settings.is_trial:
+            self._num_skipped_in_a_row = 0
+            raise DivergedError(
+                f"The loss or the gradients have not been finite for {_MAX_SKIPPED_IN_A_ROW} steps "
+                "in a row, so the run has diverged. None of those updates was made. Lower the "
+                'learning rate, or find the first cause with on_nan="raise".'
+            )
 
     def end_step(self, start: Position, end: Position, lr: float | None) -> None:
         self._num_samples += end.sample - start.sample
+        self._step_ends.append(end.global_batch)
         if self._log_every and (step := end.global_step) % self._log_every == 0:
             self._logged[step] = range(start.global_batch, end.global_batch)
             now = time.perf_counter()
@@ -94,25 +141,35 @@ class StepMonitor:
         self._forget_rolled_back(end.global_step)
         norms = [Entry("step/grad_norm", step, norm) for step, norm in self._norms.items()]
         batches = range(self._start.global_batch, end.global_batch)
-        return Notes(batches, self._logged, self._entries + norms, self._first)
+        ends = dict(enumerate(self._step_ends, self._start.global_step)) if self._bad_steps else {}
+        bad = [step for step in self._bad_steps if step in ends and step - 1 in ends]
+        skipped = frozenset(batch for step in bad for batch in range(ends[step - 1], ends[step]))
+        return Notes(batches, self._logged, self._entries + norms, self._first, skipped)
 
     def forget_non_finite(self) -> None:
         """For a load, after which there may be a new first one."""
         self._first = self._own_loss = None
+        self._num_skipped_in_a_row = 0
 
     def _forget_rolled_back(self, step: int) -> None:
         """An aborted reduction leaves garbage in the gradients, but its step runs again."""
         if self._first is not None and self._first.step > step:
             self._first = None
 
-    def _act(self, strategy: Strategy, gradient: NonFinite | None) -> None:
-        """All ranks get here together, since they have the same gradients."""
+    def _raise_if_asked(self, strategy: Strategy, gradient: NonFinite | None) -> None:
         own, self._own_loss = self._own_loss, None
-        losses = self._context.comm.all_gather_object(own) if strategy.is_syncing else [own]
-        if found := [each for each in (*losses, gradient) if each is not None]:
-            if self._policy == "raise":
+        if self._policy == "raise":
+            losses = self._context.comm.all_gather_object(own) if strategy.is_syncing else [own]
+            if found := [each for each in (*losses, gradient) if each is not None]:
                 raise RunError(f"{describe_non_finite(found)} The update was not made.")
-            self._first = self._first or own or min(found)
+
+    def _logged_norm(
+        self, strategy: Strategy, parameters: Sequence[Tensor], step: int
+    ) -> Tensor | None:
+        if not self._log_every or step % self._log_every:
+            return None
+        self._note(_LOGGED, step, norm := strategy.gradient_norm(_gradients(parameters)))
+        return norm
 
     def _probe(self, strategy: Strategy, parameters: Sequence[Tensor]) -> Any:
         """A number that is finite if this rank's gradients are. On a CPU, sums are the quickest."""
@@ -147,8 +204,11 @@ class StepMonitor:
             return
         if kind == _LOGGED:
             self._norms[step] = math.hypot(self._norms.get(step, 0.0), value)
-        elif self._first is None and not cmath.isfinite(value):
-            self._first = NonFinite(step, kind == _GRADIENT, self._context.comm.rank)
+        elif not cmath.isfinite(value) and self._policy != "raise":
+            found = NonFinite(step, kind == _GRADIENT, self._context.comm.rank)
+            self._first = min(found, self._first or found)
+            if self._policy == "skip":
+                self._bad_steps.add(step)
 
 
 def _gradients(parameters: Sequence[Tensor]) -> list[Tensor]:

@@ -3,14 +3,23 @@
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from itertools import groupby
+from operator import attrgetter
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "bf16-true": torch.bfloat16}
 _FULL_PRECISION = nullcontext()
+
+
+def rescale(parameters: Sequence[Tensor], factor: Tensor) -> None:
+    """Multiply the gradients, all ranks alike, so that this counts as no change to be synced."""
+    found = (gradient.data for p in parameters if (gradient := p.grad) is not None)
+    for device, gradients in groupby(found, attrgetter("device")):
+        torch._foreach_mul_(list(gradients), factor.to(device))  # private: one kernel for all
 
 
 class _OverflowProbe:
@@ -38,17 +47,23 @@ class Precision:
         self._dtype = _DTYPES.get(name)
         self._scaler = torch.amp.GradScaler(device.type, enabled=name == "fp16")
         self._probes: list[_OverflowProbe] = []  # kept alive, since the scaler knows them by id()
-        # Stays true once set, since an operator may keep gradients from batch to batch.
-        self.are_gradients_scaled = False
+        # These stay true once set, since an operator may keep gradients from batch to batch.
+        self.are_gradients_scaled = self.has_trained_in_fp16 = False
 
     def autocast(self) -> AbstractContextManager[Any]:
         if self._dtype is None:
             return _FULL_PRECISION
+        self.has_trained_in_fp16 |= self._dtype is torch.float16 and torch.is_grad_enabled()
         return torch.autocast(self._device.type, dtype=self._dtype)
 
     def scale(self, loss: Tensor) -> Tensor:
         self.are_gradients_scaled = self._dtype is torch.float16
         return self._scaler.scale(loss) if self.are_gradients_scaled else loss
+
+    def factor(self, is_scaling: bool) -> Tensor:
+        """The loss scale, or else its inverse, on the device. Each is a power of two."""
+        scale = self._scaler.scale(torch.ones((), device=self._device))
+        return scale if is_scaling else scale.reciprocal()
 
     def unscale(self, parameters: Sequence[Tensor]) -> Tensor:
         """Unscale the gradients in place. Return 1.0 on the device if they have overflowed."""

@@ -61,8 +61,13 @@ def append(history: SchedulerHistory, call: list[Any]) -> None:
     history.append([[call], 1])
 
 
-def count_calls(history: SchedulerHistory, index: int) -> int:
-    return sum(entry[1] for entry in history for call in entry[0] if call[0] == index)
+def count_calls(history: SchedulerHistory, index: int, method: str | None = None) -> int:
+    return sum(
+        entry[1]
+        for entry in history
+        for call in entry[0]
+        if call[0] == index and method in (None, (*call, "step")[3])
+    )
 
 
 def replay(history: SchedulerHistory, schedulers: Sequence[Any]) -> None:

@@ -30,11 +30,16 @@ class Batch:
     awaits_step: bool = False  # whether those gradients have yet to be accumulated
     is_accumulated: bool = False
     steps_schedulers: bool = False  # whether they are still to follow its update
-    counted_loss: tuple[Tensor, float] | None = None
+    counted_loss: tuple[Tensor, Any] | None = None  # an operator's own, and its denominator
+    has_gathered: bool = False  # whether its loss may cover the samples of all ranks
     shown_loss: Any = None
     num_updates: int = 0
     updated: set[Optimizer] = field(default_factory=set)
     skipped: set[Optimizer] = field(default_factory=set)  # for an overflow, or by on_nan
+
+    @property
+    def is_for_training(self) -> bool:
+        return self.local is not None or self.is_from_own_loader
 
 
 class StepStart(NamedTuple):

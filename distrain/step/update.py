@@ -1,6 +1,7 @@
 """From a loss to new weights: backward, accumulation, the checks, clipping and the update."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
@@ -17,7 +18,7 @@ from distrain.step.accumulation import Accumulation
 from distrain.step.direct_steps import DirectSteps
 from distrain.step.ema import WeightAverage
 from distrain.step.monitor import StepMonitor
-from distrain.step.precision import Precision
+from distrain.step.precision import Precision, rescale
 from distrain.step.schedulers import SchedulerStepper
 from distrain.step.transaction import StepTransaction
 
@@ -30,7 +31,7 @@ class Update:
     parameters: Sequence[Tensor]
     kernels: list[FusedUpdate | None]
     is_allowed: bool = True
-    overflow: Tensor | None = None  # if the host has not looked: 1.0 on the device, or 0.0
+    overflow: Tensor | None = None  # on the device, if the host has not looked: 1.0 forbids it
 
 
 class Updater:
@@ -41,7 +42,7 @@ class Updater:
     ) -> None:
         settings = context.settings
         self._context, self._optimizers = context, components.optimizers
-        self._transaction = transaction
+        self._transaction, self._is_on_gpu = transaction, context.device.type == "cuda"
         self.precision = Precision(settings.precision_name, context.device)
         self.monitor = StepMonitor(context)
         decay = settings.ema_decay
@@ -52,7 +53,7 @@ class Updater:
         self.schedulers = SchedulerStepper(components.schedulers, settings.scheduler_step_freq)
         self.num_updates = self.num_skipped_steps = 0  # in the latest call of train
         self.last_lr = self.current_lr()
-        self.is_stepping = self.is_evaluating = False
+        self.is_stepping = self.is_evaluating = self.is_in_backward = False
         self._accumulation = Accumulation()
         self._accumulated: dict[tuple[Optimizer, ...], bool] = {}  # and whether the loss is a sum
 
@@ -77,16 +78,24 @@ class Updater:
         self.monitor.begin_call(self._transaction.position, log_every)
         self.schedulers.begin_call()
 
-    def backward(self, loss: Tensor, count: float | None, is_sum: bool = False) -> None:
-        """Backpropagate a sum, or a mean over ``count`` items: by default the batch's samples."""
+    def backward(self, loss: Tensor, count: float | Tensor | None, is_sum: bool = False) -> None:
+        """Backpropagate a sum, or a mean over ``count`` items: by default the batch's samples.
+
+        A count is left as a tensor only where it has no other to be weighed against.
+        """
+        self.is_in_backward = True
+        try:
+            self._backward(loss, None if isinstance(count, Tensor) else count, is_sum)
+        finally:
+            self.is_in_backward = False
+
+    def _backward(self, loss: Tensor, count: float | None, is_sum: bool) -> None:
         transaction = self._transaction
         transaction.confirm()  # the step before: by now the device has this forward pass to do
         batch, strategy = transaction.batch, transaction.strategy
-        if count is not None and not is_sum and not strategy.is_default_step:
-            batch.counted_loss = (loss.detach(), count)
-        default = batch.num_samples if batch.local is not None or batch.is_from_own_loader else 1
+        default = batch.num_samples if batch.is_for_training else 1
         count = default if count is None or not default else count  # a dummy batch weighs nothing
-        if count and not self.is_evaluating:
+        if count and not (self.is_evaluating or self.direct_steps.needs_closure):
             loss = self.monitor.check_loss(loss, transaction.step_number)
         with self._context.timers.record("backward"):
             loss, count = strategy.balance(loss, count, is_sum)
@@ -133,11 +142,15 @@ class Updater:
         """Unscale the gradients, and find out whether an overflow or ``on_nan`` forbids them."""
         strategy = self._transaction.strategy
         update = Update(optimizers, parameters, list(map(self.fused.prepare, optimizers)))
-        if self.precision.are_gradients_scaled and any(p.grad is not None for p in parameters):
+        is_scaled = self.precision.are_gradients_scaled
+        if is_scaled := is_scaled and any(p.grad is not None for p in parameters):
             self._unscale(update)
-        if update.is_allowed:
-            step = self._transaction.step_number
-            update.is_allowed = self.monitor.allows_update(strategy, parameters, step)
+        step = self._transaction.step_number
+        if self._context.settings.on_nan == "skip" and self._may_learn_late(update):
+            update.overflow = self.monitor.veto(strategy, parameters, step, update.overflow)
+            self._restore_spoilt_buffers(update.overflow)
+        elif update.is_allowed:
+            update.is_allowed = self.monitor.allows_update(strategy, parameters, step, is_scaled)
         return update
 
     def clip(self, update: Update) -> None:
@@ -169,6 +182,18 @@ class Updater:
         """All that follows an operator's own ``backward``. Return whether it has updated."""
         return not self.accumulate(optimizers) and self._update(optimizers)
 
+    def own_step(self, optimizer: Optimizer) -> bool:
+        """An operator's ``self.step``."""
+        self._rescale([optimizer], is_scaling=True)
+        return self.step([optimizer])
+
+    @contextmanager
+    def scaled_gradients(self) -> Iterator[None]:
+        """Wraps an operator's ``self.backward``. Outside it, the operator sees true gradients."""
+        self._rescale(self._optimizers, is_scaling=True)
+        yield
+        self._rescale(self._optimizers, is_scaling=False)
+
     def flush(self) -> None:
         """A step is ending: update with the gradients that an operator has left accumulated."""
         for optimizers in list(self._accumulated):
@@ -184,6 +209,7 @@ class Updater:
     def end_step(self) -> None:
         if not self._transaction.has_pending_update:
             self.precision.update_scale()
+        self.schedulers.end_step(self.num_updates)
         self.fused.switch_off()  # in case optimizer.step() raised
 
     def discard(self) -> None:
@@ -207,6 +233,10 @@ class Updater:
         self.num_updates += 1
         if self.ema is not None:
             self.ema.update(parameters_of(optimizers))
+
+    def count_step(self, is_skipped: bool) -> None:
+        self.num_skipped_steps += is_skipped
+        self.monitor.count_step(is_skipped)
 
     def note_skip(self, optimizers: Sequence[Optimizer]) -> None:
         transaction, may_be_spoilt = self._transaction, self._context.settings.on_nan == "skip"
@@ -232,13 +262,31 @@ class Updater:
             self.apply(update)
         return update.is_allowed
 
+    def _rescale(self, optimizers: Sequence[Optimizer], is_scaling: bool) -> None:
+        if self.precision.are_gradients_scaled:
+            parameters = self._transaction.strategy.local_parameters(parameters_of(optimizers))
+            rescale(parameters, self.precision.factor(is_scaling))
+
+    def _may_learn_late(self, update: Update) -> bool:
+        """Whether nothing on the host depends on a skip, and the kernels can make it alone."""
+        transaction, device = self._transaction, self._context.device
+        if not (self._is_on_gpu and transaction.strategy.is_default_step):
+            return False
+        policy = self._context.settings.on_nan
+        if policy == "raise" or (policy == "skip" and transaction.buffers.has_constants):
+            return False
+        return None not in update.kernels and all(p.device == device for p in update.parameters)
+
+    def _restore_spoilt_buffers(self, veto: Tensor) -> None:
+        """As ``note_skip`` does, but on the device."""
+        transaction = self._transaction
+        if transaction.buffers and transaction.start is not None:
+            transaction.buffers.restore_if_spoilt(transaction.start.buffers, veto)
+
     def _unscale(self, update: Update) -> None:
-        strategy, device = self._transaction.strategy, self._context.device
+        strategy = self._transaction.strategy
         parameters = strategy.local_parameters(update.parameters)
-        # Nothing on the host depends on the outcome, and the kernels can skip by themselves.
-        is_late = strategy.is_default_step and self._context.settings.on_nan == "warn"
-        is_late &= device.type == "cuda" and None not in update.kernels
-        if is_late and all(parameter.device == device for parameter in parameters):
+        if self._may_learn_late(update):
             update.overflow = self.precision.unscale(parameters)
             return
         strategy.wait_for_reduction()  # a failure must not pass for an overflow
@@ -286,9 +334,10 @@ class Updater:
         steps_schedulers: bool,
     ) -> None:
         self.precision.update_scale()
-        if overflow is not None and overflow.wait().item():
-            self.num_skipped_steps += 1
-            self.monitor.forget_gradients(step)
+        is_skipped = overflow is not None and bool(overflow.wait().item())
+        self.count_step(is_skipped)
+        if is_skipped:
+            self.monitor.on_late_skip(step, is_overflow=self.precision.are_gradients_scaled)
             return
         self.count_update(optimizers)
         if steps_schedulers:

@@ -1,26 +1,32 @@
 """A Tune trial that runs one trainer, with rank 0 in the trial's own process."""
 
+import contextlib
 import logging
+import math
 import os
 import re
 import tempfile
 import uuid
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, ClassVar
 
 import ray
 from ray import tune
+from ray.tune.result import AUTO_RESULT_KEYS, SHOULD_CHECKPOINT
 
 from distrain.checkpoint.migration import migrated
 from distrain.checkpoint.shard_file import read_if_stored
-from distrain.compat.raysgd import warn_of_old_tune_methods
-from distrain.config import Config, Key, merge, name_keys, to_storable
+from distrain.compat.raysgd import refuse_old_tune_methods
+from distrain.config import Config, Key, merge, name_keys, overlapping, to_storable
+from distrain.config_reads import ConfigTracker
 from distrain.constants import BATCH_COUNT, CHECKPOINT_FILE
 from distrain.containers import map_leaves
 from distrain.errors import ArgumentError, CheckpointError, ResourceError
 from distrain.fit.interval import train_and_validate
+from distrain.metrics.best import numbers_in
 from distrain.metrics.meters import to_plain
 from distrain.metrics.reduction import Result
 from distrain.runtime.environment import DriverEnvironment
@@ -33,8 +39,10 @@ from distrain.session.creators import check_signature
 from distrain.settings import Settings, check_count, config_as_dict
 from distrain.trainer import TorchTrainer, checked_settings, controller_of
 from distrain.tuning import restart
+from distrain.tuning.checkpoint_retention import Records
 from distrain.tuning.resources import request_of
 from distrain.tuning.schedule import Stage
+from distrain.tuning.searched_keys import idle_keys, value_keys
 from distrain.tuning.to_driver import on_cpu, sendable_errors
 
 TuneStep = Callable[[TorchTrainer, dict[str, Any]], Result]
@@ -45,6 +53,8 @@ _NO_SCORE = re.compile(
     rf"(val_)?(last_.*|epoch|progress|global_step|batch_count|num_samples|num_updates|skipped_steps"
     rf"|{COPIED_FROM}|{RESTART})(/.*)?"
 )
+_FACTS = {*AUTO_RESULT_KEYS, WRITTEN_CONFIG, "lr", "perf", "profile"}  # of a result, and no scores
+_READ_IT = "read it in a creator or in TrainingOperator.setup"
 
 
 @dataclass(frozen=True)
@@ -65,6 +75,9 @@ class TorchTrainable(tune.Trainable):
     _trainer: TorchTrainer
     _stages: list[Stage]
     _unconfirmed: set[Key]  # mutated keys that no creator or operator is known to read yet
+    _unchecked: set[Key]  # those of a new trial's config, of which some may be searched
+    _own_reads: ConfigTracker  # of the user's own step
+    _records: Records
     _origin: Result  # for the next result: whose checkpoint it has loaded, and if it has restarted
     _needs_files = False  # for its checkpoints, since its workers share no temporary folder
     _next_config: Config | None = None  # set by reset_config, and applied on the trainer's next use
@@ -77,7 +90,7 @@ class TorchTrainable(tune.Trainable):
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
-        warn_of_old_tune_methods(cls)
+        refuse_old_tune_methods(cls)
 
     @classmethod
     def default_resource_request(cls, config: Config) -> tune.PlacementGroupFactory:
@@ -117,13 +130,20 @@ class TorchTrainable(tune.Trainable):
             self.trainer = self._spec.trainer_cls(**keywords)
         finally:
             trial_resources.reset(token)
+        controller_of(self.trainer).count_as_given(self._spec.keywords.get("config"))
         controller_of(self.trainer).remember_initial_weights()
         self._needs_files = not self._can_use_default_store()
 
     @sendable_errors()
     def train(self) -> Result:
         """Tune's wrapper around ``step``, so it also covers the ``step`` of a subclass."""
-        result = super().train()
+        with self._tracking_own_reads():
+            result = super().train()
+        controller_of(self.trainer).step_plateaus(result, self._ranked_by())
+        result["config"] = self.config
+        self._confirm_keys()
+        # Left to itself, tune.run saves nothing.
+        result.setdefault(SHOULD_CHECKPOINT, self._records.update(_scores_in(result)))
         # The config has come from the driver, and may hold whole data sets.
         return {key: value if key == "config" else on_cpu(value) for key, value in result.items()}
 
@@ -136,7 +156,7 @@ class TorchTrainable(tune.Trainable):
                 raise ArgumentError(
                     f"override_tune_step must return a dict, not {type(result).__name__}."
                 )
-        self._confirm_mutations()
+            result = self._unless_diverged(to_plain(dict(result)))
         controller = controller_of(self.trainer)
         added: Result = {"progress": controller.status().progress, **self._origin}
         self._origin = {COPIED_FROM: None, RESTART: None}
@@ -161,7 +181,7 @@ class TorchTrainable(tune.Trainable):
             state = map_leaves(read_if_stored, state)  # it may be a download to this node
         # Tune does not flag a PBT exploit. It shows as a checkpoint saved under another config.
         self._unconfirmed = controller.load_under_config(state, path, self._next_config)
-        self._next_config = None
+        self._next_config, self._unchecked, self._records = None, set(), Records()
         if (kept := restart.requested_in(folder)) is not None:
             restart.shrink(controller, kept)
         author = state.get("trial", self.trial_id)
@@ -191,6 +211,8 @@ class TorchTrainable(tune.Trainable):
 
     def _begin(self, config: Config) -> None:
         self._unconfirmed, self._origin = set(), {COPIED_FROM: None, RESTART: None}
+        self._unchecked = value_keys(config) if self.trial_resources else set()  # under Tune
+        self._own_reads, self._records = ConfigTracker(), Records()
         self._stages = [Stage(0, 0.0, to_storable(config))]
 
     def _store(self) -> CheckpointStore:
@@ -233,6 +255,10 @@ class TorchTrainable(tune.Trainable):
             )
         return TrialResources(group, needed.get("GPU", 0))
 
+    def _ranked_by(self) -> tuple[str, str] | None:
+        """The result's metric and its mode, if the trial knows them."""
+        return None
+
     def _num_steps(self) -> int | None:
         """Those of the next iteration, or None for an epoch."""
         return self._spec.steps_per_iteration
@@ -247,8 +273,13 @@ class TorchTrainable(tune.Trainable):
             steps = controller.status().position.global_step - start
             return steps or sum(call[BATCH_COUNT] for call in calls)
 
+        def train(limit: int | None) -> Result:
+            if limit is None or _overrides(trainer, "train") or controller.shows_progress:
+                return trainer.train(limit)
+            return controller.train(limit).reduced(is_final=False)  # to be joined by their counts
+
         result = train_and_validate(
-            train=lambda: trainer.train(num_steps and num_steps - num_done()),
+            train=lambda: train(num_steps and num_steps - num_done()),
             is_trained=lambda: bool(calls) if num_steps is None else num_done() >= num_steps,
             validate=trainer.validate if controller.has_validation else None,
             calls=calls,
@@ -258,24 +289,52 @@ class TorchTrainable(tune.Trainable):
         if self._spec.after_epoch is not None:
             own = self._spec.after_epoch(self.trainer, result)
             result |= own if isinstance(own, dict) else {}
-        if self.iteration == 1:  # the second iteration: any hook could have stepped it by now
-            controller.warn_of_unstepped_scheduler("override_tune_step, or a sweep's after_epoch")
-        return result
+        return self._unless_diverged(result)
 
-    def _confirm_mutations(self) -> None:
-        """Fail if a whole iteration has gone by and nothing has read a mutated key."""
-        unread, self._unconfirmed = controller_of(self.trainer).unread(self._unconfirmed), set()
-        if not unread:
+    def _unless_diverged(self, result: Result) -> Result:
+        """Its weights are then those from before the skipped steps, whose scores may look good."""
+        if not controller_of(self.trainer).status().has_diverged:
+            return result
+        return result | {name: math.nan for name in _scores_in(result) if name in result}
+
+    def _watched_keys(self) -> set[Key]:
+        return self._unconfirmed | self._unchecked
+
+    def _unread(self, keys: set[Key]) -> set[Key]:
+        return controller_of(self.trainer).unread(keys - overlapping(keys, self._own_reads.reads))
+
+    @contextlib.contextmanager
+    def _tracking_own_reads(self) -> Iterator[None]:
+        """The user's step gets plain dicts, unless it is the last that could read some key."""
+        has_step, spec, config = _overrides(self, "step"), self._spec, self.config
+        is_own = has_step or spec.override_tune_step or spec.after_epoch
+        if not (is_own and self._unread(self._watched_keys())):
+            yield
             return
-        message = (
-            f"Tune has changed {name_keys(unread)}, but no creator or operator reads it, so the "
-            "change has no effect. Remove it from the mutations, or read it in a creator or in "
-            "TrainingOperator.setup."
-        )
-        has_own_step = any("step" in vars(kind) for kind in _subclasses_of(type(self)))
-        if not (self._spec.override_tune_step or self._spec.after_epoch or has_own_step):
-            raise ArgumentError(message)
-        warnings.warn(message, stacklevel=1)  # reads in the user's own step are not tracked
+        keys = controller_of(self.trainer).keys
+        keys.tracker, self.config = self._own_reads, self._own_reads.view(config)
+        try:
+            yield
+        finally:
+            keys.tracker, self.config = None, config
+
+    def _confirm_keys(self) -> None:
+        """Fail if a whole iteration has gone by and nothing has read a mutated or searched key."""
+        mutated, given = self._unconfirmed, self._unchecked
+        self._unconfirmed, self._unchecked = set(), set()
+        if _overrides(self, "setup") or _overrides(self, "reset_config"):
+            return  # they get Tune's own dict, whose reads cannot be seen
+        if unread := self._unread(mutated):
+            raise ArgumentError(
+                f"Tune has changed {name_keys(unread)}, but nothing reads it, so the change has no "
+                f"effect. Remove it from the mutations, or {_READ_IT}."
+            )
+        unread = set() if _overrides(self.trainer, "__init__") else self._unread(given)
+        if unread and (idle := idle_keys(self.config, unread, self.trial_id, Path(self.logdir))):
+            raise ArgumentError(
+                f"Tune searches {name_keys(idle)}, but nothing reads it, so the search has no "
+                f"effect. Remove it from the space, or {_READ_IT}."
+            )
 
 
 def check_trial_settings(settings: Settings) -> None:
@@ -335,6 +394,18 @@ def _without_user_code(settings: Settings) -> Settings:
     return replace(settings, **changes)
 
 
-def _subclasses_of(kind: type) -> list[type]:
-    """The classes between ``kind`` and ``TorchTrainable``."""
-    return list(kind.__mro__[: kind.__mro__.index(TorchTrainable)])
+def _overrides(instance: Any, method: str) -> bool:
+    """Whether a class of the user's defines it."""
+    found = (vars(kind).get(method) for kind in type(instance).__mro__[:-1])
+    modules = {function.__module__.partition(".")[0] for function in found if function}
+    return bool(modules - {"distrain", "ray"})
+
+
+def _scores_in(result: Result) -> dict[str, float]:
+    """The numbers by which trials may be ranked. The training loss counts only if it is alone."""
+    scores = {
+        name: value
+        for name, value in numbers_in({k: v for k, v in result.items() if k not in _FACTS}).items()
+        if not _NO_SCORE.fullmatch(name)
+    }
+    return {name: value for name, value in scores.items() if name != "train_loss"} or scores

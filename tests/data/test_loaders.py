@@ -330,12 +330,12 @@ def test_tensors_move_and_containers_keep_their_type():
 def test_a_length_that_the_creator_writes_is_the_same_on_uneven_local_batches(make_trainer):
     def make_data(config):
         loader, _ = data_creator(config)
-        config["T_max"] = len(loader)
+        config["gamma"] = 1 - 1 / len(loader)
         return loader
 
     trainer = make_trainer(
         data_creator=make_data,
-        scheduler_creator=torch.optim.lr_scheduler.CosineAnnealingLR,
+        scheduler_creator=torch.optim.lr_scheduler.ExponentialLR,
         scheduler_step_freq="batch",
         config={BATCH_SIZE: 21},
         num_workers=2,

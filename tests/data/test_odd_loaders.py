@@ -1,9 +1,9 @@
 """Loaders that split, share or refill their data by themselves."""
 
+import contextlib
 import os
 import random
 import types
-import warnings
 
 import pytest
 import torch
@@ -20,12 +20,6 @@ from tests.data.parts import Notes
 from tests.data.test_loaders import ALL, Stream, flat, global_batches
 
 
-def record_warnings():
-    warnings.resetwarnings()
-    warnings.shown = []
-    warnings.showwarning = lambda message, *_: warnings.shown.append(str(message))
-
-
 class Files(Dataset):
     def __init__(self, names):
         self.paths = [f"/scratch/{os.getpid()}/{name}.png" for name in names]
@@ -34,7 +28,7 @@ class Files(Dataset):
         return len(self.paths)
 
     def __getitem__(self, index):
-        return index
+        return int(os.path.basename(self.paths[index]).removesuffix(".png"))
 
 
 @pytest.mark.parametrize(
@@ -50,24 +44,19 @@ class Files(Dataset):
         ),
         (lambda _: DataLoader(torch.arange(9) + dist.get_rank(), 2), False, "other samples"),
         (lambda _: DataLoader(torch.arange(9) + dist.get_rank(), 2), True, None),
-        (lambda _: DataLoader(Stream(is_shuffled=True), 2), True, "same first batch"),
+        (lambda _: DataLoader(Stream(is_shuffled=True), 2), True, "same batches"),
     ],
 )
-def test_data_that_seems_to_be_split_twice_or_not_at_all_gets_a_warning(
+def test_data_that_is_split_twice_or_not_at_all_is_refused(
     make_trainer, make_loader, is_split, message
 ):
-    trainer = make_trainer(
-        data_creator=make_loader,
-        training_operator_cls=Notes,
-        initialization_hook=record_warnings,
-        add_dist_sampler=not is_split,
-        num_workers=2,
-    )
-    trainer.train()
-    shown = [
-        text for text in trainer.apply_all_workers(lambda: warnings.shown)[0] if "worker" in text
-    ]
-    assert [message in text for text in shown] == ([True] if message else [])
+    with pytest.raises(ArgumentError, match=message) if message else contextlib.nullcontext():
+        make_trainer(
+            data_creator=make_loader,
+            training_operator_cls=Notes,
+            add_dist_sampler=not is_split,
+            num_workers=2,
+        ).train()
 
 
 def test_validation_leaves_the_epoch_of_a_shared_data_set_alone(make_trainer):

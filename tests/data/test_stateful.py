@@ -103,7 +103,6 @@ def train_to(trainer, step):
         (batches_split_by_rank, {"num_workers": 2, "add_dist_sampler": False}, 1),
     ],
 )
-@pytest.mark.filterwarnings("ignore:The training loaders count as already split")
 def test_a_resume_reads_nothing_again(make_trainer, tmp_path, creator, keywords, per_step):
     keywords = keywords | {"data_creator": creator, "training_operator_cls": Counting}
     unbroken = make_trainer(**keywords)

@@ -170,17 +170,6 @@ def test_what_an_operator_holds_is_saved_and_takes_a_change(make_trainer, tmp_pa
     assert_trained_like(target, plain.model)
 
 
-def test_a_module_made_during_training_is_named_once(make_trainer):
-    class Late(TrainingOperator):
-        def train_batch(self, batch, batch_info):
-            self.average = nn.Linear(1, 1)
-
-    trainer = make_trainer(training_operator_cls=Late)
-    with pytest.warns(UserWarning, match="`average` has a state that is not saved") as caught:
-        trainer.train(), trainer.train()
-    assert len(caught) == 1
-
-
 def test_compiled_submodules_have_plain_keys(make_trainer):
     def compiled(config):
         model = parts.model_creator(config)

@@ -10,7 +10,7 @@ from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.utils.data import DataLoader
 
-from distrain import BATCH_SIZE, ArgumentError, TrainingOperator
+from distrain import BATCH_SIZE, ArgumentError, CheckpointError, TrainingOperator
 from distrain.trainer import controller_of
 from tests.parts import PlainBackward, PlainLoop, assert_same, data_creator, dataset, model_creator
 
@@ -103,7 +103,7 @@ def test_it_has_the_same_bits_after_a_resume_an_exploit_and_a_recovery(make_trai
     trainer.train()
     assert_same(trainer.state_dict()["ema"], expected)
 
-    with pytest.warns(UserWarning, match="averaged weights .* are not used"):
+    with pytest.raises(CheckpointError, match="averaged weights, so pass ema_decay"):
         make_trainer().load(path)
 
 
@@ -111,6 +111,7 @@ def test_half_precision_weights_have_a_full_precision_average(make_trainer):
     trainer = make_trainer(
         ema_decay=0.999,
         model_creator=lambda config: model_creator(config).bfloat16(),
+        precision="bf16-true",
         data_creator=lambda config: DataLoader(
             [(x.bfloat16(), y) for x, y in dataset(24)], batch_size=4
         ),

@@ -51,8 +51,9 @@ def test_a_misspelt_key_is_named_though_a_namespace_reads_it(make_trainer):
         return torch.optim.SGD(model.parameters(), lr=arguments.rate / 2)
 
     trainer = make_trainer(optimizer_creator=make_optimizer, config={"rate": 0.1})
-    with pytest.warns(UserWarning, match="has read `rtae` so far"):
+    with pytest.raises(ArgumentError, match="Changing `rtae` would have no effect"):
         trainer.reconfigure({"rtae": 0.01, "rate": 0.4})
+    trainer.reconfigure({"rate": 0.4})
     assert trainer.train()["lr"] == 0.2
 
 
@@ -116,8 +117,9 @@ def test_a_scheduler_that_an_operator_saves_by_itself_takes_a_change(make_traine
     trainer.reconfigure({"lr": 1.0})
     assert [trainer.train(num_steps=1)["lr"] for _ in range(2)] == [1 / 4, 1 / 5]
     trainer.load_state_dict(trainer.state_dict() | {"scheduler_history": []})
-    with pytest.warns(UserWarning, match=r"`operator\.decay`.*keeps its saved settings"):
+    with pytest.raises(ArgumentError, match=r"`lr`.*`operator\.decay`.*has not recorded"):
         trainer.reconfigure({"lr": 0.5})
+    assert trainer.train(num_steps=1)["lr"] == 1 / 6
 
 
 def test_tensors_leave_their_device_and_return_if_a_change_fails():
@@ -233,12 +235,6 @@ def test_a_config_can_be_handed_to_other_libraries(make_trainer, convert):
     )
     trainer.reconfigure({"sgd": {"lr": 0.2}})
     assert [trainer.train()["lr"], *trainer.apply_all_operators(lambda o: o.lr)] == [0.2, 0.2]
-
-
-def test_a_key_that_a_class_does_not_take_gets_one_warning(make_trainer):
-    with pytest.warns(UserWarning, match=r"'learning_rate'.*default `lr`") as caught:
-        make_trainer(optimizer_creator=torch.optim.SGD, config={"learning_rate": 0.5, "note": 1})
-    assert len(caught) == 1
 
 
 def test_a_change_can_add_and_remove_the_validation_loader(make_trainer):

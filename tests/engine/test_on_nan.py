@@ -69,11 +69,49 @@ def test_a_bad_gradient_of_a_finite_loss_is_named_and_an_overflow_is_not(make_tr
     ],
 )
 def test_skip_leaves_out_the_update_on_all_workers(make_trainer, keywords):
-    trainer = make_trainer(data_creator=with_bad_sample, on_nan="skip", **keywords)
+    trainer = make_trainer(data_creator=with_bad_sample, **keywords)
     with pytest.warns(UserWarning, match="In step 3 .* was skipped"):
         result = trainer.train()
     assert (result["skipped_steps"], result["num_updates"], result["batch_count"]) == (1, 4, 5)
     assert_trained_like(trainer, trained_on(0, 1, 3, 4, config=keywords.get("config")))
+
+
+@pytest.mark.filterwarnings("ignore:In step")
+@pytest.mark.parametrize("keywords", [{}, {"num_workers": 2}, {"accumulate_batches": 2}])
+def test_the_loss_leaves_skipped_steps_out(make_trainer, keywords):
+    trainer = make_trainer(
+        data_creator=with_bad_sample, config={BATCH_SIZE: 12, "lr": 0}, **keywords
+    )
+    inputs, target = dataset(60).tensors
+    kept = [*range(24), *range(48 if "accumulate_batches" in keywords else 36, 60)]
+    wanted = torch.nn.functional.cross_entropy(PlainLoop().model(inputs[kept]), target[kept])
+    assert trainer.train()["train_loss"] == pytest.approx(wanted.item())
+
+
+@pytest.mark.filterwarnings("ignore:In step")
+def test_25_skipped_steps_in_a_row_end_the_run(make_trainer):
+    def mostly_bad(config):
+        data = dataset(60)
+        data.tensors[0][[*range(1, 25), *range(26, 60)]] = torch.nan
+        return DataLoader(data)
+
+    trainer = make_trainer(data_creator=mostly_bad, config={BATCH_SIZE: 1})
+    with pytest.raises(RunError, match="25 steps in a row"):
+        trainer.train()
+    assert trainer.state_dict()["position"]["global_step"] == 26 + 25
+    assert_trained_like(trainer, trained_on(0, 25, size=1))
+
+
+@pytest.mark.filterwarnings("ignore:In step")
+def test_a_line_search_that_ends_in_nan_is_undone(make_trainer):
+    def make_optimizer(model, config):
+        return torch.optim.LBFGS(model.parameters(), 0.1, max_iter=2)
+
+    trainer = make_trainer(data_creator=with_bad_sample, optimizer_creator=make_optimizer)
+    trainer.train(num_steps=2)
+    before = trainer.state_dict()["models"]
+    assert trainer.train(num_steps=1)["skipped_steps"] == 1
+    assert_same(trainer.state_dict()["models"], before)
 
 
 def test_skip_leaves_out_a_whole_accumulation(make_trainer):
@@ -93,7 +131,7 @@ def test_raise_comes_before_the_update(make_trainer):
 
 @pytest.mark.filterwarnings("ignore:In step 3")
 def test_the_last_finite_checkpoint_stays(make_trainer, tmp_path):
-    trainer = make_trainer(data_creator=with_bad_sample)
+    trainer = make_trainer(data_creator=with_bad_sample, on_nan="warn")
     with pytest.warns(UserWarning, match=r"At step 3, `0\.bias` is not finite"):
         trainer.fit(2, run_dir=tmp_path, validate_every=1)
     last = checkpoint.read(tmp_path / "last.pt")

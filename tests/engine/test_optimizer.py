@@ -17,7 +17,6 @@ from tests.parallel.test_equality import (
 from tests.parts import (
     SEED,
     SYNCS,
-    PlainBackward,
     PlainLoop,
     assert_same,
     assert_trained_like,
@@ -155,6 +154,7 @@ DECLARATIONS = {
     "loss": {"loss_creator": lambda _: lambda output, mask: (token_loss(output, mask), mask.sum())},
     "model": {
         "model_creator": lambda _: ReturnsCount(8, 8),
+        "loss_creator": None,
         "data_creator": lambda c: DataLoader(
             [{"inputs": x, "mask": m} for x, m in sentences(c).dataset], c[BATCH_SIZE]
         ),
@@ -216,18 +216,6 @@ def test_an_exception_while_accumulating_costs_no_gradient(
         trainer.train(info={"fault": divide_by_zero, "when": "before"})
     assert trainer.train()["batch_count"] == 9 - 2
     assert_same(learned(trainer.state_dict()), expected)
-
-
-def test_a_plain_step_warns_of_what_it_bypasses(make_trainer):
-    trainer = make_trainer(
-        training_operator_cls=PlainBackward, accumulate_batches=2, clip_grad_norm=1
-    )
-    with pytest.warns(UserWarning, match="accumulate_batches and clip_grad_norm") as caught:
-        trainer.train()
-    plain = PlainLoop(is_fused=True)
-    plain.train()
-    assert len(caught) == 1
-    assert_trained_like(trainer, plain.model, atol=0)
 
 
 def test_counts_that_cannot_be_used_are_refused(make_trainer):
@@ -332,7 +320,8 @@ def test_a_validation_loss_over_tokens_can_declare_its_count(make_trainer):
     )
     model = trainer.get_model()
     losses = [
-        (token_loss(model(x), mask).item(), len(x)) for x, mask in sentences({BATCH_SIZE: 12})
+        (token_loss(model(x), mask).item(), mask.sum().item())
+        for x, mask in sentences({BATCH_SIZE: 12})
     ]
     scores = trainer.validate()
     assert scores["val_loss"] == pytest.approx(mean_loss(losses))

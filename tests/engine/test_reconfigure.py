@@ -301,13 +301,13 @@ def test_a_change_that_cannot_work_is_named_and_changes_nothing(
     assert_trained_like(trainer, untouched.get_model())
 
 
-def test_after_a_plain_load_the_live_config_can_still_be_applied(make_trainer):
+def test_a_load_applies_the_live_config(make_trainer):
     source, target = make_trainer(config={"lr": 0.1}), make_trainer(config={"lr": 0.5})
     source.train()
     target.load_state_dict(source.state_dict())
-    assert (target.train(num_steps=1)["lr"], target.config["lr"]) == (0.1, 0.5)
-    target.reconfigure({"lr": 0.5})
-    assert target.train(num_steps=1)["lr"] == 0.5
+    assert (target.train(num_steps=1)["lr"], target.config["lr"]) == (0.5, 0.5)
+    target.reconfigure({"lr": 0.1})
+    assert target.train(num_steps=1)["lr"] == 0.1
 
 
 def test_a_value_set_by_hand_outlives_a_change_to_another(make_trainer):

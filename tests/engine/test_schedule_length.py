@@ -1,6 +1,5 @@
-"""updates_per_epoch, and the warning for a schedule that was sized without it."""
+"""updates_per_epoch, and the refusal of a schedule that was sized without it."""
 
-import warnings
 from functools import partial
 
 import pytest
@@ -90,17 +89,10 @@ def in_a_closure(optimizer, config):
 
 @pytest.mark.parametrize("creator", [in_two_parts, in_a_closure])
 @pytest.mark.parametrize("config", [{"epochs": 3}, {}])
-@pytest.mark.parametrize("accumulate_batches", [1, 2])
-def test_one_sized_by_the_loader_gets_one_warning(
-    make_trainer, creator, config, accumulate_batches
-):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        make_trainer(
-            **KEYWORDS | {"config": config},
-            data_creator=noting_length,
-            scheduler_creator=creator,
-            accumulate_batches=accumulate_batches,
-        ).fit(3)
-    messages = [str(warning.message) for warning in caught]
-    assert sum("`updates_per_epoch`" in text for text in messages) == accumulate_batches - 1
+def test_one_sized_by_the_loader_is_refused_if_it_would_not_finish(make_trainer, creator, config):
+    parts = KEYWORDS | {"config": config, "data_creator": noting_length}
+    trainer = make_trainer(**parts, scheduler_creator=creator)
+    trainer.fit(3)
+    assert lr_of(trainer) == pytest.approx(0, abs=1e-12)
+    with pytest.raises(ArgumentError, match="`updates_per_epoch`"):
+        make_trainer(**parts, scheduler_creator=creator, accumulate_batches=2).fit(3)

@@ -60,6 +60,12 @@ def with_frozen_weights(config):
     return model
 
 
+def masked_loss(output, target):
+    mask = (target != 0).float()
+    losses = nn.functional.cross_entropy(output, target, reduction="none")
+    return (losses * mask).sum() / mask.sum()
+
+
 def cost(waits=0, events=0, nccl=0, host=0):
     return Counts(waits, 0, events, nccl, host)
 
@@ -72,6 +78,7 @@ BUSY = ADAMW | {
     "scheduler_step_freq": "batch",
     "config": {"ignore_index": 2},
 }
+MASKED = {"loss_creator": lambda _: masked_loss}
 BATCH_NORM = {"config": {"batch_norm": True}}
 OWN = {"training_operator_cls": CountingPlainBackward}
 SHARDED = {"strategy": "fsdp", "model_creator": Net, "config": {"is_sharded": True}}
@@ -79,37 +86,46 @@ QUANTISED = {
     "model_creator": with_frozen_weights,
     "config": {"dtype": torch.int32, "are_buffers": True},
 }
-# For an update. Each wait for an event is for the update before, or else for a status.
+# For an update. Each wait for an event is for the step or the batch before, or else for a status.
+# With on_nan="warn" nothing is skipped, so the host need not learn how an update has gone.
+WARN = {"on_nan": "warn"}
 COSTS = {
-    "one": (ONE, cost()),
-    "one, bf16": (ONE | {"precision": "bf16"}, cost()),
+    "one": (ONE, cost(events=1)),
+    "one, bf16": (ONE | {"precision": "bf16"}, cost(events=1)),
     "one, fp16": (ONE | {"precision": "fp16"}, cost(events=1)),
-    "one, counted, clipped, averaged, scheduled": (ONE | BUSY, cost()),
-    "one, BatchNorm": (ONE | BATCH_NORM, cost()),
-    "one, accumulating": (ONE | {"accumulate_batches": 2}, cost()),
+    "one, counted, clipped, averaged, scheduled": (ONE | BUSY, cost(events=1)),
+    "one, the same with warn": (ONE | BUSY | WARN, cost()),
+    "one, a masked loss of the user's": (ONE | MASKED, cost(events=1)),
+    "one, BatchNorm": (ONE | BATCH_NORM, cost(events=1)),
+    "one, accumulating": (ONE | {"accumulate_batches": 2}, cost(events=1)),
     "one, fp16, accumulating": (
         ONE | {"precision": "fp16", "accumulate_batches": 2},
         cost(events=1),
     ),
+    "one, not fused": (ONE | {"optimizer_creator": torch.optim.RMSprop}, cost(waits=1)),
     "one, fp16, not fused": (
         ONE | {"precision": "fp16", "optimizer_creator": torch.optim.RMSprop},
         cost(waits=1),
     ),
-    "one, own step": (ONE | OWN, cost()),
-    "two": (TWO, cost(events=1, nccl=2)),
-    "two, bf16": (TWO | {"precision": "bf16"}, cost(events=1, nccl=2)),
+    "one, own step": (ONE | OWN, cost(waits=1)),
+    "one, own step, warn": (ONE | OWN | WARN, cost()),
+    "two": (TWO, cost(events=2, nccl=2)),
+    "two, bf16": (TWO | {"precision": "bf16"}, cost(events=2, nccl=2)),
     "two, fp16": (TWO | {"precision": "fp16"}, cost(events=2, nccl=2)),
-    "two, counted, clipped, averaged, scheduled": (TWO | BUSY, cost(events=1, nccl=2)),
-    "two, BatchNorm": (TWO | BATCH_NORM, cost(events=1, nccl=4)),
-    "two, accumulating": (TWO | {"accumulate_batches": 2}, cost(events=1, nccl=2)),
-    "two, presplit": (TWO | {"data_creator": presplit}, cost(events=1, nccl=2)),
-    "two, own step": (TWO | OWN, cost(waits=1, events=2, nccl=3, host=4)),
-    "one, quantised": (ONE | QUANTISED, cost(waits=1)),
-    "two, quantised": (TWO | QUANTISED, cost(waits=3, events=1, nccl=2, host=1)),
-    "four": (FOUR, cost(events=1, nccl=2)),
-    "FSDP": (TWO | SHARDED, cost(waits=2, nccl=10, host=2)),
-    "FSDP, clipped": (TWO | SHARDED | {"clip_grad_norm": 1}, cost(waits=3, nccl=11, host=2)),
-    "HSDP": (FOUR | SHARDED | {"shard_size": 2}, cost(waits=2, nccl=14, host=2)),
+    "two, counted, clipped, averaged, scheduled": (TWO | BUSY, cost(events=2, nccl=2)),
+    "two, the same with warn": (TWO | BUSY | WARN, cost(events=1, nccl=2)),
+    "two, a masked loss of the user's": (TWO | MASKED, cost(events=3, nccl=2)),
+    "two, BatchNorm": (TWO | BATCH_NORM, cost(events=2, nccl=4)),
+    "two, accumulating": (TWO | {"accumulate_batches": 2}, cost(events=2, nccl=2)),
+    "two, presplit": (TWO | {"data_creator": presplit}, cost(events=2, nccl=2)),
+    "two, own step": (TWO | OWN, cost(waits=2, events=2, nccl=3, host=4)),
+    "one, quantised": (ONE | QUANTISED, cost(waits=2)),
+    "two, quantised": (TWO | QUANTISED, cost(waits=4, events=1, nccl=2, host=1)),
+    "four": (FOUR, cost(events=2, nccl=2)),
+    "FSDP": (TWO | SHARDED, cost(waits=3, nccl=12, host=2)),
+    "FSDP, warn": (TWO | SHARDED | WARN, cost(waits=2, nccl=10, host=2)),
+    "FSDP, clipped": (TWO | SHARDED | {"clip_grad_norm": 1}, cost(waits=4, nccl=13, host=2)),
+    "HSDP": (FOUR | SHARDED | {"shard_size": 2}, cost(waits=3, nccl=17, host=2)),
 }
 
 

@@ -104,7 +104,7 @@ def test_an_operators_state_comes_back_on_its_device(make_trainer, tmp_path, key
     for path in paths:
         trainer.load_state_dict(start)
         trainer.load(path)
-        trainer.reconfigure({"width": 16})  # which builds all anew, from the live state
+        trainer.reconfigure({"dropout": 0})  # which builds all anew, from the live state
         trainer.train()
         assert_same(weights(trainer), expected, 1e-6)
 

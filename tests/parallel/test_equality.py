@@ -79,7 +79,8 @@ def test_a_loss_with_its_own_denominator_is_that_of_one_process(make_trainer, sy
     assert trainer.train()["train_loss"] == pytest.approx(mean_loss(plain.train()), abs=1e-5)
     assert_trained_like(trainer, plain.model)
     losses = [
-        (plain.criterion(plain.model(x), y).item(), len(y)) for x, y in data_creator(config)[1]
+        (plain.criterion(plain.model(x), y).item(), plain.count(y))
+        for x, y in data_creator(config)[1]
     ]
     assert trainer.validate()["val_loss"] == pytest.approx(mean_loss(losses), abs=1e-5)
 

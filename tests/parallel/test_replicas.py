@@ -18,7 +18,7 @@ from distrain import (
 )
 from distrain.metrics import step_log
 from distrain.metrics.meters import Ratio
-from distrain.metrics.reduction import reduce_ranks
+from distrain.metrics.reduction import join_calls, reduce_ranks
 from tests.parts import (
     SYNCS,
     PlainBackward,
@@ -390,5 +390,6 @@ def test_the_log_of_a_long_call_on_many_ranks_is_small_and_gives_the_same_result
             log.open(is_shared=True)
         sizes.append(len(pickle.dumps(logs[0])) if step % 10 == 0 else 0)
     salvaged = step_log.results_of(logs[0].records(0), range(num_steps), num_ranks)
-    assert reduce_ranks(salvaged) == pytest.approx(reduce_ranks([m.summary() for m in meters]))
+    expected = join_calls([reduce_ranks([meter.summary() for meter in meters])])
+    assert join_calls([reduce_ranks(salvaged)]) == pytest.approx(expected)
     assert max(sizes[300:]) - max(sizes[:100]) < 300 * 200  # bytes: under 20 MB in 100,000 steps

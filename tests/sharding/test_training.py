@@ -256,7 +256,7 @@ class Penalised(TrainingOperator):
         return {"size": size}
 
 
-def test_a_term_of_the_weights_needs_its_full_tensor(make_trainer, capsys):
+def test_a_term_of_the_weights_needs_its_full_tensor(make_trainer):
     parts = SHARDED | {"training_operator_cls": Penalised}
     single, sharded = (make_trainer(**parts | {"num_workers": n}) for n in (1, 2))
     for mistake, message in (("second order", "create_graph"), ("partial metric", "full_tensor")):
@@ -264,7 +264,6 @@ def test_a_term_of_the_weights_needs_its_full_tensor(make_trainer, capsys):
             sharded.train(info={"mistake": mistake})
     assert sharded.train()["size"] == pytest.approx(single.train()["size"], abs=1e-5)
     assert_weights(sharded, single.get_model())
-    assert "head.weight` outside the model's forward" in capsys.readouterr().err
 
 
 class Branching(Net):

@@ -243,10 +243,11 @@ def test_a_module_that_the_creator_closes_over_is_reset_for_a_new_trial(make_tri
     assert len(set(losses)) == 1
 
 
-def test_a_plateau_scheduler_that_nothing_steps_gets_a_warning(make_trial):
+def test_a_trial_steps_a_plateau_scheduler(make_trial):
     trial = make_trial({}, scheduler_creator=torch.optim.lr_scheduler.ReduceLROnPlateau)
-    with pytest.warns(UserWarning, match="update_scheduler in override_tune_step"):
-        trial.train(), trial.train()
+    losses = [trial.train()["val_loss"] for _ in range(2)]
+    (state,) = trial.trainer.state_dict()["schedulers"]
+    assert (state["last_epoch"], state["best"]) == (2, min(losses))
 
 
 @pytest.mark.slow

@@ -61,6 +61,15 @@ def reduce_scatter(comm: Communicator, output: Tensor, own: Tensor, weights: lis
         output.mul_(weight)
 
 
+def weighted_sum(comm: Communicator, own: Tensor, weights: list[float]) -> Tensor:
+    """Of a whole tensor, over all ranks."""
+    weight = weights[comm.rank]
+    total = (own * weight if weight else torch.zeros_like(own)).contiguous()
+    with blame_peers():
+        dist.all_reduce(total, group=comm.group_for(total))
+    return total
+
+
 def all_gather_scratch(comm: Communicator, size: int, dtype: torch.dtype, device: Any) -> None:
     output = torch.zeros(size, dtype=dtype, device=device)
     all_gather(comm, output, output.view(comm.shards.size, -1)[comm.shards.rank])

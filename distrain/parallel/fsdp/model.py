@@ -11,7 +11,7 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 
 from distrain.containers import leaves, map_leaves
 from distrain.context import WorkerContext
-from distrain.distributed.shards import is_sharded, local
+from distrain.distributed.shards import is_sharded, local, rows_of
 from distrain.errors import ArgumentError
 from distrain.fast_paths import hooks
 from distrain.fast_paths.allocator import HeapLimit
@@ -24,6 +24,7 @@ from distrain.parallel.gradients import gradient_weights
 _UNIT = "_distrain_unit"
 _REPLACED = "_distrain_replaced"
 _LARGE_BYTES = 2**20
+_FIRST_COMPARED, _COMPARED_EVERY = (1, 2), 128  # in forward passes
 
 _heap_limit = cache(HeapLimit)  # one for the process
 
@@ -57,7 +58,8 @@ class Unit:
         module.set_force_sum_reduction_for_comms(True)
         module.set_reduce_scatter_unused_params(True, recurse=False)
         self._whole: list[Tensor] = []
-        self._versions: list[int] = []
+        self._versions: list[tuple[int, int]] = []
+        self._num_forwards = 0
         module.register_forward_pre_hook(self._note_versions)
         module.register_forward_hook(self._refuse_writes, prepend=True)
         setattr(module, _UNIT, self)
@@ -120,11 +122,19 @@ class Unit:
             whole.grad = None
 
     def _note_versions(self, *_: Any) -> None:
-        self._versions = [whole._version for whole in self._whole]
+        self._versions = [(whole._version, whole.data_ptr()) for whole in self._whole]
 
     def _refuse_writes(self, *_: Any) -> None:
-        for name, whole, version in zip(self._named, self._whole, self._versions, strict=False):
-            if whole._version != version:
+        """A write to ``.data`` in place shows only in the values, which a GPU gives with a wait."""
+        self._num_forwards += 1
+        is_due = self._num_forwards in _FIRST_COMPARED or self._num_forwards % _COMPARED_EVERY == 0
+        for (name, shard), whole, version in zip(
+            self._named.items(), self._whole, self._versions, strict=False
+        ):
+            is_compared = is_due or (whole.is_cpu and whole.nbytes < _LARGE_BYTES)
+            if (whole._version, whole.data_ptr()) != version or (
+                is_compared and _differs(whole, shard)
+            ):
                 raise ArgumentError(
                     f"The forward pass of {self._name} writes to `{name}`. Under FSDP that is a "
                     "copy, so the change would be lost. Make it after the optimizer's step."
@@ -211,6 +221,15 @@ def check_shardable(models: Sequence[nn.Module]) -> None:
                         "FSDP would untie it. Put both into one module that has a forward."
                     )
                 owners[parameter] = root
+
+
+def _differs(whole: Tensor, shard: Tensor) -> bool:
+    """Whether this rank's rows of a gathered weight are no longer those that it has sent."""
+    own, rows = local(shard), rows_of(shard)
+    if is_sharded(whole) or type(own) not in (Tensor, nn.Parameter) or own.element_size() == 1:
+        return False  # a quantised weight may be gathered in another form
+    found, sent = whole.detach()[rows.start : rows.stop], own.detach().to(whole.device, whole.dtype)
+    return not (torch.equal(found, sent) or torch.equal(found.nan_to_num(), sent.nan_to_num()))
 
 
 def _note_use(used: set[int], key: int, _: Tensor) -> None:

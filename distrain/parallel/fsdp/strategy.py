@@ -1,6 +1,5 @@
 """The step of a sharded model. Buffers, metrics and whole parameters go as in data parallelism."""
 
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
@@ -22,7 +21,7 @@ from distrain.optimizers import parameters_of
 from distrain.parallel import replicas
 from distrain.parallel.buffers import Buffers
 from distrain.parallel.data_parallel import DataStrategy
-from distrain.parallel.fsdp import collectives, optimizers
+from distrain.parallel.fsdp import collectives, optimizers, whole_values
 from distrain.parallel.fsdp.lockstep import Lockstep
 from distrain.parallel.fsdp.model import Unit, check_shardable, refuse_replaced, shard, units_of
 from distrain.parallel.gradients import DENSE, UNUSED, agree_on_used, gradient_weights
@@ -51,7 +50,7 @@ class FSDPStrategy(DataStrategy):
         self._units: list[Unit] = []
         self._lockstep = Lockstep(context.comm)
         self._doubtful: tuple[Sequence[Optimizer], dict[Tensor, Tensor | None]] | None = None
-        self._num_models, self._has_warned_of_direct_use = 0, False
+        self._num_models = 0
         self._total_count = 0.0  # of all ranks, in the latest backward pass
         self._awaited: set[int] = set()  # the ids of parameters whose gradients FSDP is reducing
         self._had_no_gradient: set[int] = set()
@@ -163,11 +162,14 @@ class FSDPStrategy(DataStrategy):
         rows = [*filter(Tensor.numel, rows), torch.zeros(1, device=self._context.device)]
         return list(map(_with_gradient, rows))
 
-    def any_shard(self, flag: bool) -> bool:
-        # A failure must not pass for an overflow.
-        collectives.wait_for_device(self._context.comm, self._context.device)
-        own = torch.full((), float(flag), device=self._context.device)
-        return any(self._lockstep.all_gather_number("checks its gradients", own))
+    def any_shard(self, flag: bool | Tensor) -> bool:
+        comm, device = self._context.comm, self._context.device
+        own = flag.to(device) if isinstance(flag, Tensor) else torch.full((), flag, device=device)
+        vote = collectives.have_finished(comm, device) * (1 + own.reshape(()))
+        votes = self._lockstep.all_gather_number("checks its gradients", vote)
+        if not all(votes):  # a failure must not pass for an overflow
+            raise PeerError("A collective was aborted.")
+        return max(votes) > 1
 
     def gradient_norm(self, gradients: Sequence[Tensor]) -> Tensor:
         comm = self._context.comm
@@ -282,20 +284,18 @@ class FSDPStrategy(DataStrategy):
     def _on_gradient(self, index: int, parameter: Tensor) -> None:
         if id(parameter) not in self._awaited:
             self._used_directly.add(id(parameter))
-            if is_sharded(parameter) and not self._has_warned_of_direct_use:
-                self._warn_of_direct_use(parameter)
         self._awaited.discard(id(parameter))
         super()._on_gradient(index, parameter)
 
-    def _warn_of_direct_use(self, parameter: Tensor) -> None:
-        self._has_warned_of_direct_use = True
-        name = next(name for name, p in self._named.items() if p is parameter)
-        warnings.warn(
-            f"The loss uses `{name}` outside the model's forward, where its gradient is not "
-            "averaged over the workers. That is right for a penalty, but wrong for a term that "
-            "depends on the batch: compute such a term in forward.",
-            stacklevel=1,
-        )
+    def _before_gathering_number(self) -> None:
+        action = "reads a number from all shards, as only all workers together can"
+        self._lockstep.all_gather_number(action, torch.zeros((), device="cpu"))
+
+    def _reduce_whole(self, gradient: Tensor) -> Tensor:
+        """That of a ``full_tensor``, which may depend on this rank's batch."""
+        comm, count = self._context.comm, torch.tensor(float(self._count), device="cpu")
+        counts = self._lockstep.all_gather_number("reduces a full_tensor's gradient", count)
+        return collectives.weighted_sum(comm, gradient, gradient_weights(counts, self._is_sum))
 
     def _reduce(self, kinds: bytes, may_alias: bool) -> bytes:
         """FSDP has reduced the shards, with zeros for unused ones. Drop those that no rank used."""
@@ -306,7 +306,7 @@ class FSDPStrategy(DataStrategy):
         statuses = self._exchange_after_backward(self._status(Phase.BACKWARD)._replace(kinds=own))
         self._total_count = sum(status.num_items for status in statuses)
         weights = gradient_weights([status.num_items for status in statuses], self._is_sum)
-        self._warn_if_unbalanced(weights)
+        self._refuse_unbalanced(weights)
         counted = {s.kinds for s, weight in zip(statuses, weights, strict=True) if weight}
         for (parameter, kind), *theirs in zip(pairs, *counted, strict=True):
             if kind == DENSE and not any(theirs) and id(parameter) in self._had_no_gradient:
@@ -325,7 +325,8 @@ class FSDPStrategy(DataStrategy):
     def _guarded(self, units: list[Unit]) -> Iterator[None]:
         collectives.current_mesh(self._context.comm, self._context.device)
         try:
-            yield
+            with whole_values.applied(self._before_gathering_number, self._reduce_whole):
+                yield
         except BaseException as error:
             if _MIXED_TENSORS in str(error):
                 error.add_note(_MIXED_TENSORS_ADVICE)

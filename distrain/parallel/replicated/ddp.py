@@ -6,9 +6,7 @@ pass of the previous step. The status all-gather, which follows the buckets, sho
 guess was right; if not, the gradients are reduced again.
 """
 
-import inspect
-import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from types import SimpleNamespace
@@ -19,18 +17,17 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from distrain.context import WorkerContext
-from distrain.errors import ArgumentError, RunError
+from distrain.errors import RunError
 from distrain.parallel.buffers import Buffers
 from distrain.parallel.data_parallel import DataStrategy
 from distrain.parallel.gradients import DENSE, SPARSE, UNUSED, gradient_weights
 from distrain.parallel.replicated.buckets import Buckets, Reduction
+from distrain.parallel.replicated.unshared_buffers import UnsharedBuffers
 from distrain.parallel.status import Phase, QueuedStatuses, Status
 from distrain.parallel.strategy import StepInfo, UpcomingReduction
 
 _DEFAULT_BUCKET_MB = 25
 _MAX_TRAILER_SIZE = 2**16
-# Of DDP's other keywords, these change what it computes. The rest only tune or configure it.
-_UNSUPPORTED_ARGS = ("mixed_precision", "delay_all_reduce_named_params", "device_mesh")
 
 
 class _Plan(NamedTuple):
@@ -60,8 +57,10 @@ class DDPStrategy(DataStrategy):
     def connect(
         self, models: Sequence[nn.Module], extra: Sequence[Tensor], buffers: Buffers
     ) -> Self:
-        self._bucket_bytes = _bucket_bytes(self._context.settings.ddp_args or {})
+        ddp_args = self._context.settings.ddp_args or {}
+        self._bucket_bytes = int((ddp_args.get("bucket_cap_mb") or _DEFAULT_BUCKET_MB) * 2**20)
         self._attach(models, extra, buffers)
+        self._unshared = UnsharedBuffers(models, ddp_args)
         # Over gloo the status rides in the last bucket, and a step needs no other collective.
         comm = self._context.comm
         size = self._exchange.message_bytes * comm.size
@@ -88,6 +87,7 @@ class DDPStrategy(DataStrategy):
     @contextmanager
     def training(self, is_default_step: bool) -> Iterator[None]:
         self.has_overlapped = self.has_run_ahead = False
+        self._unshared.begin_call()
         is_compiled = self._context.settings.compile
         with (
             super().training(is_default_step and not self._may_overflow),
@@ -123,8 +123,14 @@ class DDPStrategy(DataStrategy):
             super().broadcast_buffers(source)
             self._wait_for_device()
 
+    def end_step(self, next_step: int) -> bool:
+        if is_checked := super().end_step(next_step):
+            self._unshared.refuse_changes()
+        return is_checked
+
     def end_call(self) -> None:
         self._wait_for_device()
+        self._unshared.refuse_changes()
 
     def failure_flag(self) -> Tensor | None:
         return self._unconfirmed.has_failed() if self._unconfirmed and self._is_unread else None
@@ -295,16 +301,6 @@ class DDPStrategy(DataStrategy):
             self._context.comm.wait_for_collectives(gpu)
         if self._context.comm.is_asynchronous:
             self._exchange.on_device(self._status(Phase.AFTER_BACKWARD), with_metrics=False).read()
-
-
-def _bucket_bytes(ddp_args: Mapping[str, Any]) -> int:
-    try:
-        inspect.signature(DistributedDataParallel).bind(None, **ddp_args)
-    except TypeError as error:
-        raise ArgumentError(f"ddp_args do not fit DistributedDataParallel: {error}.") from None
-    if ignored := [name for name in _UNSUPPORTED_ARGS if ddp_args.get(name) is not None]:
-        warnings.warn(f"distrain does not use ddp_args {', '.join(ignored)}.", stacklevel=1)
-    return int((ddp_args.get("bucket_cap_mb") or _DEFAULT_BUCKET_MB) * 2**20)
 
 
 @contextmanager

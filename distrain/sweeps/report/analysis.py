@@ -14,13 +14,13 @@ from ray.tune.utils import flatten_dict
 from distrain.checkpoint import PathLike
 from distrain.constants import CHECKPOINT_FILE
 from distrain.errors import ArgumentError, CheckpointError, RunError
-from distrain.metrics.best import check_mode, mode_of, sort_key
+from distrain.metrics.best import check_mode, numbers_in, required_mode, sort_key
 from distrain.metrics.reduction import Result
 from distrain.sweeps.report import outputs, table
 from distrain.sweeps.run.job import SweepResult, best_of
 from distrain.sweeps.spec.file import checked_columns
 from distrain.sweeps.spec.length import Length
-from distrain.sweeps.spec.scores import metric_in, numbers_in
+from distrain.sweeps.spec.scores import metric_in
 from distrain.sweeps.store.folder import SweepFolder
 from distrain.sweeps.store.history import SweepHistory, Values
 from distrain.sweeps.store.recorder import as_json
@@ -55,7 +55,7 @@ def report(
 
     Example::
 
-        best = report(tune.run(trainable, config=space, checkpoint_at_end=True, ...))
+        best = report(tune.run(trainable, config=space, ...))
     """
     if not isinstance(analysis, tune.ExperimentAnalysis | tune.ResultGrid):
         raise ArgumentError(
@@ -91,19 +91,20 @@ def report(
             f"{folder.path / 'report.html'} is written, but no result with a finite {metric} has "
             "a checkpoint for best/. Run the experiment with checkpoint_at_end=True."
         )
-    # Only the model is built.
-    keywords = dict.fromkeys(("model_creator", "data_creator", "optimizer_creator"), model_creator)
+    keywords: outputs.Keywords = None
+    if model_creator is not None:  # the trainer's keywords need the other two
+        keywords = dict.fromkeys(("data_creator", "optimizer_creator"), lambda *_: None)
+        keywords["model_creator"] = model_creator
     with saved.as_directory() as place:
-        warnings = outputs.write_best(folder, Path(place, CHECKPOINT_FILE), lambda: keywords)
+        warnings = outputs.write_best(folder, Path(place, CHECKPOINT_FILE), keywords)
     table.ProgressTable(folder, table.TimeLeft()).show_results(warnings)
     return best_of(folder)
 
 
 def _goal(analysis: Any, metric: str | None, mode: str | None) -> tuple[str, str]:
     metric = metric or analysis.default_metric or "val_loss"
-    mode = mode or (metric == analysis.default_metric and analysis.default_mode) or mode_of(metric)
-    if mode is None:
-        raise ArgumentError(f'Say whether `{metric}` should be low or high: mode="min" or "max".')
+    own = analysis.default_mode if metric == analysis.default_metric else None
+    mode = mode or own or required_mode(metric)
     check_mode(mode)
     return metric, mode
 

@@ -7,7 +7,8 @@ import torch
 from torch import nn
 
 from distrain.checkpoint.format import State
-from distrain.config import from_storable, merge
+from distrain.checkpoint.preprocessors import Files, held_by
+from distrain.config import Config, from_storable, merge
 from distrain.distributed.rng import globals_preserved, seed_globals
 from distrain.errors import CheckpointError
 from distrain.session.creators import Creators
@@ -38,8 +39,7 @@ def scored_weights(state: State) -> Weights:
 
 def rebuilt(keywords: dict[str, Any], state: State) -> list[nn.Module]:
     """The creator's models on the host, with the scored weights."""
-    origin, host = state["origin"], torch.device("cpu")
-    config = from_storable(merge(origin["config"], origin["written"]), keywords.get("config"))
+    config, host = _config(keywords, state), torch.device("cpu")
     with globals_preserved(host):
         seed_globals(state["seed"])
         settings = checked_settings(keywords)
@@ -53,6 +53,22 @@ def rebuilt(keywords: dict[str, Any], state: State) -> list[nn.Module]:
             weights[name] = made[name]
         load_weights(model, weights)
     return models
+
+
+def preprocessors(keywords: dict[str, Any], state: State) -> Files:
+    """Those that the creator's loaders hold."""
+    with globals_preserved(torch.device("cpu")):
+        try:
+            loaders = Creators(checked_settings(keywords), _config(keywords, state)).data()
+        except Exception:  # only the workers have the data, so the base model's must do
+            return {}
+    return held_by(loaders)
+
+
+def _config(keywords: dict[str, Any], state: State) -> Config:
+    stored = merge(state["origin"]["config"], state["origin"]["written"])
+    config: Config = from_storable(stored, keywords.get("config"))
+    return config
 
 
 def _has_save_pretrained(operator: Any) -> bool:

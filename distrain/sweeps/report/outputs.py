@@ -6,7 +6,7 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +15,16 @@ from distrain.checkpoint.export import as_safetensors, export
 from distrain.checkpoint.folder import are_same
 from distrain.checkpoint.format import State
 from distrain.constants import CHECKPOINT_FILE
+from distrain.errors import RunError
 from distrain.sweeps.report import best_model, page
 from distrain.sweeps.store import salvage
 from distrain.sweeps.store.folder import BEST, PRETRAINED, SweepFolder
 from distrain.sweeps.store.recorder import as_json
 from distrain.tuning.schedule import Schedule, schedule_json
 
-Keywords = Callable[[], dict[str, Any]]  # the trainer's, which are loaded only if they are needed
+Keywords = dict[str, Any] | None  # the trainer's, or None if no creator may run
+
+_WEIGHTS = f"{BEST}/model.safetensors"
 
 
 def write_all(folder: SweepFolder, keywords: Keywords) -> list[str]:
@@ -47,7 +50,10 @@ def write_best(folder: SweepFolder, source: Path, keywords: Keywords) -> list[st
     config = json.dumps(as_json(state["origin"]["config"]), indent=2, ensure_ascii=False)
     folder.write_text("best/config.json", config + "\n")
     if not are_same(str(source), str(target)):
-        shutil.rmtree(folder.path / PRETRAINED, ignore_errors=True)  # it is an earlier best's
+        # These are an earlier best's.
+        shutil.rmtree(folder.path / PRETRAINED, ignore_errors=True)
+        with folder.writing(_WEIGHTS):
+            (folder.path / _WEIGHTS).unlink(missing_ok=True)
         folder.copy(source, f"best/{CHECKPOINT_FILE}")
     if "stages" in state:
         folder.write_text("best/schedule.json", schedule_json(Schedule.of(source)))
@@ -55,24 +61,37 @@ def write_best(folder: SweepFolder, source: Path, keywords: Keywords) -> list[st
 
 
 def _write_weights(folder: SweepFolder, state: State, keywords: Keywords) -> list[str]:
-    weights, warnings = best_model.scored_weights(state), []
-    is_partial, target = best_model.lacks_frozen(state), folder.path / PRETRAINED
-    must_export = folder.history.has_save_pretrained and not target.exists()
-    if must_export or is_partial:
-        try:
-            models = best_model.rebuilt(keywords(), state)
-            weights, is_partial = [model.state_dict() for model in models], False
-            if must_export and len(models) == 1 and hasattr(models[0], "save_pretrained"):
-                with tempfile.TemporaryDirectory(dir=target.parent, prefix=".") as staging:
-                    export(models, f"{staging}/whole")
-                    os.rename(f"{staging}/whole", target)
-        except Exception as error:  # the user's code runs here, and the other results are whole
-            lacking = ["best/model.safetensors has no frozen weights"] * is_partial
-            lacking += [f"{PRETRAINED} is not written"] * must_export
-            warnings.append(f"{', and '.join(lacking)}. {type(error).__name__}: {error}")
-    with folder.replacing("best/model.safetensors") as file:
+    """A file is written whole or not at all. Only the creator has the weights that are frozen."""
+    is_partial = best_model.lacks_frozen(state)
+    wanted = [_WEIGHTS] + [PRETRAINED] * folder.history.has_save_pretrained
+
+    def missing() -> list[str]:
+        return [name for name in wanted if not (folder.path / name).exists()]
+
+    reason = f"That needs model_creator: load {BEST}/{CHECKPOINT_FILE} in a trainer, and export."
+    try:
+        if not is_partial:
+            _write_safetensors(folder, best_model.scored_weights(state))
+        if missing() and keywords is not None:
+            models = best_model.rebuilt(keywords, state)
+            if is_partial:
+                _write_safetensors(folder, [model.state_dict() for model in models])
+            if len(models) > 1 or not hasattr(models[0], "save_pretrained"):
+                return []
+            if PRETRAINED in missing():
+                with tempfile.TemporaryDirectory(dir=folder.path / BEST, prefix=".") as staging:
+                    export(models, f"{staging}/whole", best_model.preprocessors(keywords, state))
+                    os.rename(f"{staging}/whole", folder.path / PRETRAINED)
+    except RunError:  # the disk is full
+        raise
+    except Exception as error:  # the user's code runs here, and the other results are whole
+        reason = f"{type(error).__name__}: {error}"
+    return [f"{name} is not written. {reason}" for name in missing()]
+
+
+def _write_safetensors(folder: SweepFolder, weights: best_model.Weights) -> None:
+    with folder.replacing(_WEIGHTS) as file:
         file.write(as_safetensors(weights))
-    return warnings
 
 
 def as_csv(names: list[str], rows: Iterable[Mapping[str, Any]]) -> str:

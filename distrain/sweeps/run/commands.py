@@ -134,13 +134,13 @@ def train(plan: Plan, schedule: Schedule | None, address: str | None, on_error: 
 
 
 def report(path: PathLike) -> None:
+    """It only reads data, since the folder may be someone else's."""
     summary = Summary(path)
     folders = summary.sweeps().values() if summary.exists else [summary.folder]
     for folder in folders:
         if folder.holds_run or not summary.exists:
             folder.read()
-            with contextlib.ExitStack() as stack:
-                warnings = outputs.write_all(folder, _keywords_on_demand(folder, stack))
+            warnings = outputs.write_all(folder, keywords=None)
             ProgressTable(folder, TimeLeft()).show_results(warnings)
     if summary.exists:
         summary.write()
@@ -170,12 +170,6 @@ def _ray(address: str | None, min_cpus: float) -> Iterator[None]:
         yield
     finally:
         lease.release()
-
-
-def _keywords_on_demand(
-    folder: SweepFolder, stack: contextlib.ExitStack
-) -> Callable[[], dict[str, Any]]:
-    return lambda: stack.enter_context(_spec_of(folder).keywords())[0]
 
 
 def _spec_of(folder: SweepFolder) -> Spec:

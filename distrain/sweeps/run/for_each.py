@@ -14,6 +14,7 @@ from typing import Any
 
 from distrain.checkpoint import PathLike
 from distrain.errors import ArgumentError, CheckpointError, DistrainError
+from distrain.redaction import SECRET
 from distrain.sweeps.report import outputs, page, table
 from distrain.sweeps.spec import file as specs
 from distrain.sweeps.spec.entries import located
@@ -163,5 +164,6 @@ def _label(chosen: dict[str, Any]) -> str:
     text = ",".join(f"{name}={as_json(value)}" for name, value in chosen.items())
     label = re.sub(r"[^\w.,=+-]+", "_", text).lstrip(".")
     label = label.encode()[:_MAX_LABEL].decode(errors="ignore")
-    digest = hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:6]
+    whole = repr(chosen) if SECRET in text else text
+    digest = hashlib.sha256(whole.encode(errors="backslashreplace")).hexdigest()[:6]
     return label if label == text else f"{label.rstrip('_')}-{digest}"

@@ -185,7 +185,6 @@ class Job:
         # Again, since another process may have gone on with the folder after the checks.
         if added := extension.plan(folder, self.spec, self._manifest):
             folder.record("extend", **added)
-            warnings += added["notes"]
         self._extension = None
         if not folder.is_fit:
             warnings += salvage.prepare_resume(folder)
@@ -202,7 +201,7 @@ class Job:
             folder.read()
         if any(trial.epochs or trial.cause for trial in folder.history.trials):
             folder.drop_replaced()
-            table.show_results(outputs.write_all(folder, lambda: keywords))
+            table.show_results(outputs.write_all(folder, keywords))
         elif is_new and not single.has_saved_steps(folder):
             folder.undo_begin()  # a run that fails at once must not destroy the one it replaces
 

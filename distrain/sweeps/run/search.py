@@ -22,8 +22,9 @@ from distrain.metrics.reduction import Result
 from distrain.runtime.launchers.ray.placement import num_that_fit
 from distrain.settings import Settings
 from distrain.sweeps.report.table import ProgressTable
-from distrain.sweeps.run.trial import LOGS, METRICS, PRETRAINED, UNREAD, SweepTrainable
-from distrain.sweeps.spec import schedulers, searchers
+from distrain.sweeps.run import unread_keys
+from distrain.sweeps.run.trial import LOGS, METRICS, PRETRAINED, READS_ON, UNREAD, SweepTrainable
+from distrain.sweeps.spec import schedulers, searchers, space
 from distrain.sweeps.spec.file import Spec
 from distrain.sweeps.spec.scores import SCORE, worst
 from distrain.sweeps.spec.trackers import TrialRuns
@@ -90,7 +91,7 @@ class Search(tune.Callback):
         if not isinstance(scheduler, Population | LimitedHyperBand):  # which have their own limit
             self._limit = max_concurrent
         goal = spec.metric, spec.mode, isinstance(scheduler, Population)
-        facts = {"_goal": goal, "_searched": set(spec.space), "_length": spec.length}
+        facts = {"_goal": goal, "_searched": space.keys_to_read(spec.space), "_length": spec.length}
         base = type("TorchTrainable", (SweepTrainable,), facts)
         is_fatal = _DriverOnly(lambda: self._fatal is not None)
         with _quiet_tune(), self._folder.writing("trials"), contextlib.closing(self._runs):
@@ -133,6 +134,9 @@ class Search(tune.Callback):
         result, logs = saved.metrics, self._logs.pop(index, [])
         if result[PRETRAINED] and not folder.history.has_save_pretrained:
             self._write(folder.record, "pretrained")
+        is_last = result["training_iteration"] >= self._spec.length.num_validations
+        is_settled = is_last or not result[READS_ON]
+        self._write(unread_keys.check, folder.history, index, result[UNREAD], is_settled)
         facts = result["training_iteration"], result[METRICS], saved.checkpoint.path, result[UNREAD]
         if self._write(recorder.record_epoch, folder, index, *facts, bool(result["done"]), logs):
             self._table.show_epoch(known)
@@ -262,7 +266,7 @@ class Search(tune.Callback):
         if self._fatal is None:
             try:
                 record(*args, **facts)
-            except DistrainError as error:  # an unknown metric, or a full disk
+            except DistrainError as error:  # an unknown metric, an unread key, or a full disk
                 self._fatal = error
         return self._fatal is None
 

@@ -8,16 +8,18 @@ from distrain import checkpoint
 from distrain.callbacks import Callback
 from distrain.checkpoint.folder import exists
 from distrain.checkpoint.format import State, run_id_of
-from distrain.config import from_storable, name_keys
+from distrain.config import Config, dotted, from_storable, keys_in, name_keys, value_at
 from distrain.constants import CHECKPOINT_FILE
 from distrain.errors import ArgumentError, CheckpointError
 from distrain.fit.history import History, json_line
 from distrain.fit.run_logs import METRICS_FILE
+from distrain.metrics.best import numbers_in
 from distrain.metrics.reduction import Result
+from distrain.redaction import SECRET
 from distrain.sweeps.report.best_model import has_save_pretrained
 from distrain.sweeps.spec import trackers
 from distrain.sweeps.spec.file import Spec, apply_setting
-from distrain.sweeps.spec.scores import metric_in, numbers_in
+from distrain.sweeps.spec.scores import metric_in
 from distrain.sweeps.store import salvage
 from distrain.sweeps.store.folder import SweepFolder
 from distrain.sweeps.store.history import EpochRecord
@@ -143,6 +145,7 @@ def evaluate(keywords: dict[str, Any], path: Any, changes: list[tuple[str, Any]]
     keys = {key for name, value in changes if (key := apply_setting(entries, name, value))}
     if others := entries.keys() - {"config", "trainer"}:
         raise ArgumentError(f"--set {min(others)}: eval takes only keys of config and of trainer.")
+    _check_secrets(state, entries["config"])
     with TorchTrainer(
         **keywords | alone | entries["trainer"] | {"config": entries["config"]}
     ) as trainer:
@@ -153,6 +156,17 @@ def evaluate(keywords: dict[str, Any], path: Any, changes: list[tuple[str, Any]]
     return result
 
 
+def _check_secrets(state: State, config: Config) -> None:
+    stored = state["origin"]["config"]
+    secrets = [key for key in keys_in(stored) if value_at(stored, key) == SECRET]
+    for key in sorted(set(secrets) & set(map(tuple, state["keys_read"])), key=dotted):
+        if value_at(config, key) is None:
+            raise ArgumentError(
+                f"The creators read `{dotted(key)}`, and no file holds a secret. "
+                f"Add --set config.{dotted(key)}=..."
+            )
+
+
 def _load_for_scoring(trainer: TorchTrainer, state: State) -> None:
     """All that a score can depend on: the models, the loss, the operator and the epoch."""
     own = trainer.state_dict()
@@ -160,7 +174,7 @@ def _load_for_scoring(trainer: TorchTrainer, state: State) -> None:
     position = state["position"] | {"batch": 0, "sample": 0}
     state = state | {"position": position, "keys_read": own["keys_read"]}
     try:
-        trainer.load_state_dict(state)
+        controller_of(trainer).load(state, "the state")
     except CheckpointError:  # the optimizer may have changed since, which does not affect a score
         unneeded = ("optimizers", "schedulers", "scheduler_history", "origin")
-        trainer.load_state_dict(state | {key: own[key] for key in unneeded})
+        controller_of(trainer).load(state | {key: own[key] for key in unneeded}, "the state")

@@ -10,14 +10,15 @@ from typing import Any, ClassVar
 from distrain.checkpoint.migration import StepNumbers
 from distrain.config import Config, Key, dotted
 from distrain.errors import ArgumentError
+from distrain.metrics.best import numbers_in
 from distrain.metrics.reduction import Result
 from distrain.sweeps.report.best_model import has_save_pretrained
 from distrain.sweeps.spec.length import Length
-from distrain.sweeps.spec.scores import SCORE, metric_in, numbers_in, worst
+from distrain.sweeps.spec.scores import SCORE, metric_in, worst
 from distrain.trainer import controller_of
 from distrain.tuning.trainable import TorchTrainable
 
-METRICS, UNREAD = "sweep_metrics", "sweep_unread"
+METRICS, UNREAD, READS_ON = "sweep_metrics", "sweep_unread", "sweep_may_read_later"
 LOGS, PRETRAINED = "sweep_logs", "sweep_has_save_pretrained"
 
 
@@ -58,6 +59,16 @@ class SweepTrainable(TorchTrainable):
             raise self._setup_error
         return super().train() | {LOGS: self._logs}
 
+    def _ranked_by(self) -> tuple[str, str]:
+        return SCORE, self._goal[1]
+
+    def _begin(self, config: Config) -> None:
+        super()._begin(config)
+        self._unchecked = set()  # the driver judges those, since it sees all trials
+
+    def _watched_keys(self) -> set[Key]:
+        return super()._watched_keys() | self._searched
+
     def _num_steps(self) -> int | None:
         if self._length.validate_every is None:
             return None
@@ -87,6 +98,10 @@ class SweepTrainable(TorchTrainable):
             score = metric_in(metrics, metric)
         if not math.isfinite(score) and not keeps_nan:
             score = worst(mode)
-        unread = sorted(map(dotted, controller.unread(self._searched)))
-        can_export = has_save_pretrained(self.trainer)
-        return result | {SCORE: score, METRICS: metrics, UNREAD: unread, PRETRAINED: can_export}
+        return result | {
+            SCORE: score,
+            METRICS: metrics,
+            UNREAD: sorted(map(dotted, self._unread(self._searched))),
+            READS_ON: controller.keys.may_be_read_later or self._spec.after_epoch is not None,
+            PRETRAINED: has_save_pretrained(self.trainer),
+        }

@@ -1,11 +1,6 @@
 """The numbers in a trial's result, and the one by which a sweep ranks it."""
 
-from collections.abc import Mapping
-from numbers import Real
-from typing import Any
-
 from distrain.metrics.best import unknown_metric
-from distrain.metrics.meters import to_plain
 from distrain.metrics.reduction import Result
 
 SCORE = "sweep_score"  # the metric; for Ray's schedulers, NaN becomes the worst value
@@ -14,17 +9,6 @@ SCORE = "sweep_score"  # the metric; for Ray's schedulers, NaN becomes the worst
 def worst(mode: str) -> float:
     """Not infinity, of which Tune's schedulers take means and percentiles."""
     return 1e30 if mode == "min" else -1e30
-
-
-def numbers_in(result: Mapping[str, Any], prefix: str = "") -> Result:
-    """The numbers in a result. A nested one is named ``outer/inner``."""
-    found: Result = {}
-    for name, value in to_plain(dict(result)).items():
-        if isinstance(value, Mapping):
-            found |= numbers_in(value, f"{prefix}{name}/")
-        elif isinstance(value, Real) and not isinstance(value, bool):
-            found[f"{prefix}{name}"] = value
-    return found
 
 
 def number_in(metrics: Result, name: str) -> float | None:

@@ -97,6 +97,13 @@ def options_of(domain: Any) -> list[Any]:
     return list(domain.categories) if isinstance(domain, sample.Categorical) else []
 
 
+def keys_to_read(space: Space) -> set[Key]:
+    """Not one with a single value. Nor any beside ``sample_from``, which may read it unseen."""
+    if any(isinstance(domain, sample.Function) for domain in space.values()):
+        return set()
+    return {key for key, domain in space.items() if len(options_of(domain)) != 1}
+
+
 def describe(space: Space) -> list[dict[str, Any]]:
     """As plain data, for the report and to tell whether a resumed sweep is the same."""
     described = []

@@ -1,5 +1,6 @@
 """Whether a resumed sweep is the one in its folder, and what it adds to that."""
 
+import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,10 @@ from distrain.sweeps.spec.file import Spec
 from distrain.sweeps.store.folder import SweepFolder
 
 _FIXED_KEYS = ("command", "config", "space", "scheduler", "searcher", "metric", "mode", "seed")
-_LENGTH_OPTIONS = ("T_max", "total_steps", "total_iters")  # of torch's schedulers
-_SPENT = 0.01  # a rate that has fallen to this share of its start
+_LENGTH_OPTIONS = ("T_max", "total_steps")  # of torch's schedulers
+_ENDLESS = ("gamma", "patience", "T_0", "decay_rate")  # options of those that have no end
+_SLACK = 1.1  # for a warm-up or a short last batch
+_SPENT = 1e-3  # a rate that has fallen to this share of its start
 
 
 def plan(folder: SweepFolder, spec: Spec, manifest: dict[str, Any]) -> dict[str, Any] | None:
@@ -49,61 +52,59 @@ def plan(folder: SweepFolder, spec: Spec, manifest: dict[str, Any]) -> dict[str,
             raise _refusal(
                 folder, f"the scheduler's max_t ends each trial at {limit}. Raise it too"
             )
-    notes = _schedule_notes(folder) if is_longer else []
-    return {"samples": spec.samples, "length": length.total, "notes": notes}
+    if is_longer and (reason := _outrun_schedule(folder, length.total)):
+        raise _refusal(
+            folder,
+            f"{reason}, so more training would run past the schedule's end. Size the schedule to "
+            f"{length.total:,} {length.unit}s, and start a new sweep",
+        )
+    return {"samples": spec.samples, "length": length.total, "notes": []}
 
 
-def sized_schedules(state: State) -> list[tuple[str, str, int]]:
-    """The schedulers that end about where this state is: each class, option and its value."""
-    return [
-        (kind, option, saved[option])
-        for kind, outer in zip(state["origin"]["schedulers"], state["schedulers"], strict=True)
-        for saved in _phases(outer)
-        for option in _LENGTH_OPTIONS
-        if isinstance(saved.get(option), int)
-        and abs(saved.get("last_epoch", 0) - saved[option]) <= 0.1 * saved[option]
-    ]
-
-
-def _schedule_notes(folder: SweepFolder) -> list[str]:
-    if (state := _final_state(folder)) is None or not state["schedulers"]:
-        return []
-    old = f"the old length of {folder.history.length.total:,} {folder.history.length.unit}s"
-    advice = "For a schedule of the new length, start a new sweep."
-    for kind, option, value in sized_schedules(state):
-        sized = f"{kind} was sized to {old}, with {option} {value}"
-        if option == "total_steps":
-            raise _refusal(folder, f"its {sized}, and raises beyond that. {advice[:-1]}")
-        return [f"{sized}, so the added training runs past its end. {advice}"]
-    # A function of the step, as in LambdaLR, shows only in the rate that it has come to.
-    for group in (g for saved in state["optimizers"] for g in saved.get("param_groups", ())):
-        if (first := group.get("initial_lr")) and group["lr"] <= _SPENT * first:
-            return [
-                f"The schedule seems sized to {old}: it has brought the learning rate from "
-                f"{float(first):.3g} down to {float(group['lr']):.3g}. {advice}"
-            ]
-    return []
-
-
-def _final_state(folder: SweepFolder) -> State | None:
-    finished = [trial for trial in folder.history.ranking() if trial.status == "finished"]
-    places = [Path(trial.checkpoint, CHECKPOINT_FILE) for trial in finished if trial.checkpoint]
-    for place in ["last.pt"] if folder.is_fit and finished else places:
-        try:
-            state: State = checkpoint.read(folder.path / place)
-        except CheckpointError:  # resuming names it
-            continue
-        return state
+def _outrun_schedule(folder: SweepFolder, total: int) -> str | None:
+    """What shows that a learning-rate schedule ends before ``total`` epochs or steps."""
+    if (found := _furthest_state(folder)) is None:
+        return None
+    state, done = found
+    kinds, has_end = state["origin"]["schedulers"], False
+    for kind, outer in zip(kinds, state["schedulers"], strict=True):
+        for saved in _last_phases(outer):
+            has_end |= not any(option in saved for option in (*_ENDLESS, "_schedulers"))
+            for option in _LENGTH_OPTIONS:
+                if isinstance(end := saved.get(option), int) and "last_epoch" in saved:
+                    added = outer.get("last_epoch", saved["last_epoch"]) * (total / done - 1)
+                    limit = end if option == "total_steps" else _SLACK * end  # OneCycleLR raises
+                    # One that is far beyond its end already is meant to cycle.
+                    if saved["last_epoch"] <= limit < round(saved["last_epoch"] + added):
+                        return f"its {kind} has {option} {end}"
+    # A function of the step, as in LambdaLR, shows its end only by the rate that it has come to.
+    groups = [group for saved in state["optimizers"] for group in saved.get("param_groups", ())]
+    rates = [(float(g["initial_lr"]), float(g["lr"])) for g in groups if g.get("initial_lr")]
+    if has_end and rates and all(now <= _SPENT * first for first, now in rates):
+        return "its learning rate has fallen from {:.3g} to {:.3g}".format(*rates[0])
     return None
 
 
-def _phases(saved: Any) -> Iterator[dict[str, Any]]:
-    """A scheduler's state, and those of the schedulers inside it."""
+def _furthest_state(folder: SweepFolder) -> tuple[State, int] | None:
+    """With the epochs or steps that it has trained for."""
+    length = folder.history.length
+    for trial in sorted(folder.history.ranking(), key=lambda trial: -trial.num_epochs):
+        if not (trial.checkpoint and trial.num_epochs):
+            continue
+        place = "last.pt" if folder.is_fit else Path(trial.checkpoint, CHECKPOINT_FILE)
+        with contextlib.suppress(CheckpointError):  # resuming names it
+            state: State = checkpoint.read(folder.path / place)
+            return state, length.stops_as_given[trial.num_epochs - 1]
+    return None
+
+
+def _last_phases(saved: Any) -> Iterator[dict[str, Any]]:
+    """A scheduler's state, and those inside it. Of a ``SequentialLR``, only the last one's."""
     if isinstance(saved, dict):
         yield saved
-    for inner in saved.values() if isinstance(saved, dict) else saved:
-        if isinstance(inner, dict | list):
-            yield from _phases(inner)
+        inner = saved.get("_schedulers", ())
+        for phase in inner[-1:] if "_milestones" in saved else inner:
+            yield from _last_phases(phase)
 
 
 def _refusal(folder: SweepFolder, reason: str) -> ArgumentError:

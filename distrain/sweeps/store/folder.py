@@ -20,9 +20,10 @@ from distrain.checkpoint.migration import migrated, next_run_id
 from distrain.errors import ArgumentError, CheckpointError, RunError
 from distrain.fit.run_logs import METRICS_FILE, SCALARS_FILE
 from distrain.loggers import TensorBoardLogger
+from distrain.metrics.best import numbers_in
 from distrain.metrics.log_buffer import Entry
 from distrain.sweeps.spec.length import Length
-from distrain.sweeps.spec.scores import number_in, numbers_in
+from distrain.sweeps.spec.scores import number_in
 from distrain.sweeps.store.history import SweepHistory
 from distrain.tuning.text import printable
 

@@ -67,7 +67,7 @@ class SweepHistory:
         self.num_exploits = 0
         self.restarts: set[int] = set()  # the epochs after which the population has restarted
         self.has_save_pretrained = False
-        self.notes: list[str] = []  # what an extension has warned of
+        self.notes: list[str] = []  # lines for the report
         self.unread: set[str] | None = None  # the searched keys that no trial has read
         self._mode = mode
 

@@ -6,17 +6,18 @@ from typing import Any
 
 from distrain.config import Config, dotted, nested, to_storable, value_at
 from distrain.fit.history import as_plain_data
+from distrain.metrics.best import numbers_in
 from distrain.metrics.log_buffer import Entry
 from distrain.metrics.reduction import Result
 from distrain.sweeps.spec import space
 from distrain.sweeps.spec.file import Spec
-from distrain.sweeps.spec.scores import metric_in, numbers_in
+from distrain.sweeps.spec.scores import metric_in
 from distrain.sweeps.store.folder import SweepFolder
 from distrain.sweeps.store.history import Values
 
 
 def as_json(value: Any) -> Any:
-    """The value as it comes back from a JSON file."""
+    """The value as it comes back from a JSON file, which holds no secrets."""
     return as_plain_data(to_storable(value))
 
 

@@ -46,8 +46,7 @@ def test_a_sweep_leaves_the_best_epoch_of_any_trial(cluster, write_sweep, tmp_pa
     out = tmp_path / "the run"
     output = command("tune", path, "--out", out, "--max-concurrent", 1)
     assert "failed: Worker 0 raised OSError: <b>no such thing</b>" in output and " left" in output
-    assert "No creator or operator has read `<i>$unused`" in output
-    assert "has read `TRAIN.LR`" not in output and "Traceback" not in output
+    assert "has read" not in output and "Traceback" not in output
     assert "creation task" not in output
 
     history = history_of(out)

@@ -49,6 +49,10 @@ trainer_keywords = {"scheduler_step_freq": "batch"}
 def scheduler_creator(optimizer, config):
     return %s
 """
+WARMED_UP = (
+    "SequentialLR(optimizer, [LinearLR(optimizer, total_iters=3), "
+    "CosineAnnealingLR(optimizer, {})], [3])"
+)
 FROZEN = """
 from my_parts import *
 def model_creator(config):
@@ -230,24 +234,26 @@ def test_train_leaves_a_fit_of_the_users_alone(write_sweep, tmp_path, command):
 @pytest.mark.parametrize(
     ("scheduler", "message", "status"),
     [
-        (
-            "CosineAnnealingLR(optimizer, 10)",
-            "sized to the old length of 2 epochs, with T_max 10",
-            0,
-        ),
-        ("LambdaLR(optimizer, lambda n: max(0, 1 - n / 10))", "seems sized to the old length", 0),
-        ("OneCycleLR(optimizer, 0.1, 10)", "total_steps 10, and raises beyond that", 2),
-        ("LinearLR(optimizer, total_iters=3)", None, 0),
+        ("CosineAnnealingLR(optimizer, 10)", "CosineAnnealingLR has T_max 10", 2),
+        ("CosineAnnealingLR(optimizer, 12)", "CosineAnnealingLR has T_max 12", 2),
+        ("LambdaLR(optimizer, lambda n: max(0, 1 - n / 10))", "fallen from 0.01 to 0", 2),
+        ("PolynomialLR(optimizer, 10)", "fallen from 0.01 to 0", 2),
+        ("OneCycleLR(optimizer, 0.1, 10)", "OneCycleLR has total_steps 10", 2),
+        (WARMED_UP.format(7), "SequentialLR has T_max 7", 2),
+        (WARMED_UP.format(12), None, 0),
+        ("CosineAnnealingLR(optimizer, 15)", None, 0),
+        ("ExponentialLR(optimizer, 0.3)", None, 0),
+        ("LinearLR(optimizer, total_iters=10)", None, 0),
     ],
 )
-def test_an_extension_names_a_schedule_that_was_sized_to_the_old_length(
+def test_an_extension_past_the_end_of_the_schedule_is_refused(
     write_sweep, tmp_path, command, scheduler, message, status
 ):
     file = write_sweep("epochs: 2", head=head_of(write_sweep, SCHEDULED % scheduler))
     command("train", file, "--out", tmp_path / "out")
     more = ["--resume", "--set", "epochs=3"]
     output = command("train", file, "--out", tmp_path / "out", *more, status=status)
-    assert message in output if message else "sized" not in output
+    assert message in output if message else "warning" not in output
     assert len(history_of(tmp_path / "out").epochs) == (2 if status else 3)
 
 
@@ -341,7 +347,9 @@ def test_from_pretrained_loads_what_a_sweep_has_scored(cluster, write_sweep, tmp
     weights = safetensors.torch.load_file(best.folder / "best/model.safetensors")
     assert_same(weights, dict(model.state_dict()))
     shutil.rmtree(best.folder / "best/pretrained")
-    command("report", best.folder)
+    assert "best/pretrained is not written" in command("report", best.folder)
+    assert_same(safetensors.torch.load_file(best.folder / "best/model.safetensors"), weights)
+    sweep(file, out=best.folder, resume=True)
     assert (best.folder / "best/pretrained/config.json").exists()
 
 
