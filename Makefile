@@ -2,13 +2,15 @@ PYTHON ?= python3
 VENV ?= .venv
 EMULATOR_VENV ?= .venv-emulator
 DEVICE ?= cuda
+MICROMAMBA ?= micromamba
+MINIO := minio-server=2025.01.20.14.49.07
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 EMULATOR_INSTALLED := $(EMULATOR_VENV)/.installed
 EMULATE := $(EMULATOR_VENV)/bin/python -m gpu_emulator
 
 .PHONY: install demo test test-slow test-all lint benchmark gpu-check release
-.PHONY: install-emulator test-emulated demo-emulated gpu-check-emulated
+.PHONY: install-stores test-stores install-emulator test-emulated demo-emulated gpu-check-emulated
 
 install: $(INSTALLED)
 
@@ -21,12 +23,21 @@ demo: install
 	$(BIN)/python -m integration.pbt
 
 test: install
-	$(BIN)/python -m pytest -m 'not slow and not gpus'
+	$(BIN)/python -m pytest -m 'not slow and not gpus and not s3'
 
 test-slow: install
-	$(BIN)/python -m pytest -m 'slow and not gpus'
+	$(BIN)/python -m pytest -m 'slow and not gpus and not s3'
 
 test-all: test test-slow
+
+# A real S3 server, from conda-forge unless `minio` is on the PATH. The tests start it.
+install-stores: install $(if $(shell command -v minio),,.minio/bin/minio)
+
+.minio/bin/minio:
+	$(MICROMAMBA) create --quiet --yes --prefix $(CURDIR)/.minio --override-channels --channel conda-forge $(MINIO)
+
+test-stores: install-stores
+	$(BIN)/python -m pytest tests/stores -m s3
 
 lint: install
 	$(BIN)/ruff check

@@ -10,11 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from distrain.errors import ArgumentError, DistrainError
+from distrain.pipes import ignoring_closed_pipes
 from distrain.tuning.text import printable
 
 BAD_INPUT, FAILED, INTERRUPTED = 2, 1, 130
 
 
+@ignoring_closed_pipes()
 def main(arguments: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(arguments)
     try:
@@ -59,7 +61,9 @@ def _parser() -> argparse.ArgumentParser:
         each.add_argument(
             "--resume", action="store_true", help="go on with the run in DIR, or extend it"
         )
-        each.add_argument("--overwrite", action="store_true", help="replace the run in DIR")
+        each.add_argument(
+            "--overwrite", action="store_true", help="replace the run in DIR, given a result"
+        )
     for each in (report, evaluate):
         each.add_argument("folder", metavar="DIR")
     return parser

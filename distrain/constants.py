@@ -1,5 +1,7 @@
 """Keys with a fixed meaning in configs, results and ``info``."""
 
+import signal
+
 BATCH_SIZE = "*batch_size"
 NUM_SAMPLES = "num_samples"
 BATCH_COUNT = "batch_count"
@@ -9,3 +11,6 @@ NUM_STEPS = "__num_steps__"
 USE_FP16 = "__use_fp16__"
 
 CHECKPOINT_FILE = "checkpoint.pt"  # in a checkpoint folder of Ray Tune or Ray Train
+
+# Those on which `fit` saves and ends. A scheduler may send them to every process of a job.
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)

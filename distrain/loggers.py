@@ -1,9 +1,13 @@
 """Where ``fit`` sends its numbers and images: ``trainer.fit(3, loggers=[MLflowLogger()])``."""
 
+import hashlib
+import itertools
 import json
+import posixpath
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +17,8 @@ from distrain.checkpoint.atomic import PathLike, replacing
 from distrain.errors import require
 
 __all__ = ["Logger", "MLflowLogger", "WandbLogger"]
+
+_MAX_NAME, _MAX_PARAMETER, _MAX_TAG = 250, 6000, 8000  # MLflow's limits
 
 
 class Logger:
@@ -44,7 +50,8 @@ class MLflowLogger(Logger):
     """Logs to one MLflow run, which a resumed fit finds again by its tag ``distrain.run_id``.
 
     Args:
-        experiment: Its name. It is created if it is missing.
+        experiment: Its name. It is created if it is missing. A deleted one stays deleted and keeps
+            its name, so the runs then go to ``"NAME (2)"``.
         run_name: Left out, MLflow makes one up.
         tracking_uri: Left out, MLflow's own default, which follows ``MLFLOW_TRACKING_URI``.
         tags: For the run.
@@ -67,39 +74,77 @@ class MLflowLogger(Logger):
         from mlflow.entities import Metric
 
         client = self._client = MlflowClient(self._tracking_uri)
-        found = client.get_experiment_by_name(self._experiment)
-        experiment = found.experiment_id if found else client.create_experiment(self._experiment)
+        experiment = self._live_experiment()
         runs = client.search_runs([experiment], f"tags.`distrain.run_id` = '{run_id}'")
-        tags = self._tags | {"distrain.run_id": run_id}
-        run = runs[0] if runs else client.create_run(experiment, None, tags, self._run_name)
+        tags = {_mlflow_name(name): _cut(tag, _MAX_TAG) for name, tag in self._tags.items()}
+        run_name = self._run_name and _cut(self._run_name, _MAX_NAME)
+        tags["distrain.run_id"] = run_id
+        run = runs[0] if runs else client.create_run(experiment, None, tags, run_name)
         self._id, self._metric_cls = run.info.run_id, Metric
+        self._names = _MLflowNames()
         self._logged = {
             name: {metric.step for metric in client.get_metric_history(self._id, name)}
             for name in run.data.metrics
         }
         client.update_run(self._id, "RUNNING")
-        for name, value in _flattened(config).items():
-            if _mlflow_name(name) not in run.data.params:  # MLflow lets no parameter change
-                client.log_param(self._id, _mlflow_name(name), value)
-            elif _mlflow_name(name) in run.data.tags or run.data.params[_mlflow_name(name)] != str(
-                value
-            ):
-                client.set_tag(self._id, _mlflow_name(name), value)
+        names, stored, calls = _MLflowNames(), run.data.params, []
+        values = _flattened(config)
+        for key, name in names.of(values).items():
+            text = _cut(values[key], _MAX_PARAMETER)
+            if name not in stored:
+                calls.append(partial(client.log_param, self._id, name, text))
+            elif name in run.data.tags or stored[name] != text:  # MLflow lets no parameter change
+                calls.append(partial(client.set_tag, self._id, name, text))
+        _call_each(calls)
 
     def log_scalars(self, scalars: Mapping[str, float], step: int) -> None:
-        named, now_ms = {_mlflow_name(n): v for n, v in scalars.items()}, int(time.time() * 1000)
-        new = [name for name in named if step not in self._logged.setdefault(name, set())]
-        if new:
-            metrics = [self._metric_cls(name, named[name], now_ms, step) for name in new]
+        named = {name: float(scalars[key]) for key, name in self._names.of(scalars).items()}
+        now_ms = int(time.time() * 1000)
+
+        def send(names: list[str]) -> None:
+            metrics = [self._metric_cls(name, named[name], now_ms, step) for name in names]
             self._client.log_batch(self._id, metrics)
-        for name in new:
-            self._logged[name].add(step)
+            for name in names:
+                self._logged[name].add(step)
+
+        if new := [name for name in named if step not in self._logged.setdefault(name, set())]:
+            try:
+                send(new)
+            except Exception as error:  # a store may have rules of its own, and refuses all for one
+                if len(new) == 1 or not _is_refusal(error):
+                    raise
+                _call_each([partial(send, [name]) for name in new])
 
     def log_images(self, name: str, images: np.ndarray, step: int) -> None:
-        self._client.log_image(self._id, _side_by_side(images), f"{_mlflow_name(name)}/{step}.png")
+        self._client.log_image(
+            self._id, _side_by_side(images), f"{self._names.of([name])[name]}/{step}.png"
+        )
 
     def close(self, is_finished: bool = True) -> None:
         self._client.set_terminated(self._id, "FINISHED" if is_finished else "FAILED")
+
+    def _live_experiment(self) -> str:
+        name = self._experiment
+        for number in itertools.count(2):
+            found = self._client.get_experiment_by_name(name)
+            if found is None or found.lifecycle_stage == "active":
+                break
+            name = f"{self._experiment} ({number})"
+        return str(found.experiment_id if found else self._client.create_experiment(name))
+
+
+class _MLflowNames:
+    """Owns the name that each key has in MLflow. Keys that would share one are kept apart."""
+
+    def __init__(self) -> None:
+        self._keys: dict[str, str] = {}  # by name
+
+    def of(self, keys: Iterable[str]) -> dict[str, str]:
+        names = {}
+        for key in sorted(keys, key=lambda key: _mlflow_name(key) != key):  # plain ones go first
+            name = _mlflow_name(key)
+            names[key] = name if self._keys.setdefault(name, key) == key else _marked(name, key)
+        return names
 
 
 class WandbLogger(Logger):
@@ -163,13 +208,11 @@ class TensorBoardLogger(Logger):
     """
 
     def __init__(self, folder: Path, purge_step: int | None = None) -> None:
-        from tensorboardX import event_file_writer, summary  # takes a while to import
+        from tensorboardX import summary  # takes a while to import
         from tensorboardX.proto import event_pb2
 
         self._summary, self._event = summary, event_pb2.Event
-        folder.mkdir(parents=True, exist_ok=True)
-        # Without a suffix, two loggers that start in the same second would share a file name.
-        self._writer = event_file_writer.EventsWriter(str(folder / "events"), f".{time.time_ns()}")
+        self._writer = self._new_writer(folder)
         if purge_step is not None:
             start = event_pb2.SessionLog(status=event_pb2.SessionLog.START)
             self._write(purge_step, session_log=start)
@@ -184,6 +227,13 @@ class TensorBoardLogger(Logger):
     def close(self, is_finished: bool = True) -> None:
         self._writer.close()
 
+    def _new_writer(self, folder: Path) -> Any:
+        from tensorboardX.event_file_writer import EventsWriter
+
+        folder.mkdir(parents=True, exist_ok=True)
+        # Without a suffix, two loggers that start in the same second would share a file name.
+        return EventsWriter(str(folder / "events"), f".{time.time_ns()}")
+
     def _write(self, step: int, **content: Any) -> None:
         self._writer.write_event(self._event(wall_time=time.time(), step=step, **content))
         self._writer.flush()
@@ -197,8 +247,41 @@ def _flattened(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def _mlflow_name(name: str) -> str:
-    return re.sub(r"[^\w\-./ ]", "_", name.removeprefix("*"))
+def _mlflow_name(key: str) -> str:
+    """MLflow takes only short names that are also plain relative paths."""
+    name = re.sub(r"[^\w\-./ ]", "_", key.removeprefix("*"))
+    if name != posixpath.normpath(name) or name == "." or name.startswith(("..", "/")):
+        name = "/".join(re.sub(r"^\.+|^$", "_", part) for part in name.split("/"))
+    return name if len(name) <= _MAX_NAME else _marked(name, key)
+
+
+def _marked(name: str, key: str) -> str:
+    digest = hashlib.sha256(key.encode(errors="backslashreplace")).hexdigest()[:8]
+    return f"{name[: _MAX_NAME - 9]}-{digest}"
+
+
+def _cut(value: Any, limit: int) -> str:
+    """As text that a database can hold."""
+    return str(value).encode(errors="backslashreplace").decode().replace("\0", "\\0")[:limit]
+
+
+def _is_refusal(error: Exception) -> bool:
+    """Whether it is about what was sent. After any other error, the next call would wait too."""
+    return getattr(error, "error_code", None) in ("INVALID_PARAMETER_VALUE", "BAD_REQUEST")
+
+
+def _call_each(calls: Iterable[Callable[[], Any]]) -> None:
+    """A refusal is raised only once the other calls are made."""
+    refusals = []
+    for call in calls:
+        try:
+            call()
+        except Exception as error:
+            if not _is_refusal(error):
+                raise
+            refusals.append(error)
+    if refusals:
+        raise refusals[0]
 
 
 def _side_by_side(images: np.ndarray) -> np.ndarray:

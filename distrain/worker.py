@@ -2,13 +2,15 @@
 
 import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from distrain.checkpoint import folder, outline, preprocessors, ranks
+from distrain.checkpoint.export import Key as WeightKey
+from distrain.checkpoint.export import tensors_of
 from distrain.checkpoint.folder_writer import FolderWriter
 from distrain.checkpoint.format import State
 from distrain.checkpoint.snapshot import device_view, host_view, snapshot
@@ -25,12 +27,13 @@ from distrain.metrics.reduction import Result
 from distrain.metrics.step_log import StepMetricsLog
 from distrain.metrics.timers import Timers
 from distrain.operator import has_custom_loop
+from distrain.session import export
 from distrain.session.frozen import without_frozen
 from distrain.session.live import LiveSession
 from distrain.session.loaders import GivenData
 from distrain.session.models import copy_without_hooks, recipe_of
 from distrain.session.origin import keys_that_differ
-from distrain.session.prediction import Piece, Prediction
+from distrain.session.prediction import Piece, Prediction, Task, source_checksum
 from distrain.session.recovery import RankProgress, Recovery, RecoveryState, WorkerStatus
 from distrain.session.schedule_length import find_long_schedule
 from distrain.session.session import Session
@@ -138,20 +141,27 @@ class Worker:
             return self._profiled(result, profile)
 
     @command(has_timeout=True)
-    def predict(self, data: GivenData | None, start: Position, limit: int, ema: bool) -> Piece:
+    def predict(
+        self, data: GivenData | None, start: Position, limit: int, ema: bool, task: Task
+    ) -> Piece:
         """The outputs of the next batches. Without ``data``, it goes on with the open loader."""
         prediction, self._live.prediction = self._live.prediction, None
         if data is not None:
+            if prediction is not None:
+                prediction.close()
             loader = self.session.distribute(data, is_ordered=True)
             prediction = Prediction(self.session, loader, start)
         assert prediction is not None
         try:
-            piece = prediction.next_piece(limit, ema)
+            piece = prediction.next_piece(limit, ema, task)
             self._live.prediction = None if piece.is_last else prediction
         finally:
             if self._live.prediction is None:
                 prediction.close()
         return piece
+
+    def prediction_source(self, ema: bool) -> int:
+        return source_checksum(self.session, self._live.capture(), ema)
 
     @command(collective=False)
     def long_schedule(self, epochs: int) -> str | None:
@@ -250,27 +260,55 @@ class Worker:
         return self.context.log_buffer.collect(keep_going and self.context.comm.rank == 0)
 
     @command(collective=False)
-    def copy_models(self, to_cpu: bool, ema: bool) -> list[nn.Module]:
-        session = self.session
+    def copy_models(
+        self, to_cpu: bool, ema: bool, left_out: Collection[WeightKey] = ()
+    ) -> list[nn.Module]:
+        session, models = self.session, self.session.components.models
+        tensors = tensors_of([model.state_dict(keep_vars=True) for model in models if left_out])
         with session.averaged(ema):
             first_dropped = session.models.first_operator_hook_id
-            return copy_without_hooks(session.components.models, first_dropped, to_cpu)
+            return copy_without_hooks(models, first_dropped, to_cpu, [tensors[k] for k in left_out])
+
+    @command(collective=False)
+    def export_layout(self) -> export.Layout:
+        return export.layout_of(self.session)
+
+    @command(collective=False, carries_state=True)
+    def whole_rows(self, spans: list[export.Span], ema: bool) -> list[torch.Tensor | None]:
+        return export.own_rows(self.session, spans, ema, with_whole=True)
+
+    @command(carries_state=True)
+    def shard_rows(self, spans: list[export.Span], ema: bool) -> list[torch.Tensor | None]:
+        if not self._is_first_copy():
+            return [None] * len(spans)
+        return export.own_rows(self.session, spans, ema, with_whole=self.context.comm.rank == 0)
 
     @command(collective=False)
     def preprocessor_files(self) -> preprocessors.Files:
         return preprocessors.held_by([self.session.loaders.train, self.session.loaders.validation])
 
     @command(collective=False)
-    def model_recipe(self, ema: bool) -> tuple[Config, list[Any]]:
+    def model_recipe(
+        self, ema: bool, left_out: Collection[WeightKey] = ()
+    ) -> tuple[Config, list[Any]]:
         session, weights_of = self.session, self.session.step.strategy.model_state
         copied = snapshot if ema else host_view
         with session.averaged(ema):
-            recipes = copied([recipe_of(m, weights_of(m)) for m in session.components.models])
+            recipes = copied(
+                [
+                    recipe_of(
+                        model, weights_of(model), [name for i, name in left_out if i == index]
+                    )
+                    for index, model in enumerate(session.components.models)
+                ]
+            )
         return merge(session.config, session.loaders.written), recipes
 
     @command(carries_state=True)
-    def model_recipe_part(self, ema: bool) -> tuple[Config, outline.Part]:
-        config, recipes = self.model_recipe(ema)
+    def model_recipe_part(
+        self, ema: bool, left_out: Collection[WeightKey] = ()
+    ) -> tuple[Config, outline.Part]:
+        config, recipes = self.model_recipe(ema, left_out)
         return config, self._part_of(recipes)
 
     @command(carries_state=True, replaces_state=True)
@@ -328,6 +366,12 @@ class Worker:
     def unread(self, keys: set[Key]) -> set[Key]:
         """Those of ``keys`` that no creator or operator has made use of so far."""
         return self._live.effects.unused(self.session, keys)
+
+    @command(collective=False)
+    def take_back_step(self) -> bool:
+        """Undo what a failed step has done to the variables. Return whether the state is whole."""
+        self.session.rank_differences.variables.undo_unfinished_step()
+        return not self.session.step.updater.is_half_applied
 
     @command(collective=False)
     def recovery_status(self) -> WorkerStatus:

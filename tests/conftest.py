@@ -85,3 +85,9 @@ def tiny_bert(tmp_path):
     )
     transformers.BertModel(shape).save_pretrained(folder)
     return str(folder)
+
+
+@pytest.fixture
+def as_a_power_cut(monkeypatch):
+    """An exception then leaves fit no chance to save."""
+    monkeypatch.setattr("distrain.fit.loop.Fit._wind_up_after", lambda self, error: None)

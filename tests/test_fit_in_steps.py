@@ -79,7 +79,7 @@ def test_a_broken_fit_resumes_between_two_validations(make_trainer, tmp_path, ca
     assert_same(learned(resumed.state_dict()), learned(whole.state_dict()))
     out = capsys.readouterr().out
     assert (
-        "b/last.pt at step 16." in out and f"Saved step 25 in {scheme}{tmp_path}/b/last.pt" in out
+        "b/last.pt at step 17." in out and f"Saved step 25 in {scheme}{tmp_path}/b/last.pt" in out
     )
     assert bool(os.listdir(tmp_path)) == (not scheme)
 

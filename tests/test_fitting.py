@@ -100,6 +100,7 @@ def test_a_run_folder_gets_logs_that_tensorboard_reads(make_trainer, tmp_path):
 
 
 @pytest.mark.parametrize(("checkpoint_every", "resumed_step"), [(None, 9), (4, 12)])
+@pytest.mark.usefixtures("as_a_power_cut")
 def test_a_broken_fit_resumes_to_the_same_weights_history_and_logs(
     make_trainer, tmp_path, checkpoint_every, resumed_step
 ):

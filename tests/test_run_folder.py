@@ -125,7 +125,7 @@ def test_a_long_history_is_one_string_on_the_way_and_a_list_at_the_end(
         make_trainer().fit(5, run_dir=tmp_path, callbacks=[fail])
     lines = torch.load(tmp_path / "last.pt")["fit"]["history_jsonl"].splitlines()
     history = make_trainer().fit(5, run_dir=tmp_path)
-    assert list(map(json.loads, lines)) == history[:4]
+    assert list(map(json.loads, lines)) == history[:3]
     assert torch.load(tmp_path / "last.pt")["fit"]["history"] == history
 
 

@@ -85,7 +85,7 @@ def test_a_long_epoch_is_logged_as_it_goes_and_saved_only_when_due(
     monkeypatch.setattr(
         fit_loop.Fit,
         "_save",
-        lambda self, *args: (save(self, *args), saved_at.append(self._saved_step)),
+        lambda self, *args: (save(self, *args), saved_at.append(self._saver.step)),
     )
     history = trainer.fit(2, log_every=2, loggers=[logger], run_dir=tmp_path, checkpoint_every=7)
     assert saved_at == [7, 9, 14, 18]

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import uuid
 from collections.abc import Iterator
 from typing import IO, Any
@@ -10,9 +9,9 @@ from typing import IO, Any
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-PathLike = str | os.PathLike[str]
+from distrain.checkpoint.storage import is_object_store, move, naming_full_disk, resolve_url
 
-_CACHES = re.compile(r"^((file|simple|block)cache::)+")
+PathLike = str | os.PathLike[str]
 
 
 @contextlib.contextmanager
@@ -32,36 +31,28 @@ def replacing(path: PathLike) -> Iterator[IO[bytes]]:
         yield file
 
 
-def resolve_url(url: str) -> tuple[fsspec.AbstractFileSystem, str]:
-    """The store itself, since a cache in front of it could hand out an outdated checkpoint."""
-    # An instance of its own, so that a transaction takes in no other thread's files.
-    found: tuple[fsspec.AbstractFileSystem, str] = fsspec.core.url_to_fs(
-        _CACHES.sub("", url), skip_instance_cache=True
-    )
-    return found
-
-
-def opened(location: str) -> Any:
-    """A local file or a URL, for reading."""
+def opened(location: str, **options: Any) -> Any:
+    """A local file or a URL, for reading. The options are for fsspec."""
     if "://" not in location:
         return open(location, "rb")
     filesystem, name = resolve_url(location)
-    return filesystem.open(name, "rb")
+    return filesystem.open(name, "rb", **options)
 
 
 @contextlib.contextmanager
 def _replacing_local(path: str) -> Iterator[IO[bytes]]:
     path = os.path.realpath(path)
     folder, partial = os.path.dirname(path), _partial_name(path)
-    os.makedirs(folder, exist_ok=True)
     try:
-        with _named_when_closed(partial) as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial, path)
+        with naming_full_disk(folder):
+            os.makedirs(folder, exist_ok=True)
+            with _named_when_closed(partial) as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(partial, path)
     finally:
-        with contextlib.suppress(FileNotFoundError):
+        with contextlib.suppress(OSError):
             os.remove(partial)
     # Without this a power cut could undo the rename. Not every file system can sync a folder.
     with contextlib.suppress(OSError), _descriptor_of(folder) as descriptor:
@@ -70,10 +61,8 @@ def _replacing_local(path: str) -> Iterator[IO[bytes]]:
 
 @contextlib.contextmanager
 def _replacing_remote(filesystem: fsspec.AbstractFileSystem, path: str) -> Iterator[IO[bytes]]:
-    if type(filesystem).mv is fsspec.AbstractFileSystem.mv:
-        # An object store. An upload appears in one piece, while this `mv` would copy, which S3
-        # limits to 5 GB, and would read `?` and `[` in the path as a pattern.
-        with filesystem.transaction, filesystem.open(path, "wb") as file:
+    if is_object_store(filesystem):
+        with _uploading(filesystem, path) as file:
             yield file
         return
     partial = _partial_name(path)
@@ -81,10 +70,31 @@ def _replacing_remote(filesystem: fsspec.AbstractFileSystem, path: str) -> Itera
     try:
         with filesystem.open(partial, "wb") as file:
             yield file
-        filesystem.mv(partial, path)
-    finally:
-        if filesystem.exists(partial):
+        move(filesystem, partial, path)
+    except BaseException:
+        with contextlib.suppress(Exception):  # which would hide the first error
             filesystem.rm_file(partial)
+        raise
+
+
+@contextlib.contextmanager
+def _uploading(filesystem: fsspec.AbstractFileSystem, path: str) -> Iterator[IO[bytes]]:
+    """Closing a plain file of a store would publish it, even after an error."""
+    if not filesystem.async_impl:  # its client is not shared
+        with filesystem.transaction, filesystem.open(path, "wb") as file:
+            yield file
+        return
+    file = filesystem.open(path, "wb", autocommit=False)
+    try:
+        yield file
+        file.close()
+        file.commit()
+    except BaseException:
+        with contextlib.suppress(Exception):  # which would hide the first error
+            file.discard()
+        with contextlib.suppress(Exception):  # or it would send its buffer when it is collected
+            file.closed = True
+        raise
 
 
 @contextlib.contextmanager

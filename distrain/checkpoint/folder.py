@@ -12,17 +12,16 @@ import re
 import shutil
 import uuid
 from collections import defaultdict
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from fsspec import AbstractFileSystem
-from fsspec.implementations.local import LocalFileSystem
 
 from distrain.checkpoint import tree
-from distrain.checkpoint.atomic import opened, replacing, resolve_url
+from distrain.checkpoint.atomic import opened, replacing
 from distrain.checkpoint.file import write
 from distrain.checkpoint.format import RANK_STATES, State
 from distrain.checkpoint.shard_file import Piece, Rows, ShardFile, read_header, read_if_stored
+from distrain.checkpoint.storage import explained, kind_of, move, names_in, resolve
 from distrain.containers import map_leaves
 from distrain.distributed.shards import is_sharded, local, rows_of
 from distrain.errors import CheckpointError
@@ -58,48 +57,36 @@ def absolute(location: str) -> str:
 
 
 def is_folder(location: str) -> bool:
-    try:
-        filesystem, path = _resolve(location)
-        return bool(filesystem.isdir(path))
-    except (OSError, ImportError, ValueError):  # which reading or writing it will explain
-        return False
+    return kind_of(location) == "directory"
 
 
 def exists(location: str) -> bool:
     """Whether there is a checkpoint, of either kind. A first save that was cut short is none."""
-    filesystem, path = _resolve(location)
-    name = f"{path}/{MANIFEST}" if is_folder(location) else path
-    return bool(filesystem.exists(name) or lone_file(location))
+    return _has_own_checkpoint(location) or _earlier_file(location) is not None
 
 
 def make_room(location: str) -> None:
     """Move a one-file checkpoint into a folder of its name, where it counts until the commit."""
     with _writing(location):
-        filesystem, path = _resolve(location)
+        filesystem, path = resolve(location)
         aside = path + _LONE_FILE  # where `lone_file` finds it, if a kill comes between the moves
-        if filesystem.isfile(path):
-            filesystem.mv(path, aside)
-        if filesystem.isfile(aside):
+        if kind_of(location) == "file":
+            move(filesystem, path, aside)
+        if kind_of(location.rstrip("/") + _LONE_FILE) == "file":
             filesystem.makedirs(path, exist_ok=True)
-            filesystem.mv(aside, f"{path}/{_LONE_FILE}")
+            move(filesystem, aside, f"{path}/{_LONE_FILE}")
 
 
 def lone_file(location: str) -> str | None:
     """The one-file checkpoint that stands for this folder, if any does."""
-    with contextlib.suppress(OSError, ImportError, ValueError):  # which reading it will explain
-        filesystem, path = _resolve(location)
-        if not (filesystem.isfile(path) or filesystem.exists(f"{path}/{MANIFEST}")):
-            for suffix in (f"/{_LONE_FILE}", _LONE_FILE):
-                if filesystem.isfile(path + suffix):
-                    return location.rstrip("/") + suffix
-    return None
+    return None if _has_own_checkpoint(location) else _earlier_file(location)
 
 
 def write_lone_file(state: State, location: str) -> None:
     """A file cannot take a folder's place in one move, so it goes inside and unseats the shards."""
     make_room(location)
     write(state, f"{location}/{_LONE_FILE}")
-    filesystem, path = _resolve(location)
+    filesystem, path = resolve(location)
     with _writing(location), contextlib.suppress(FileNotFoundError):
         filesystem.rm_file(f"{path}/{MANIFEST}")
 
@@ -122,20 +109,22 @@ def contents_of(state: State, rank_state: Any, rank: int, is_first_copy: bool) -
 
 def write_file(save: Save, rank: int, contents: ShardFile) -> None:
     with _writing(save.location), replacing(save.file_of(rank)) as file:
-        contents.write_to(file)
+        contents.write_to(file, save.subfolder)
 
 
 def is_whole(save: Save) -> bool:
     with _writing(save.location):
-        filesystem, path = _resolve(f"{save.location}/{save.subfolder}")
-        found = {os.path.basename(name) for name in filesystem.find(path)}
+        found = set(names_in(f"{save.location}/{save.subfolder}"))
     return all(os.path.basename(save.file_of(rank)) in found for rank in range(save.num_files))
 
 
 def is_committed(save: Save) -> bool:
-    with contextlib.suppress(OSError, ValueError):
+    try:
         return _committed(save.location) == save
-    return False
+    except CheckpointError:  # it is not known
+        raise
+    except ValueError:
+        return False
 
 
 def commit(save: Save) -> None:
@@ -144,9 +133,8 @@ def commit(save: Save) -> None:
     with _writing(save.location):
         with replacing(f"{save.location}/{MANIFEST}") as file:
             file.write(json.dumps(manifest).encode() + b"\n")
-        filesystem, path = _resolve(save.location)
-        for entry in filesystem.ls(path, detail=False):
-            name = os.path.basename(entry.rstrip("/"))
+        filesystem, path = resolve(save.location)
+        for name in names_in(save.location):
             if name == _LONE_FILE or (_SUBFOLDER.fullmatch(name) and name != save.subfolder):
                 _remove(filesystem, f"{path}/{name}")
 
@@ -175,11 +163,13 @@ def are_same(first: str, second: str) -> bool:
 
 def delete(location: str) -> None:
     """A checkpoint of either kind. The manifest goes first, so that no part of one is left."""
-    filesystem, path = _resolve(location)
-    _remove(filesystem, path + _LONE_FILE)
-    if is_folder(location):
-        _remove(filesystem, f"{path}/{MANIFEST}")
-    _remove(filesystem, path)
+    with explained("Cannot delete", location):
+        filesystem, path = resolve(location)
+        has_manifest = is_folder(location)
+        _remove(filesystem, path + _LONE_FILE)
+        if has_manifest:
+            _remove(filesystem, f"{path}/{MANIFEST}")
+        _remove(filesystem, path)
 
 
 def new_probe(location: str) -> str:
@@ -191,8 +181,7 @@ def new_probe(location: str) -> str:
 
 
 def sees(location: str) -> bool:
-    filesystem, path = _resolve(location)
-    return bool(filesystem.exists(path))
+    return kind_of(location) is not None
 
 
 def read(location: str) -> State:
@@ -200,6 +189,7 @@ def read(location: str) -> State:
     try:
         save = _committed(absolute(location))
         headers = [read_header(save.file_of(rank)) for rank in range(save.num_files)]
+        _refuse_other_saves(save, [contents.get("subfolder") for contents, _ in headers])
         pieces: dict[str, list[Piece]] = defaultdict(list)
         for _, found in headers:
             for key, piece in found.items():
@@ -214,19 +204,39 @@ def read(location: str) -> State:
         raise CheckpointError(f"Cannot read {location}: {error}") from error
 
 
+def _refuse_other_saves(save: Save, subfolders: list[str | None]) -> None:
+    """Each file says which save has written it, unless an earlier release has."""
+    for rank, subfolder in enumerate(subfolders if any(subfolders) else ()):
+        if subfolder != save.subfolder:
+            raise ValueError(f"{save.file_of(rank)} is from another save.")
+
+
+def _has_own_checkpoint(location: str) -> bool:
+    kind = kind_of(location)
+    return sees(f"{location.rstrip('/')}/{MANIFEST}") if kind == "directory" else kind is not None
+
+
+def _earlier_file(location: str) -> str | None:
+    places = (location.rstrip("/") + suffix for suffix in (f"/{_LONE_FILE}", _LONE_FILE))
+    return next((place for place in places if kind_of(place) == "file"), None)
+
+
 def _committed(location: str) -> Save:
+    with explained("Cannot read", location):
+        try:
+            with opened(f"{location}/{MANIFEST}") as file:
+                text = file.read()
+        except FileNotFoundError:
+            text = None
+    if text is None:
+        raise ValueError(f"it is a folder with no {MANIFEST}, so no save has ended in it.")
     try:
-        with opened(f"{location}/{MANIFEST}") as file:
-            manifest = json.load(file)
+        manifest = json.loads(text)
         version, save = manifest["format"], Save(location, "", 0)
         if version <= FOLDER_FORMAT:
             save = Save(location, manifest["subfolder"], manifest["num_files"])
             if not (_SUBFOLDER.fullmatch(save.subfolder) and save.num_files > 0):
                 raise ValueError
-    except FileNotFoundError:
-        raise ValueError(
-            f"it is a folder with no {MANIFEST}, so no save has ended in it."
-        ) from None
     except (ValueError, KeyError, TypeError):
         raise ValueError(f"its {MANIFEST} is damaged.") from None
     if version > FOLDER_FORMAT:
@@ -235,15 +245,14 @@ def _committed(location: str) -> Save:
 
 
 def _copy_file(source: str, target: str) -> None:
-    with opened(source) as original, replacing(target) as file:
+    """A failure between local files stays an ``OSError``."""
+    is_local = "://" not in source + target
+    with (
+        contextlib.nullcontext() if is_local else explained(f"Cannot copy {source} to", target),
+        opened(source) as original,
+        replacing(target) as file,
+    ):
         shutil.copyfileobj(original, file)
-
-
-def _resolve(location: str) -> tuple[AbstractFileSystem, str]:
-    if "://" not in location:
-        return LocalFileSystem(), os.path.abspath(location)
-    filesystem, path = resolve_url(location)
-    return filesystem, path.rstrip("/")
 
 
 def _remove(filesystem: AbstractFileSystem, path: str) -> None:
@@ -255,9 +264,5 @@ def _remove(filesystem: AbstractFileSystem, path: str) -> None:
                 (filesystem.rmdir if entry["type"] == "directory" else filesystem.rm_file)(name)
 
 
-@contextlib.contextmanager
-def _writing(location: str) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, RuntimeError, ImportError, ValueError) as error:
-        raise CheckpointError(f"Cannot write {location}: {error}") from error
+def _writing(location: str) -> contextlib.AbstractContextManager[None]:
+    return explained("Cannot write", location)

@@ -13,6 +13,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
+from distrain.checkpoint.storage import naming_full_disk
+
 Files = dict[str, bytes]  # by their paths in the folder
 
 # The first of each kind counts. A processor holds the others, and is written over them.
@@ -49,7 +51,7 @@ def held_by(loaders: Any) -> Files:
     for item in (item for roots in holders for item in _reachable(roots)):
         if kind := _kind_of(item):
             by_kind.setdefault(kind, item)
-    with tempfile.TemporaryDirectory() as staging:
+    with tempfile.TemporaryDirectory() as staging, naming_full_disk(staging):
         for kind in filter(by_kind.__contains__, _KINDS):
             by_kind[kind].save_pretrained(staging)
         paths = filter(Path.is_file, Path(staging).rglob("*"))

@@ -16,7 +16,7 @@ from typing import IO, Any, NamedTuple
 import torch
 from torch import Tensor
 
-from distrain.checkpoint.atomic import opened
+from distrain.checkpoint.storage import explained, read_range, resolve
 from distrain.containers import map_leaves
 from distrain.errors import CheckpointError
 
@@ -36,6 +36,7 @@ _METADATA, _OFFSETS = "__metadata__", "DCP_SHARDING_INFO"
 _OWN, _OWN_CHECKSUM = "distrain", "distrain_crc32"
 _KNOWN_UNREAD = ("shape", "dtype", "ndim", "is_cuda")
 _CHUNK_BYTES = 2**24
+_BLOCK_BYTES = 2**18  # the least that a reader can check, and so must read
 _MAX_HEADER_BYTES = 10**8  # safetensors' own limit
 _MAX_STAGED_IN_MEMORY = 2**26
 
@@ -54,7 +55,8 @@ class Piece(NamedTuple):
     offset: int
     num_bytes: int
     first_row: int
-    checksum: int
+    checksums: Sequence[int]  # of its bytes up to the end of each block
+    block_bytes: int
 
 
 class ShardFile:
@@ -94,8 +96,9 @@ class ShardFile:
                 stack.pop_all()
         self._tensors = {key: t.to("cpu", copy=True) for key, t in self._tensors.items()}
 
-    def write_to(self, file: IO[bytes]) -> None:
-        self._header = self._header or self._new_header()
+    def write_to(self, file: IO[bytes], subfolder: str) -> None:
+        """``subfolder`` names the save, and must be the same each time."""
+        self._header = self._header or self._new_header(subfolder)
         file.write(len(self._header).to_bytes(8, "little") + self._header)
         for key in self._entries:
             for chunk in self._chunks(key):
@@ -106,16 +109,19 @@ class ShardFile:
         if self._spool is not None:
             self._spool.close()
 
-    def _new_header(self) -> bytes:
-        checksums = dict.fromkeys(self._entries, 0)
-        for key in checksums:
-            for chunk in self._chunks(key):
-                checksums[key] = zlib.crc32(chunk, checksums[key])
+    def _new_header(self, subfolder: str) -> bytes:
+        running = {key: self._running_checksums(key) for key in self._entries}
+        own = {
+            "subfolder": subfolder,
+            "checksums": {key: found[-1] for key, found in running.items()},
+            "block_bytes": _BLOCK_BYTES,
+            "blocks": {key: found[1:-1] for key, found in running.items() if found[1:-1]},
+        }
         metadata = {
             "format": "pt",
             "DCP_VERSION": "1.0",
             _OFFSETS: json.dumps(self._offsets),
-            _OWN: json.dumps(self._contents | {"checksums": checksums}),
+            _OWN: json.dumps(self._contents | own),
         }
         header = {_METADATA: metadata, **self._entries}
         metadata[_OWN_CHECKSUM] = _checksum_of(header)
@@ -124,9 +130,16 @@ class ShardFile:
             raise ValueError("the state has over 100 MB that is neither tensors nor NumPy arrays")
         return text.ljust(len(text) + -len(text) % 8)
 
+    def _running_checksums(self, key: str) -> list[int]:
+        checksums = [0]
+        for chunk in self._chunks(key):
+            for first in range(0, len(chunk), _BLOCK_BYTES):
+                checksums.append(zlib.crc32(chunk[first : first + _BLOCK_BYTES], checksums[-1]))
+        return checksums
+
     def _chunks(self, key: str) -> Iterator[Any]:
         start, end = self._entries[key]["data_offsets"]
-        raw = _bytes_of(self._tensors[key]) if self._spool is None else None
+        raw = bytes_of(self._tensors[key]) if self._spool is None else None
         for first in range(0, end - start, _CHUNK_BYTES):
             size = min(_CHUNK_BYTES, end - start - first)
             if raw is not None:
@@ -137,22 +150,25 @@ class ShardFile:
 
 def read_header(location: str) -> tuple[dict[str, Any], dict[str, Piece]]:
     """The plain data that a ``ShardFile`` was given, and where its tensors are."""
-    with opened(location) as file:
-        size = int.from_bytes(file.read(8), "little")
-        try:
-            header = json.loads(file.read(size if size <= _MAX_HEADER_BYTES else 0))
-            is_whole = header[_METADATA].pop(_OWN_CHECKSUM) == _checksum_of(header)
-        except (ValueError, KeyError, TypeError, AttributeError):
-            is_whole = False
-        if not is_whole:
-            raise _damaged(location)
-        file_size = file.seek(0, os.SEEK_END)
+    with explained("Cannot read", location):
+        filesystem, path = resolve(location)
+        file_size = filesystem.size(path)
+        size = int.from_bytes(read_range(location, 0, min(8, file_size)), "little")
+        text = read_range(location, 8, size if size <= min(_MAX_HEADER_BYTES, file_size - 8) else 0)
+    try:
+        header = json.loads(text)
+        is_whole = header[_METADATA].pop(_OWN_CHECKSUM) == _checksum_of(header)
+    except (ValueError, KeyError, TypeError, AttributeError):
+        is_whole = False
+    if not is_whole:
+        raise _damaged(location)
     metadata, pieces = header.pop(_METADATA), {}
     contents, offsets = json.loads(metadata[_OWN]), json.loads(metadata[_OFFSETS])
     for key, entry in header.items():
         (start, end), (first_row, *_) = entry["data_offsets"], offsets[key]["saved_offsets"] or [0]
-        checksum = contents["checksums"][key]
-        pieces[key] = Piece(location, 8 + size + start, end - start, first_row, checksum)
+        checksums = [*contents.get("blocks", {}).get(key, ()), contents["checksums"][key]]
+        block = contents.get("block_bytes", end - start)  # an earlier release's tensor is one block
+        pieces[key] = Piece(location, 8 + size + start, end - start, first_row, checksums, block)
         if 8 + size + end > file_size:
             raise _damaged(location)
     return contents, pieces
@@ -172,14 +188,14 @@ class StoredTensor(Tensor):
         return stored
 
     def read(self, rows: range | None = None) -> Tensor:
-        """Only the pieces that have some of these rows are read, and their checksums checked."""
+        """Only the blocks that have some of these rows are read, and their checksums checked."""
         shape = self.shape if rows is None else (len(rows), *self.shape[1:])
         values = torch.empty(shape, dtype=self.dtype, device="cpu")
-        target, row_bytes = _bytes_of(values).numpy().data, self._row_bytes()
+        target, row_bytes = bytes_of(values).numpy().data, self._row_bytes()
         wanted = 0 if rows is None else rows.start * row_bytes
         for piece in self.pieces:
             start = piece.first_row * row_bytes - wanted
-            if start < len(target) and start + piece.num_bytes > 0 and len(target):
+            if max(start, 0) < min(start + piece.num_bytes, len(target)):
                 _read_piece(piece, target, start)
         return values
 
@@ -211,25 +227,24 @@ def read_if_stored(value: Any) -> Any:
 
 def _read_piece(piece: Piece, target: memoryview, start: int) -> None:
     """``start`` is where the piece begins in ``target``, which may hold only a part of it."""
-    checksum = 0
-    try:
-        with opened(piece.location) as file:
-            file.seek(piece.offset)
-            for first in range(start, start + piece.num_bytes, _CHUNK_BYTES):
-                chunk = memoryview(file.read(min(_CHUNK_BYTES, start + piece.num_bytes - first)))
-                checksum = zlib.crc32(chunk, checksum)
-                low, high = max(first, 0), min(first + len(chunk), len(target))
-                if low < high:
-                    target[low:high] = chunk[low - first : high - first]
-    except OSError as error:
-        raise CheckpointError(
-            f"Cannot read {piece.location}: {error}. Every worker must see that folder."
-        ) from error
-    if checksum != piece.checksum:
+    size = piece.block_bytes
+    first_block = max(-start, 0) // size
+    last_block = (min(piece.num_bytes, len(target) - start) - 1) // size
+    end = min((last_block + 1) * size, piece.num_bytes)
+    checksum = piece.checksums[first_block - 1] if first_block else 0
+    for offset in range(first_block * size, end, _CHUNK_BYTES):
+        with explained("Cannot read", piece.location, ". Every worker must see that folder."):
+            num_bytes = min(_CHUNK_BYTES, end - offset)
+            chunk = memoryview(read_range(piece.location, piece.offset + offset, num_bytes))
+        checksum, first = zlib.crc32(chunk, checksum), start + offset
+        low, high = max(first, 0), min(first + len(chunk), len(target))
+        if low < high:
+            target[low:high] = chunk[low - first : high - first]
+    if checksum != piece.checksums[last_block]:
         raise _damaged(piece.location)
 
 
-def _bytes_of(tensor: Tensor) -> Tensor:
+def bytes_of(tensor: Tensor) -> Tensor:
     dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
     return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
 

@@ -17,6 +17,7 @@ from distrain.data.presplit import PresplitReader
 from distrain.data.ray_data import RayDataReader, Stream
 from distrain.data.reader import BatchReader, LocalBatch, Position, Split, clone_loader, divide
 from distrain.data.samplers import SamplerState
+from distrain.data.shield import shield
 from distrain.data.stateful import ALL_RANKS, StatefulStream, has_state
 from distrain.data.streams import OwnStream, RoundRobinReader, StreamReader
 from distrain.distributed.communicator import Communicator
@@ -38,6 +39,7 @@ class DistributedLoader:
         state: StatefulStream | SamplerState | None = None,
         is_given: bool = False,  # to validate or predict, and not by data_creator
     ) -> None:
+        shield(loader)
         self.loader = loader
         self._context, self._for_training = context, for_training
         self._name = "training" if for_training else "data" if is_given else "validation"

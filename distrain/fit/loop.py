@@ -6,39 +6,49 @@ import signal
 import time
 import uuid
 import warnings
-from collections.abc import Iterator
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from distrain.callbacks import EarlyStopping
 from distrain.checkpoint.format import run_id_of
 from distrain.constants import BATCH_COUNT, NUM_SAMPLES
 from distrain.data.reader import Position
-from distrain.errors import ArgumentError, ResourceError
+from distrain.errors import ArgumentError, ResourceError, RunError
+from distrain.fit.callback_round import CallbackRound, name_of
 from distrain.fit.console import Console
-from distrain.fit.history import History, as_plain_data
+from distrain.fit.history import as_plain_data
 from distrain.fit.interval import train_and_validate
 from distrain.fit.options import FitOptions, Limit
-from distrain.fit.run_folder import BestCheckpoints, RunFolder, SavedBest
+from distrain.fit.record import Record
+from distrain.fit.run_folder import RunFolder
 from distrain.fit.run_logs import RunLogs
+from distrain.fit.saving import Saver
 from distrain.fit.signals import Interrupts
 from distrain.metrics.progress import Progress, ProgressBar
 from distrain.metrics.reduction import Result, join_calls
+from distrain.pipes import ignoring_closed_pipes
 from distrain.runtime.controller import Controller
 from distrain.runtime.failures import StateLost, WorkerFailure
+from distrain.runtime.results import RankResults
 from distrain.runtime.retries import DEFAULT_RETRIES
-from distrain.runtime.stores import BackgroundSave
 
 if TYPE_CHECKING:
     from distrain.trainer import TorchTrainer
 
-_NON_FINITE_FILE = "non-finite.pt"
 _GO_BY_STEPS = ("max_steps", "validate_every", "loggers")
 _MAX_CALL_S = 30.0  # logs and warnings reach the driver at the end of each call of `train`
 
 
+class _Unsaved(NamedTuple):
+    """What a fit has failed to save, for the next one."""
+
+    place: tuple[str, str | None]  # the folder and the run's id
+    step: int | None
+    record: Record
+
+
 class Fit:
-    """One call of ``fit``. It owns the history, and the calls since the last validation."""
+    """One call of ``fit``. It owns the record of the run, and knows how much of that is saved."""
 
     def __init__(
         self, trainer: "TorchTrainer", controller: Controller, options: FitOptions
@@ -48,25 +58,23 @@ class Fit:
         self._folder = None
         if options.run_dir is not None:
             self._folder = RunFolder(options.run_dir, controller.settings.accumulate_batches)
-        self._logs = RunLogs(options.loggers if self._is_leader else ())
+        self._logs = RunLogs(options.loggers if self._is_leader else (), options.run_dir)
         self._bar = ProgressBar(controller.shows_progress)
         self._console = Console(self._bar, options, self._is_leader)
         self._interrupts = Interrupts()
-        self._history = History()
+        self._record = Record()
         self._new_run_id = uuid.uuid4().hex  # the same if the run must start over
-        self._calls: list[Result] = []
-        self._best = BestCheckpoints(options, [], SavedBest({}))
-        self._has_lost_save = False  # since `_best` was last told what the folder holds
+        self._saver: Saver | None = None
+        self._saved: Any = None  # the record's version in the latest save
         self._is_stopping = False  # because a callback has said so
-        self._saved_step: int | None = None
+        self._call_start: float | None = None  # while the workers train
+        self._is_validating = False
         self._keeps_logs = self._folder is not None or bool(options.loggers)
-        self._has_finite_checkpoint = self._has_diverged = False
-        self._store = controller.stores.default
 
     def run(self) -> list[Result]:
         self._options.check_metrics(self._controller.settings, self._controller.validation_sets)
         self._options.goal({})  # which refuses a metric without a mode, before any training
-        with self._interrupts, self._bar, contextlib.closing(self._logs):
+        with ignoring_closed_pipes(), self._interrupts, self._bar, contextlib.closing(self._logs):
             first_step = None
             for restarts_left in reversed(range(DEFAULT_RETRIES + 1)):
                 try:
@@ -78,68 +86,124 @@ class Fit:
                     folder = self._folder
                     if not (folder and restarts_left and (first_step == 0 or folder.has_last())):
                         raise
+                    if self._interrupts.received is not None:
+                        break
                     self._controller.restart()
                     warnings.warn(_describe_loss(loss, folder), stacklevel=3)
-                    self._history, self._calls = History(), []
+                    self._record, self._call_start = Record(), None
             if self._interrupts.received is None:
                 for callback in self._options.callbacks:
-                    callback.on_fit_end(self._trainer, self._history.rows)
+                    callback.on_fit_end(self._trainer, self._record.history.rows)
                 self._logs.mark_finished()
-        return self._history.rows
+        return self._record.history.rows
 
     def _attempt(self) -> None:
-        controller, stores = self._controller, self._controller.stores
+        """The end, a signal and an exception all leave through ``_wind_up``."""
+        with contextlib.ExitStack() as held:
+            try:
+                self._resume(held)
+            except Exception as error:
+                self._controller.announce(error)
+                raise
+            try:
+                self._run_intervals()
+            except BaseException as error:
+                self._wind_up_after(error)
+                raise
+            try:
+                self._wind_up()
+            except Exception as error:
+                self._controller.announce(error)
+                raise
+
+    def _wind_up(self) -> None:
+        if (saver := self._saver) is None or self._folder is None:
+            return
+        controller, record = self._controller, self._record
+        group, is_new = controller.group, record.version != self._saved
         try:
-            self._resume()
-            self._run_intervals()
-            if self._folder is not None:
-                while not stores.folders.wait():
-                    is_validated = bool(self._history.rows) and not self._calls
-                    self._save(self._names_earned(self._history.rows[-1]) if is_validated else [])
-                controller.group.write_once(stores.wait)
-                if self._saved_step is not None and not self._has_diverged:
-                    self._console.print(self._folder.describe(self._saved_step, self._best))
-        except (ResourceError, WorkerFailure):  # it cannot go on, but the state is whole
-            with contextlib.suppress(StateLost):
-                if not (controller.settings.num_shards > 1 and controller.group.awaits_workers):
-                    self._save()
+            if is_new if group.is_lost else group.any_of(is_new):
+                self._save(saver.names_at_end(record))
+            saver.finish(record)
+        except Exception:
+            place = (self._folder.location_of(""), controller.run_id)
+            controller.unsaved_fit = _Unsaved(place, saver.step, record)
             raise
-        except Exception as error:
+        if line := saver.summary():
+            self._console.print(line)
+
+    def _wind_up_after(self, error: BaseException) -> None:
+        """Save the finished steps. If that fails too, the first error is the one to raise."""
+        controller, group = self._controller, self._controller.group
+        has_workers = not isinstance(error, ResourceError | WorkerFailure)
+        if isinstance(error, Exception) and has_workers:
             controller.announce(error)
-            raise
-        finally:
-            if self._folder is not None:
-                with contextlib.closing(self._folder):  # which holds the lock until then
-                    self._logs.close_files()
-                    stores.settle()
-                    stores.wait()
+        if self._saver is None or not self._is_worth_saving(error):
+            return
+        try:
+            if self._call_start is not None:
+                self._add_call(controller.salvage(has_workers))
+                if has_workers:
+                    self._collect_logs(keep_going=False)
+            elif group.runs_the_script:
+                with contextlib.suppress(RunError):
+                    group.recover()
+            if controller.settings.num_shards == 1 or not (group.awaits_workers or group.is_lost):
+                self._wind_up()
+        except Exception as second:
+            if str(second) != str(error):
+                error.add_note(f"The steps since the last checkpoint were not saved. {second}")
+
+    def _is_worth_saving(self, error: BaseException) -> bool:
+        if not isinstance(error, Exception):  # a second signal
+            return self._is_validating
+        # A refusal in training says that those steps were not what was asked for.
+        is_refusal = isinstance(error, ArgumentError) and self._call_start is not None
+        return not (is_refusal or isinstance(error, StateLost))
 
     def _run_intervals(self) -> None:
-        controller, options = self._controller, self._options
-        stops = [c.on_fit_start(self._trainer, self._history.rows) for c in options.callbacks]
-        self._is_stopping = any(stops)
+        controller, options, record = self._controller, self._options, self._record
+        for callback in options.callbacks:
+            rows, round_ = record.history.rows, record.round
+            if round_ is not None and round_.has_reached(callback, options.callbacks):
+                rows = [*rows, round_.result]
+            self._is_stopping |= bool(callback.on_fit_start(self._trainer, rows))
         if options.epochs and not options.max_steps:
             controller.check_schedule(options.epochs)
-        if self._is_over():
+        if record.ended != self._ending_by((record.ended or {}).get("by", ())):
+            record.ended = None
+        if record.round is not None:
+            self._call_back(record.round)
+        elif self._is_over():
             why = "a callback has ended the run" if self._is_stopping else "the limit is reached"
             self._console.print(
                 f"Nothing left to do at step {self._position().global_step}: {why}."
             )
-            return
-        while (result := self._run_interval()) is not None:
+        while not self._is_over() and (result := self._run_interval()) is not None:
             if result:
-                self._finish_interval(result)
-            if self._is_over():
-                return
+                self._console.show_result(result)
+                self._call_back(CallbackRound(result, self._position().batch == 0, True))
+
+    def _ending_by(self, stoppers: Iterable[str]) -> dict[str, Any] | None:
+        """A run stays ended while it has that callback and that limit.
+
+        ``EarlyStopping`` tells from the history, so that more patience lets the run go on.
+        """
+        others = [c for c in self._options.callbacks if not isinstance(c, EarlyStopping)]
+        names = sorted(set(stoppers) & set(map(name_of, others)))
+        limit = [self._options.epochs, self._options.max_steps]
+        return {"by": names, "limit": limit} if names else None
 
     def _is_over(self) -> bool:
-        self._is_stopping = self._controller.group.any_of(self._is_stopping)
-        is_done = not self._calls and self._options.limit.is_reached(self._position())
-        return self._is_stopping or is_done
+        is_stopping = self._is_stopping or self._record.ended is not None
+        self._is_stopping = self._controller.group.any_of(is_stopping)
+        if self._record.calls:  # which a run that has ended must still validate
+            return self._is_stopping and self._record.ended is None
+        return self._is_stopping or self._options.limit.is_reached(self._position())
 
     def _run_interval(self) -> Result | None:
-        """Returns None if a signal has come, once the run is saved. An empty result is no row."""
-        options, calls, position = self._options, self._calls, self._position()
+        """Returns None if a signal has come. An empty result is no row."""
+        options, calls, position = self._options, self._record.calls, self._position()
         # If its validation has failed, an interval is unfinished though its training is done.
         if every := options.validate_every:
             start = position.global_step - any(call[BATCH_COUNT] for call in calls)
@@ -152,26 +216,25 @@ class Fit:
             now = self._position()
             if now.epoch > position.epoch and now.global_step == position.global_step:
                 self._refuse_epoch_without_steps(position)
-            if end.is_reached(now) or options.limit.is_reached(now):
+            if end.is_reached(now) or options.limit.is_reached(now) or self._record.ended:
                 return True
             if len(calls) > num_saved:
                 if now.batch == 0:  # an epoch has ended between two validations
                     own = [call for call in calls if call["epoch"] == calls[-1]["epoch"]]
-                    self._call_back(self._timed(join_calls(own), own), True, is_validated=False)
+                    self._call_back(CallbackRound(self._timed(join_calls(own), own), True, False))
                     if self._controller.group.any_of(self._is_stopping):
                         return True
-                if now.batch == 0 or now.global_step % (options.checkpoint_every or math.inf) == 0:
+                is_due = now.global_step % (options.checkpoint_every or math.inf) == 0
+                if now.batch == 0 or is_due or self._is_save_due():
                     self._save()
             return False
 
         validate = self._validate if self._controller.has_validation else None
         result = train_and_validate(lambda: self._train(end), is_trained, validate, calls)
         if result is None:
-            if len(calls) > num_saved and self._saved_step != self._position().global_step:
-                self._save()
             return None
-        self._calls = []
         if position.batch and not any(call[BATCH_COUNT] for call in calls):
+            self._record.calls = []
             self._save()  # a stream has turned out to end before the position
             return {}
         return self._timed(result, calls)
@@ -184,14 +247,14 @@ class Fit:
         cause = "train_epoch takes no batch from its `iterator`, and only those are steps"
         names = [name for name in _GO_BY_STEPS if getattr(options, name)]
         if names := names + ["keep_best"] * (options.keep_best > 1):
-            self._save()
             raise ArgumentError(f"{names[0]} goes by steps, but the operator's {cause}.")
 
-    def _train(self, end: Limit) -> Result | None:
+    def _train(self, end: Limit) -> bool:
+        """Make one call, unless a signal has come."""
         controller, every = self._controller, self._options.checkpoint_every
         if controller.group.any_of(self._interrupts.received is not None):
             self._interrupts.share(signal.SIGTERM)
-            return None
+            return False
         status = controller.status()
         step = status.position.global_step
         stops = [end.steps, self._options.max_steps, every and (step // every + 1) * every]
@@ -203,17 +266,25 @@ class Fit:
             return is_long or self._interrupts.received is not None
 
         log_every = self._options.log_every if self._keeps_logs else None
-        with self._logging():
-            start = time.perf_counter()
-            results = controller.train(
-                stop and stop - step, on_progress=on_progress, log_every=log_every
-            )
-            seconds = time.perf_counter() - start
-            if not status.is_divisible:
-                self._refuse_step_at_cut()
-            if log_every:
+        self._collect_logs(keep_going=True)
+        start = self._call_start = time.perf_counter()
+        results = controller.train(
+            stop and stop - step, on_progress=on_progress, log_every=log_every
+        )
+        if not status.is_divisible:
+            self._refuse_step_at_cut()
+        self._add_call(results)
+        self._collect_logs(keep_going=False)
+        return True
+
+    def _add_call(self, results: RankResults) -> None:
+        assert self._call_start is not None
+        seconds, self._call_start = time.perf_counter() - self._call_start, None
+        if results:
+            call = as_plain_data(results.reduced(is_final=False)) | {"seconds": seconds}
+            self._record.calls.append(call)
+            if self._keeps_logs:
                 self._logs.log_entries(results.step_logs())
-            return as_plain_data(results.reduced(is_final=False)) | {"seconds": seconds}
 
     def _refuse_step_at_cut(self) -> None:
         """What ``train_epoch`` means to do once an epoch, it would do in each call."""
@@ -226,50 +297,31 @@ class Fit:
             )
 
     def _validate(self) -> Result:
-        try:
-            with self._logging():
-                scores: Result = as_plain_data(self._trainer.validate())
-        except BaseException as error:
-            if not isinstance(error, StateLost):
-                self._save()
-            raise
+        self._is_validating = True
+        self._collect_logs(keep_going=True)
+        scores: Result = as_plain_data(self._trainer.validate())
+        self._collect_logs(keep_going=False)
+        self._is_validating = False
         return scores
 
-    def _finish_interval(self, result: Result) -> None:
-        self._console.show_result(result)
-        best_paths = []
-        try:
-            self._call_back(result, self._position().batch == 0, is_validated=True)
+    def _call_back(self, round_: CallbackRound) -> None:
+        """A validated result becomes a row once all callbacks have had it."""
+        record, result = self._record, round_.result
+        record.round, record.calls = round_, [] if round_.is_validated else record.calls
+        round_.run(self._trainer, self._options.callbacks)
+        # Under a launcher, this is also where a process learns that another's callback has raised.
+        self._is_stopping |= self._controller.group.any_of(bool(round_.stoppers))
+        if round_.is_validated:
             self._controller.step_plateaus(result, self._options.goal(result))
-        finally:  # a callback's error must not cost the interval
-            self._history.append(result)
-            self._controller.stores.wait()  # so the logs are one row ahead at most
-            try:
-                best_paths = self._names_earned(result)
-            finally:  # nor must an unknown metric
-                self._logs.log_result(as_plain_data(result))
-                self._save(best_paths)
-
-    def _names_earned(self, result: Result) -> list[str]:
-        """The best checkpoints to write for the history's last row."""
-        if self._folder is None:
-            return []
-        if self._has_lost_save:
-            saved = self._controller.group.read_once(self._folder.saved_best)
-            rows = [row for row in self._history.rows[:-1] if row["global_step"] in saved.steps]
-            self._best, self._has_lost_save = BestCheckpoints(self._options, rows, saved), False
-        return self._best.update(result)
-
-    def _note_lost_save(self) -> None:
-        self._has_lost_save, self._best.summary = True, ""
-
-    def _call_back(self, result: Result, ends_epoch: bool, is_validated: bool) -> None:
-        for callback in self._options.callbacks:
-            # EarlyStopping calls its own on_epoch_end, for each validation.
-            if ends_epoch and not isinstance(callback, EarlyStopping):
-                self._is_stopping |= bool(callback.on_epoch_end(self._trainer, result))
-            if is_validated:
-                self._is_stopping |= bool(callback.on_validation_end(self._trainer, result))
+        record.round, record.ended = None, self._ending_by(round_.stoppers) or record.ended
+        if not round_.is_validated:
+            return
+        record.history.append(result)
+        if self._saver is not None:
+            self._saver.catch_up()
+        self._logs.log_result(as_plain_data(result))
+        if self._saver is not None:
+            self._save(self._saver.names_earned(record))
 
     def _timed(self, result: Result, calls: list[Result]) -> Result:
         seconds = sum(call["seconds"] for call in calls)
@@ -279,77 +331,47 @@ class Fit:
             "samples_per_second": result[NUM_SAMPLES] / seconds,
         }
 
-    @contextlib.contextmanager
-    def _logging(self) -> Iterator[None]:
-        """Write down what rank 0 logs in the block."""
-        if self._keeps_logs:
-            self._controller.collect_logs(keep_going=True)
-        yield
-        if self._keeps_logs:
-            self._logs.log_entries(self._controller.collect_logs(keep_going=False))
+    def _collect_logs(self, keep_going: bool) -> None:
+        """Write down what rank 0 has logged since the call with ``keep_going``."""
+        group = self._controller.group
+        if self._keeps_logs and not (group.awaits_workers or group.is_lost):
+            entries = self._controller.collect_logs(keep_going)
+            self._logs.log_entries([] if keep_going else entries)
 
-    def _save(self, best_names: list[str] | None = None) -> None:
-        if (folder := self._folder) is None:
-            return
-        stores = self._controller.stores
-        # While no worker can be asked, the driver has a state, but only for a file.
-        store = stores.files if self._controller.group.awaits_workers else self._store
-        state = store.prepare(self._trainer.state_dict)
-        position = Position(state["epoch"], global_step=state["position"]["global_step"])
-        self._saved_step = step = position.global_step
-        is_final = self._options.limit.is_reached(position)
-        own: Result = {"run_id": self._controller.run_id, "unfinished": list(self._calls)}
-        own |= self._history.for_checkpoint(is_final or self._is_stopping)
-        if self._is_leader:
-            folder.upload_logs()
-        # last.pt comes last, so that a run that is killed in between repeats the interval.
-        paths = [folder.location_of(name) for name in (*(best_names or ()), "last.pt")]
-        outranked = self._best.take_outranked()
-        if state.get("non_finite") and self._has_finite_checkpoint:
-            paths, outranked = [folder.location_of(_NON_FINITE_FILE)], []
-            self._warn_of_divergence(state["non_finite"][0], step, paths[0])
-        else:
-            self._has_finite_checkpoint, self._has_diverged = not state.get("non_finite"), False
-        stores.wait()
-        save = BackgroundSave(paths, partial(folder.delete, outranked), self._note_lost_save)
-        store.save_in_background(state, {"fit": own}, save)
+    def _is_save_due(self) -> bool:
+        return self._saver is not None and self._controller.group.any_of(self._saver.is_due)
 
-    def _warn_of_divergence(self, name: str, step: int, path: str) -> None:
-        if not self._has_diverged:
-            self._has_diverged = True
-            warnings.warn(
-                f"At step {step}, `{name}` is not finite. last.pt and best.pt keep their finite "
-                f"weights, and later states go to {path}.",
-                stacklevel=1,
-            )
+    def _save(self, best_names: Sequence[str] = ()) -> None:
+        if self._saver is not None:
+            self._saver.save(self._record, list(best_names))
+            self._saved = self._record.version
 
-    def _resume(self) -> None:
-        controller, folder = self._controller, self._folder
-        state, saved_best, new_id = controller.group.read_once(
-            lambda: (
-                folder.open() if folder else None,
-                folder.saved_best() if folder else SavedBest({}),
-                self._new_run_id,
-            )
-        )
+    def _resume(self, held: contextlib.ExitStack) -> None:
+        controller, folder, self._saver, state = self._controller, self._folder, None, None
+        new_id = controller.group.read_once(lambda: self._new_run_id)
+        run_id = controller.run_id or new_id
         if folder is not None:
-            # A file cannot take the place of a folder in one move.
-            if controller.group.read_once(folder.has_sharded_checkpoints):
-                self._store = controller.stores.folders
-            if self._store is controller.stores.folders:
-                controller.stores.folders.check(folder.location_of(""))
-        if folder is not None and state is not None:
-            self._go_on_from(state, folder.location_of("last.pt"))
-        is_new = folder is not None and state is None
-        run_id = new_id if is_new else controller.run_id or new_id
+            held.callback(folder.close)  # last, since it holds the lock
+            state = controller.group.read_once(folder.open)
+            saver = Saver(controller, self._options, folder, self._trainer.state_dict)
+            held.callback(saver.close)
+            saver.choose_store()
+            if state is not None:
+                self._go_on_from(state, folder.location_of("last.pt"))
+            run_id = new_id if state is None else controller.run_id or new_id
+            self._saved, unsaved = self._record.version, controller.unsaved_fit
+            place, controller.unsaved_fit = (folder.location_of(""), controller.run_id), None
+            if is_behind := unsaved is not None and unsaved.place == place:
+                is_at_its_step = unsaved.step == self._position().global_step
+                self._record = unsaved.record if is_at_its_step else Record(unsaved.record.history)
+                self._saved, run_id = None, controller.run_id or new_id
+            saver.begin(state, self._record, is_behind)
+            self._saver = saver
         controller.begin_run(run_id)
-        self._best = BestCheckpoints(self._options, self._history.rows, saved_best)
-        logs_dir = folder.logs_dir if folder is not None and self._is_leader else None
-        step = self._position().global_step
+        files = folder.logs if folder is not None and self._is_leader else None
+        step, rows = self._position().global_step, self._record.history.rows
         is_renumbered = folder is not None and folder.is_renumbered
-        self._logs.open(
-            logs_dir, run_id, controller.config, self._history.rows, step, is_renumbered
-        )
+        self._logs.open(files, run_id, controller.config, rows, step, is_renumbered)
 
     def _go_on_from(self, state: dict[str, Any], source: str) -> None:
         controller, saved_step = self._controller, state.get("position", {}).get("global_step", 0)
@@ -367,9 +389,7 @@ class Fit:
                 f"This trainer is at step {step}, behind {source}. Load that to resume it, "
                 "or choose another run_dir to go on from here."
             )
-        self._has_finite_checkpoint = not state.get("non_finite")
-        self._history = History.of(state)
-        self._calls = state.get("fit", {}).get("unfinished", []) if step == saved_step else []
+        self._record = Record.of(state, is_at_its_step=step == saved_step)
         self._console.print(f"Resuming {source} at step {step}.")
         if self._folder is not None and self._folder.is_renumbered:
             self._console.print(

@@ -7,7 +7,7 @@ from contextlib import suppress
 from distrain.checkpoint import folder
 from distrain.checkpoint.atomic import opened
 from distrain.checkpoint.migration import StepNumbers
-from distrain.fit.run_logs import METRICS_FILE, SCALARS_FILE
+from distrain.fit.log_files import METRICS_FILE, SCALARS_FILE
 
 ORIGINALS = "by-batch"  # the subfolder that keeps the logs as they were
 

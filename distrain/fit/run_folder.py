@@ -4,7 +4,6 @@ import contextlib
 import math
 import os
 import re
-import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,15 +12,23 @@ from fsspec.implementations.local import LocalFileSystem
 
 from distrain import checkpoint
 from distrain.checkpoint import PathLike, folder
-from distrain.checkpoint.atomic import replacing, resolve_url
+from distrain.checkpoint.atomic import resolve_url
+from distrain.checkpoint.claim import Claim
 from distrain.checkpoint.format import check_format
 from distrain.checkpoint.lock import locked
 from distrain.checkpoint.migration import StepNumbers, counts_batches, migrated
+from distrain.checkpoint.storage import StoreError
 from distrain.errors import ArgumentError, CheckpointError, RunError
 from distrain.fit import migration
 from distrain.fit.history import History
+from distrain.fit.log_files import (
+    METRICS_FILE,
+    SCALARS_FILE,
+    LocalLogFiles,
+    LogFiles,
+    RemoteLogFiles,
+)
 from distrain.fit.options import FitOptions
-from distrain.fit.run_logs import METRICS_FILE, SCALARS_FILE
 from distrain.metrics.best import BestMetric, sort_key
 from distrain.metrics.reduction import Result
 
@@ -81,7 +88,7 @@ class BestCheckpoints:
 
 
 class RunFolder:
-    """Owns the folder's lock. An object store cannot append, so its logs are written locally."""
+    """Owns the folder's logs, and its lock or at a URL its claim."""
 
     def __init__(self, location: PathLike, accumulate_batches: int) -> None:
         if not isinstance(location, str | os.PathLike):
@@ -93,8 +100,9 @@ class RunFolder:
                 self._filesystem, self._root = resolve_url(self._location)
             except (ImportError, ValueError) as error:
                 raise ArgumentError(f"Cannot use run_dir {location}: {error}") from error
-        self.logs_dir = Path(self._root)
-        self._uploaded: dict[Path, int] = {}  # each file's size at that time
+        self.is_remote = not isinstance(self._filesystem, LocalFileSystem)
+        self.logs: LogFiles = LocalLogFiles(Path(self._root))
+        self._claim: Claim | None = None
         self._held = contextlib.ExitStack()
         self._accumulate_batches, self.is_renumbered = accumulate_batches, False
 
@@ -112,15 +120,22 @@ class RunFolder:
 
     def open(self) -> Any:
         """Take the lock. Return the state to resume from, or None for a new run."""
-        if self._is_local:
-            self._held.enter_context(locked(self.logs_dir, "fit"))
+        if self.is_remote:
+            with self._reaching(ArgumentError):
+                self._claim = Claim(self._filesystem, self._root, self._location)
+                self._held.callback(self._claim.release)
+                self.logs = RemoteLogFiles(self._filesystem, self._root)
         else:
-            self._download_logs()
-        metrics, last = self.logs_dir / METRICS_FILE, self.location_of("last.pt")
-        num_rows = len(metrics.read_bytes().strip().splitlines()) if metrics.exists() else 0
+            self._held.enter_context(locked(Path(self._root), "fit"))
+        last = self.location_of("last.pt")
+        num_rows = len(self.logs.read(METRICS_FILE).strip().splitlines())
+        if self.logs.are_only_parts:  # at a URL, any number may precede the first checkpoint
+            num_rows = 1
         if self.has_last():
             try:
                 return self._resumed("last.pt")
+            except StoreError:
+                raise
             except CheckpointError as error:
                 raise CheckpointError(f"{error}{self._advice()}") from error.__cause__
         # One row is logged before the first checkpoint, and best.pt is written before last.pt.
@@ -137,14 +152,18 @@ class RunFolder:
     def saved_best(self) -> SavedBest:
         return SavedBest(self._best_row(), frozenset(self._best_steps()))
 
+    def check_claim(self) -> None:
+        if self._claim is not None:
+            with self._reaching(CheckpointError):
+                self._claim.check()
+
     def upload_logs(self) -> None:
-        for path in () if self._is_local else filter(Path.is_file, self.logs_dir.rglob("*")):
-            if self._uploaded.get(path) != (size := path.stat().st_size):
-                target = f"{self._root}/{path.relative_to(self.logs_dir)}"
-                with self._reaching(RunError):
-                    self._filesystem.makedirs(target.rpartition("/")[0], exist_ok=True)
-                    self._filesystem.put_file(str(path), target)
-                self._uploaded[path] = size
+        if isinstance(self.logs, RemoteLogFiles):
+            self.logs.upload()
+
+    def join_logs(self) -> None:
+        if isinstance(self.logs, RemoteLogFiles):
+            self.logs.join()
 
     def delete(self, names: Sequence[str]) -> None:
         for name in names:
@@ -156,10 +175,6 @@ class RunFolder:
 
     def close(self) -> None:
         self._held.close()
-
-    @property
-    def _is_local(self) -> bool:
-        return isinstance(self._filesystem, LocalFileSystem)
 
     def _has(self, name: str) -> bool:
         return folder.exists(self.location_of(name))
@@ -188,8 +203,8 @@ class RunFolder:
     def _renumber(self, numbers: StepNumbers) -> None:
         boards = [name for name in self._names_in("tensorboard") if "tfevents" in name]
         migration.keep_originals(self.location_of, [f"tensorboard/{name}" for name in boards])
-        with replacing(self.logs_dir / SCALARS_FILE) as file:
-            file.writelines(migration.renumbered_scalars(self.location_of, numbers))
+        scalars = migration.renumbered_scalars(self.location_of, numbers)
+        self.logs.replace(SCALARS_FILE, b"".join(scalars))
         for name in map(_name_of, self._best_steps()):  # those of one update have the same weights
             with contextlib.suppress(CheckpointError):  # a damaged one stays as it is
                 if (new := _name_of(self._read(name)["position"]["global_step"])) != name:
@@ -200,17 +215,10 @@ class RunFolder:
         """The result that earned best.pt, if that is whole."""
         try:
             return (History.of(self._read("best.pt")).rows or [{}])[-1]
+        except StoreError:  # or a worse result would replace it
+            raise
         except CheckpointError:
             return {}
-
-    def _download_logs(self) -> None:
-        self.logs_dir = Path(self._held.enter_context(tempfile.TemporaryDirectory()))
-        with self._reaching(ArgumentError):
-            for name in filter(self._has, (METRICS_FILE, SCALARS_FILE)):
-                self._filesystem.get_file(f"{self._root}/{name}", str(self.logs_dir / name))
-            self._filesystem.makedirs(self._root, exist_ok=True)
-            self._filesystem.pipe_file(f"{self._root}/.probe", b".")  # before any training
-            self._filesystem.rm_file(f"{self._root}/.probe")
 
     def _read(self, name: str) -> Any:
         return migrated(self._stored(name), self._accumulate_batches)
@@ -235,6 +243,8 @@ class RunFolder:
     def _reaching(self, kind: type[Exception]) -> Iterator[None]:
         try:
             yield
+        except (ArgumentError, RunError):
+            raise
         except Exception as error:  # each store has its own
             raise kind(f"Cannot write to {self._location}: {error}") from error
 

@@ -8,37 +8,36 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from operator import methodcaller
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from distrain.checkpoint.atomic import replacing
 from distrain.config import Config, to_storable
 from distrain.errors import RunError
+from distrain.fit.board import Board
 from distrain.fit.history import json_line
-from distrain.loggers import Logger, TensorBoardLogger
+from distrain.fit.log_files import METRICS_FILE, SCALARS_FILE, LogFiles
+from distrain.loggers import Logger
 from distrain.metrics.log_buffer import Entry
 from distrain.metrics.reduction import Result
-
-METRICS_FILE, SCALARS_FILE = "metrics.jsonl", "scalars.jsonl"
 
 _CLOSE_WAIT_S = 60.0
 
 
 class RunLogs:
-    """Owns the open log files, and a thread for each of the user's loggers."""
+    """Owns the logs in the run folder, and a thread for each of the user's loggers."""
 
-    def __init__(self, loggers: Sequence[Logger]) -> None:
+    def __init__(self, loggers: Sequence[Logger], location: Any) -> None:
+        self._location = location
         self._loggers = [BackgroundLogger(logger) for logger in loggers]
-        self._folder: Path | None = None
-        self._board: TensorBoardLogger | None = None
+        self._files: LogFiles | None = None
+        self._board: Board | None = None
         self._run_id: str | None = None
         self._is_finished = False
 
     def open(
         self,
-        folder: Path | None,
+        files: LogFiles | None,
         run_id: str,
         config: Config,
         history: Sequence[Result],
@@ -46,17 +45,14 @@ class RunLogs:
         is_renumbered: bool,
     ) -> None:
         """Drop what was logged after ``step``, since those steps are about to run again."""
-        self._folder, scalars = folder, []
-        if folder is not None:
+        self._files, scalars = files, []
+        if files is not None:
             with self._writing():
-                with replacing(folder / METRICS_FILE) as file:
-                    file.writelines(json_line(row).encode() for row in history)
-                if (path := folder / SCALARS_FILE).exists():
-                    scalars = [entry for entry in _read_scalars(path) if entry.step <= step]
-                    with replacing(path) as file:
-                        file.writelines(_scalar_line(entry).encode() for entry in scalars)
-                first_dropped = 0 if is_renumbered else step + 1
-                self._board = TensorBoardLogger(folder / "tensorboard", purge_step=first_dropped)
+                files.replace(METRICS_FILE, "".join(map(json_line, history)).encode())
+                if stored := files.read(SCALARS_FILE):
+                    scalars = [entry for entry in _read_scalars(stored) if entry.step <= step]
+                    files.replace(SCALARS_FILE, "".join(map(_scalar_line, scalars)).encode())
+                self._board = Board(files, purge_step=0 if is_renumbered else step + 1)
                 for number, values in _so_far(scalars, history) if is_renumbered else ():
                     self._board.log_scalars(values, number)
         if self._run_id is None:
@@ -68,9 +64,9 @@ class RunLogs:
 
     def log_result(self, result: Result) -> None:
         self._send_scalars(entries := _entries_of(result))
-        if self._folder is not None and self._board is not None:
-            with self._writing(), (self._folder / METRICS_FILE).open("a") as file:
-                file.write(json_line(result))
+        if self._files is not None and self._board is not None:
+            with self._writing():
+                self._files.append(METRICS_FILE, json_line(result).encode())
                 self._board.log_scalars(_by_step(entries)[result["global_step"]], entries[0].step)
 
     def log_entries(self, entries: Sequence[Entry]) -> None:
@@ -79,7 +75,7 @@ class RunLogs:
         self._send_scalars(scalars)
         for name, step, pixels in images:
             self._send(methodcaller("log_images", name, pixels, step))
-        if self._folder is None or self._board is None or not entries:
+        if self._files is None or self._board is None or not entries:
             return
         with self._writing():
             for name, step, value in entries:
@@ -88,17 +84,10 @@ class RunLogs:
                 else:
                     self._board.log_scalars({name: value}, step)
             if scalars:
-                with (self._folder / SCALARS_FILE).open("a") as file:
-                    file.writelines(map(_scalar_line, scalars))
+                self._files.append(SCALARS_FILE, "".join(map(_scalar_line, scalars)).encode())
 
     def mark_finished(self) -> None:
         self._is_finished = True
-
-    def close_files(self) -> None:
-        board, self._board = self._board, None
-        if board is not None:
-            with contextlib.suppress(OSError):  # the write that failed has said so
-                board.close()
 
     def close(self) -> None:
         if self._run_id is not None:
@@ -120,7 +109,7 @@ class RunLogs:
             yield
         except OSError as error:
             raise RunError(
-                f"Cannot write the logs in {self._folder}: {error.strerror or error}. The last "
+                f"Cannot write the logs in {self._location}: {error.strerror or error}. The last "
                 "checkpoint is whole, so mend that and run again."
             ) from None
 
@@ -194,8 +183,8 @@ def _scalar_line(entry: Entry) -> str:
     return json_line({"name": entry.name, "global_step": entry.step, "value": entry.value})
 
 
-def _read_scalars(path: Path) -> Iterator[Entry]:
-    for line in path.read_bytes().splitlines():
+def _read_scalars(content: bytes) -> Iterator[Entry]:
+    for line in content.splitlines():
         # A kill may have cut a line, and an editor may have added a blank one.
         with contextlib.suppress(ValueError, LookupError, TypeError):
             row = json.loads(line)

@@ -1,5 +1,6 @@
-"""Turn Ctrl-C and SIGTERM into a request that is honoured at a step boundary."""
+"""Turn the signals that end a job into a request that is honoured at a step boundary."""
 
+import contextlib
 import math
 import os
 import signal
@@ -7,8 +8,10 @@ import threading
 import time
 from typing import Any, NoReturn, Self
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+from distrain.constants import STOP_SIGNALS
+
 _ECHO_S = 2.0  # SLURM sends SIGTERM to every process, and torchrun at once passes its own on
+_NOTICE = b"\nStopping after this step. Interrupt again to stop at once.\n"
 
 
 class Interrupts:
@@ -17,13 +20,13 @@ class Interrupts:
     def __init__(self) -> None:
         self.received: int | None = None
         self._handlers: dict[int, Any] = {}
-        self._received_at = -math.inf
+        self._received_at: dict[int, float] = {}
         self._pid = os.getpid()
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
             # None is a handler that Python has not set, and so could not put back.
-            taken = [s for s in _SIGNALS if signal.getsignal(s) not in (signal.SIG_IGN, None)]
+            taken = [s for s in STOP_SIGNALS if signal.getsignal(s) not in (signal.SIG_IGN, None)]
             self._handlers = {number: signal.signal(number, self._hold) for number in taken}
         return self
 
@@ -31,6 +34,9 @@ class Interrupts:
         for number, handler in self._handlers.items():
             signal.signal(number, handler)
         if self.received is not None and error_type is None:
+            own = self._handlers.get(self.received)
+            if callable(own) and self.received in (signal.SIGUSR1, signal.SIGHUP):
+                own(self.received, None)  # such as one that requeues the job
             _end(self.received)
 
     def share(self, number: int) -> None:
@@ -40,16 +46,15 @@ class Interrupts:
     def _hold(self, number: int, _: object) -> None:
         if os.getpid() != self._pid:  # a loader process, which must live to the step's end
             return
-        is_echo = time.monotonic() - self._received_at < _ECHO_S
-        if self.received == number == signal.SIGTERM and is_echo:
-            return
-        if self.received is not None:
+        # A scheduler's SIGTERM may follow its own warning, and must not cut that one's save short.
+        since = time.monotonic() - self._received_at.get(number, math.inf)
+        if self._received_at and (number == signal.SIGINT or since > _ECHO_S):
             _end(number)
-        self.received, self._received_at = number, time.monotonic()
-        os.write(2, _NOTICE)  # print is not safe in a handler
-
-
-_NOTICE = b"\nStopping after this step. Interrupt again to stop at once.\n"
+        if not self._received_at:
+            self.received = self.received or number
+            with contextlib.suppress(OSError):  # the same Ctrl-C may have ended `tee`
+                os.write(2, _NOTICE)  # print is not safe in a handler
+        self._received_at.setdefault(number, time.monotonic())
 
 
 def _end(number: int) -> NoReturn:

@@ -26,11 +26,11 @@ class StepMetricsLog:
     """Owns one call's metrics of each batch, both unsent and received, and the stop flags."""
 
     def __init__(self) -> None:
-        self.open(is_shared=False)
+        self.open(is_kept=False)
 
-    def open(self, is_shared: bool) -> None:
+    def open(self, is_kept: bool) -> None:
         """Begin a call of ``train``."""
-        self._is_shared = is_shared
+        self.is_kept = is_kept
         self._unsent: dict[int, Record] = {}
         self._in_flight: dict[int, Record] = {}
         self._received: list[Sequence[bytes]] = []  # not yet unpickled
@@ -39,7 +39,7 @@ class StepMetricsLog:
         self.wants_stop = self.must_stop = False
 
     def record(self, batch: int, num_samples: int, metrics: Mapping[str, Any]) -> None:
-        if self._is_shared:
+        if self.is_kept:
             _, earlier = self._unsent.get(batch, (0, {}))
             self._unsent[batch] = (num_samples, {**earlier, **metrics})
 
@@ -67,7 +67,7 @@ class StepMetricsLog:
     def receive(self, messages: Sequence[bytes], one_wants_stop: bool) -> None:
         self.must_stop |= one_wants_stop
         self._in_flight = {}
-        if self._is_shared and any(messages):
+        if self.is_kept and any(messages):
             self._received.append(messages)
             if len(self._received) * len(messages) > _MAX_KEPT_MESSAGES:
                 self._join_old_batches()

@@ -12,7 +12,6 @@ from typing import Any, TypeVar
 from torch import nn
 
 from distrain.checkpoint import PathLike, outline
-from distrain.checkpoint.export import export
 from distrain.checkpoint.format import State, check_format, run_id_of
 from distrain.checkpoint.snapshot import snapshot
 from distrain.config import Config, Key, changed_keys, copy_config
@@ -24,6 +23,7 @@ from distrain.metrics.progress import ProgressCallback
 from distrain.metrics.reduction import Result
 from distrain.runtime import prediction
 from distrain.runtime.config_changes import config_to_resume, stored_changes
+from distrain.runtime.export import Export
 from distrain.runtime.failures import RayNeeded, StateLost
 from distrain.runtime.group import WorkerGroup, trial_resources
 from distrain.runtime.key_check import KeyCheck
@@ -62,6 +62,8 @@ class Controller:
         self.validation_sets: list[str | None] = []
         self._warned_of: set[str] = set()
         self._last_saved: str | None = None
+        self._failed_call: Retries | None = None
+        self.unsaved_fit: Any = None  # what a fit has failed to save, for the next one
         self._validations = Validations()
         self._group: WorkerGroup | None = None
         owner = weakref.proxy(self)  # no cycle, so that dropping a trainer ends its workers
@@ -109,13 +111,29 @@ class Controller:
         log_every: int | None = None,
     ) -> RankResults:
         with self._explaining_lost_state():
-            retries = Retries(self.group, max_retries)
+            retries = self._failed_call = Retries(self.group, max_retries)
             segments = retries.train(num_steps, profile, info or {}, log_every, on_progress)
         self.keys.after("train")
+        self._failed_call = None
         results = RankResults(segments)
         if found := results.non_finite():
             self._warn_once("on_nan", f"{found} {_AFTER_NON_FINITE[self.settings.on_nan]}")
         return results
+
+    def salvage(self, has_all_workers: bool) -> RankResults:
+        """After ``train`` has raised: return to its last finished step, and give its results."""
+        call, self._failed_call, group = self._failed_call, None, self.group
+        if not group.awaits_workers and (drift := group.call_leader(Worker.drift)):
+            raise RunError(drift)
+        segments = [] if call is None else call.finished_part()
+        if segments is not None and not group.awaits_workers:
+            command = Worker.take_back_step
+            is_together = has_all_workers and not group.is_lost
+            if not all(group.call_all(command) if is_together else [group.call_leader(command)]):
+                segments = None
+        if segments is None:
+            raise RunError("The weights hold half a step.")
+        return RankResults(segments)
 
     def validate(
         self,
@@ -201,10 +219,7 @@ class Controller:
             return rebuild_models(self.settings, *self.group.call_leader(Worker.model_recipe, ema))
 
     def export(self, folder: PathLike, ema: bool | None) -> None:
-        # Under a launcher only one process writes, but all must supply their shards.
-        gathered = self.copy_models(True, ema) if self.settings.num_shards > 1 else None
-        held = self.group.call_leader(Worker.preprocessor_files)
-        self.group.write_once(lambda: export(gathered or self.copy_models(True, ema), folder, held))
+        Export(self.group, self.settings, self._uses_ema(ema)).write(folder)
 
     def state_dict(self) -> State:
         state: State = snapshot(self.stores.files.gather())
@@ -284,6 +299,7 @@ class Controller:
     def restart(self) -> None:
         """Begin the same run afresh, on new workers if all have died."""
         self._call(Worker.start, self._config, self._seed, set())
+        self.unsaved_fit = None
 
     def remember_initial_weights(self) -> None:
         """Prepare for ``start_over``."""
@@ -355,7 +371,7 @@ class Controller:
         with _naming(source):
             check_format(state)
             result = retries.repeat(command, dict(state), *args)[0]
-        self.run_id = run_id_of(state)
+        self.run_id, self.unsaved_fit = run_id_of(state), None
         return result
 
     @contextlib.contextmanager

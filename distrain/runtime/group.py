@@ -10,6 +10,7 @@ from distrain.config import Config
 from distrain.metrics.progress import ProgressCallback
 from distrain.metrics.reduction import Result
 from distrain.session.recovery import WorkerStatus
+from distrain.worker import Worker
 
 T = TypeVar("T")
 
@@ -61,6 +62,11 @@ class WorkerGroup(ABC):
         return False
 
     @property
+    def is_lost(self) -> bool:
+        """Whether a launcher's process is gone, so that the others can do nothing together."""
+        return False
+
+    @property
     def is_leader(self) -> bool:
         """Whether this process shows and writes. Under a launcher, many run the same script."""
         return True
@@ -83,6 +89,11 @@ class WorkerGroup(ABC):
     def recover(self) -> RecoveryReport:
         """Make the group whole again, if a call has failed."""
         return RecoveryReport()
+
+    def report_of_failure(self) -> RecoveryReport:
+        """What the survivors know of the call that has just failed. It starts no new worker."""
+        status = self.call_leader(Worker.recovery_status)
+        return RecoveryReport([status], status.common_result)
 
     def keep_warm(self, config: Config, seed: int) -> None:  # noqa: B027
         """Tell spare workers what to prepare for."""

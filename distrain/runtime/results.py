@@ -22,6 +22,9 @@ class RankResults:
         for results, notes in pairs:
             leave_out_skipped(results, notes)
 
+    def __bool__(self) -> bool:
+        return bool(self._segments)
+
     def reduced(self, is_final: bool = True) -> Result:
         """Unless it ``is_final``, it is for ``join_calls``."""
         return join_calls([reduce_ranks(results) for results in self._segments], is_final)

@@ -23,6 +23,8 @@ class Retries:
 
     def __init__(self, group: WorkerGroup, num_left: int = DEFAULT_RETRIES) -> None:
         self._group, self._num_left = group, num_left
+        self._segments: list[list[Result]] = []
+        self._under_way: tuple[int, int] | None = None  # a segment's first batch, and its workers
 
     def repeat(
         self, command: Callable[..., T], *args: Any, after_failure: tuple[Any, ...] = ()
@@ -53,7 +55,7 @@ class Retries:
         on_progress: ProgressCallback | None,
     ) -> list[list[Result]]:
         """One call of ``train``. Returns the ranks' results for each group that took part."""
-        group, segments = self._group, []
+        group, segments = self._group, self._segments
         start = position = self._position()
         num_done, is_stopped = 0, False
 
@@ -69,10 +71,12 @@ class Retries:
             with contextlib.suppress(WorkerFailure):  # the call will meet that failure too
                 group.grow()
             may_grow, num_workers = group.num_workers < group.max_workers, group.num_workers
+            self._under_way = position.global_batch, num_workers
             try:
                 arguments = (num_steps and num_steps - num_done, profile, info, log_every)
                 watching = watch if on_progress or may_grow else None
                 segments.append(group.call_all(Worker.train, *arguments, on_progress=watching))
+                self._under_way = None
                 if is_stopped or not may_grow:
                     break
                 position = self._position()
@@ -80,8 +84,23 @@ class Retries:
                 recovery, first = self._recover(error), position.global_batch
                 position = self._position()
                 segments += _salvaged(recovery, range(first, position.global_batch), num_workers)
+                self._under_way = None
             num_done = position.global_step - start.global_step
         return segments
+
+    def finished_part(self) -> list[list[Result]] | None:
+        """After ``train`` has raised: the results of the steps that it had finished.
+
+        None if the workers hold half a step.
+        """
+        report = self._group.report_of_failure()
+        if report.went_back or self._under_way is None:
+            return self._segments
+        if any(status.progress[2] for status in report.statuses):
+            return None
+        first, num_workers = self._under_way
+        batches = range(first, report.common_result[NOTES].batches.stop)
+        return self._segments + _salvaged(report, batches, num_workers)
 
     def _recover(self, error: WorkerFailure) -> RecoveryReport:
         if not self._num_left:

@@ -101,11 +101,8 @@ class FileStore(CheckpointStore):
 
     def save_in_background(self, prepared: State, metadata: State, save: BackgroundSave) -> None:
         def write(state: State) -> None:
-            for location in map(location_of, save.paths):
-                if folder.is_folder(location):
-                    folder.write_lone_file(state, location)
-                else:
-                    checkpoint.write(state, location)
+            for path in save.paths:
+                write_file(state, location_of(path))
             save.then()
 
         if self._group().is_leader:
@@ -215,6 +212,14 @@ class Stores:
         """After an error, let the workers finish their write if they still can."""
         with suppress(DistrainError):
             self.folders.wait()
+
+
+def write_file(state: State, location: str) -> None:
+    """A checkpoint in one file, also where there has been a sharded one."""
+    if folder.is_folder(location):
+        folder.write_lone_file(state, location)
+    else:
+        checkpoint.write(state, location)
 
 
 def _location(path: PathLike) -> str:

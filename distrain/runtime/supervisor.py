@@ -104,8 +104,8 @@ class Supervisor(WorkerGroup):
             leader = self._plan()[0].source if self._is_broken else 0
             try:
                 return cast(T, self._run([leader], command, *args)[0])
-            except WorkerFailure:
-                continue
+            except WorkerFailure as error:
+                warnings.warn(f"{error}\nGoing on from the others.", stacklevel=1)
 
     def recover(self) -> RecoveryReport:
         if not self._launcher.is_live:
@@ -122,6 +122,12 @@ class Supervisor(WorkerGroup):
                     raise
         report, self._report = self._report, RecoveryReport()
         return report
+
+    def report_of_failure(self) -> RecoveryReport:
+        if self._recovery_state is not None:
+            return self._report
+        plan, statuses = self._plan()
+        return RecoveryReport(list(statuses.values()), statuses[plan.source].common_result)
 
     def keep_warm(self, config: Config, seed: int) -> None:
         is_first = self._pool.config_and_seed is None

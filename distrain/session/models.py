@@ -2,6 +2,7 @@
 
 import copy
 from collections import OrderedDict
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
@@ -16,13 +17,19 @@ from distrain.parallel import blocks, half_weights, meta_init
 from distrain.session.creators import Created, Creators
 from distrain.session.reuse import are_new, existing_parameters
 from distrain.settings import Settings
-from distrain.state.weights import load_weights, plain_name
+from distrain.state.weights import load_weights, plain_name, with_plain_names
 
 
-def recipe_of(model: nn.Module, weights: dict[str, Any]) -> dict[str, Any]:
+def recipe_of(
+    model: nn.Module, weights: dict[str, Any], left_out: Collection[str] = ()
+) -> dict[str, Any]:
     """The weights, and what else may differ from a model that comes fresh from its creator."""
+    kept = copy.copy(weights)  # with the modules' versions
+    for name in left_out:
+        del kept[name]
     return {
-        "weights": weights,
+        "weights": kept,
+        "left_out": [plain_name(name) for name in left_out],  # they stay as the creator makes them
         "buffers": {plain_name(n): b for n, b in model.named_buffers() if n not in weights},
         "training": {plain_name(n): module.training for n, module in model.named_modules()},
         "requires_grad": {plain_name(n): p.requires_grad for n, p in model.named_parameters()},
@@ -42,7 +49,9 @@ def rebuild_models(settings: Settings, config: Config, recipes: list[Any]) -> li
             saved = recipe["weights"].get(plain_name(name))
             if isinstance(saved, torch.Tensor) and saved.dtype == torch.float32 != p.dtype:
                 p.data = p.data.float()
-        load_weights(model, recipe["weights"])
+        own, weights = with_plain_names(model.state_dict()), copy.copy(recipe["weights"])
+        weights.update((name, own.get(name)) for name in recipe.get("left_out", ()))
+        load_weights(model, weights)
         for name, buffer in model.named_buffers():
             buffer.data = recipe["buffers"].get(plain_name(name), buffer.data).clone()
         for name, module in model.named_modules():
@@ -61,10 +70,20 @@ def models_on_host(creators: Creators, settings: Settings, device: torch.device)
 
 
 def copy_without_hooks(
-    models: list[nn.Module], first_dropped_id: int, to_cpu: bool
+    models: list[nn.Module],
+    first_dropped_id: int,
+    to_cpu: bool,
+    left_out: Iterable[torch.Tensor] = (),
 ) -> list[nn.Module]:
-    """Deep copies without the later hooks, which would pull in the operator too."""
-    memo = _copies_on_host(nn.ModuleList(models)) if to_cpu else {}
+    """Deep copies without the later hooks, which would pull in the operator too.
+
+    The parameters and buffers that are ``left_out`` are empty in the copies.
+    """
+    memo: dict[int, Any] = {
+        id(tensor): _like(tensor, torch.empty(0, dtype=tensor.dtype)) for tensor in left_out
+    }
+    if to_cpu:
+        _copy_to_host(nn.ModuleList(models), memo)
     hook_tables = []
     for module in nn.ModuleList(models).modules():
         for value in vars(module).values():
@@ -81,14 +100,17 @@ def copy_without_hooks(
     return [model.cpu() for model in copies] if to_cpu else copies
 
 
-def _copies_on_host(models: nn.Module) -> dict[int, Any]:
-    """A memo for ``deepcopy``, which would first copy each tensor on its device."""
-    memo: dict[int, Any] = {}
+def _copy_to_host(models: nn.Module, memo: dict[int, Any]) -> None:
+    """Into a memo for ``deepcopy``, which would first copy each tensor on its device."""
     for tensor in (*models.parameters(), *models.buffers()):
-        if tensor.is_cuda and type(tensor) in (torch.Tensor, nn.Parameter):
-            values = tensor.detach().cpu()
-            is_parameter = isinstance(tensor, nn.Parameter)
-            memo[id(tensor)] = (
-                nn.Parameter(values, tensor.requires_grad) if is_parameter else values
-            )
-    return memo
+        if (
+            tensor.is_cuda
+            and type(tensor) in (torch.Tensor, nn.Parameter)
+            and id(tensor) not in memo
+        ):
+            memo[id(tensor)] = _like(tensor, tensor.detach().cpu())
+
+
+def _like(tensor: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    is_parameter = isinstance(tensor, nn.Parameter)
+    return nn.Parameter(values, tensor.requires_grad) if is_parameter else values

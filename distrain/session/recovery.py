@@ -26,7 +26,8 @@ from distrain.session.session import Session
 from distrain.state.part import Scope
 from distrain.state.weights import plain_name
 
-# Step, epoch, and updates in a step that is not committed. The greatest is the most advanced.
+# Step, epoch, and updates in a step that is not committed, or less than 0 after half an update.
+# The greatest is the most advanced.
 RankProgress = tuple[int, int, int]
 
 
@@ -153,11 +154,14 @@ class Recovery:
             if kept is None:
                 session.drop_optimizer_state()
             _load(session, state, kept and kept.with_parameters(session))
+        session.step.updater.is_half_applied = progress[2] < 0  # as the source is
         session.reconnect()
 
     def forget(self) -> None:
         """A recovery has been given up."""
         self._kept = None
+        if self._live.current is not None:  # whose state is about to be replaced
+            self._live.current.step.updater.is_half_applied = False
 
     def _to_keep(self, given: RecoveryState) -> _Kept:
         live, session = self._live, self._live.session
@@ -175,7 +179,11 @@ class Recovery:
 
     def _progress(self) -> RankProgress:
         step = self._live.session.step
-        return step.position.global_step, step.position.epoch, step.batch.num_updates
+        num_updates = step.batch.num_updates
+        if step.updater.is_half_applied:
+            # It stopped inside an optimizer's step, at a point that no other rank need share.
+            num_updates = -1 - self.context.comm.rank
+        return step.position.global_step, step.position.epoch, num_updates
 
     def _is_at_same_step(self, progress: RankProgress | None, state: State) -> bool:
         return progress == self._progress() and same(state["origin"], self._live.session.origin)

@@ -2,6 +2,8 @@
 
 import functools
 import inspect
+import pickle
+import random
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from types import CodeType
@@ -41,9 +43,47 @@ def tensor_digests(tensors: Mapping[K, Tensor], comm: Communicator) -> dict[K, i
     return digests
 
 
+def content_digest(value: Any) -> int:
+    """Of all that a batch or a state holds. What cannot be pickled gets another each time."""
+    pickler = _Digester()
+    try:
+        pickler.dump(value)
+    except Exception:  # an object's own __reduce__ may raise anything
+        return random.SystemRandom().getrandbits(32)
+    return pickler.checksum
+
+
+class _Digester(pickle.Pickler):
+    """It is its own file, which keeps only a checksum."""
+
+    def __init__(self) -> None:
+        super().__init__(self, pickle.HIGHEST_PROTOCOL)
+        self.checksum = 0
+        self.fast = True  # or it would matter which of the equal values are one object
+
+    def write(self, content: Any) -> None:
+        self.checksum = zlib.crc32(content, self.checksum)
+
+    def persistent_id(self, value: Any) -> Any:
+        """A tensor's pickle holds its address, and a class may have no name to be imported by."""
+        if isinstance(value, type) or inspect.isfunction(value):
+            return value.__qualname__
+        if type(value) in (set, frozenset):  # whose order differs between processes
+            return sorted(map(content_digest, value))
+        if type(value) is np.ndarray and not value.dtype.hasobject:
+            return f"{value.dtype}{value.shape}{zlib.crc32(value.tobytes())}"
+        if isinstance(value, Tensor) and _is_plain(own := local(value)):
+            return tensor_digest(own)
+        return None
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    is_stock = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    return is_stock and not tensor.is_quantized
+
+
 def _checksum(tensor: Tensor, start: int) -> int:
-    is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
-    if not is_plain or tensor.is_quantized or tensor.is_meta or not tensor.numel():
+    if not _is_plain(tensor) or tensor.is_meta or not tensor.numel():
         return start
     flat = tensor.detach().cpu().resolve_conj().contiguous().as_strided((tensor.numel(),), (1,))
     return zlib.crc32(flat.view(torch.uint8).numpy().data, start)

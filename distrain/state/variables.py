@@ -118,9 +118,7 @@ class Variables:
             self._built[name] = _BUILT[id(root)]
         self._step_start: tuple[int, Rollback] | None = None
         self._lazy = LazyValues(self._num_batches)
-        is_in_step = has_custom_loop(operator) or "criterion" in self._roots
-        # A lost worker makes the others run their step again.
-        self._may_repeat_steps = is_in_step and operator._distrain_step.context.comm.size > 1
+        self._runs_in_steps = has_custom_loop(operator) or "criterion" in self._roots
 
     def state_dict(self) -> dict[Path, Any]:
         """Empty if training has changed nothing."""
@@ -211,7 +209,9 @@ class Variables:
     def _before_step(self) -> None:
         if self._lazy.is_due(self._num_batches):
             self._note_lazy_values()
-        if self._may_repeat_steps:
+        # A step runs again if a worker is lost in it, or if fit saves after an exception.
+        context = self._operator._distrain_step.context
+        if self._runs_in_steps and (context.comm.size > 1 or context.step_log.is_kept):
             self._note_step_start()
 
     def _note_lazy_values(self) -> None:
@@ -230,7 +230,7 @@ class Variables:
         self._step_start = self._num_batches, Rollback(owners, self._device)
 
     def undo_unfinished_step(self) -> None:
-        """It is about to run again, since a worker was lost in it."""
+        """It is about to run again, since it has failed."""
         start, self._step_start = self._step_start, None
         if start is not None and start[0] == self._num_batches:
             start[1].apply()

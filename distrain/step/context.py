@@ -111,7 +111,7 @@ class StepContext:
         """Send the batch's metrics with the next collective, so that they outlive this rank."""
         transaction = self.transaction
         batch = transaction.batch
-        if transaction.strategy.is_syncing and batch.local is not None and batch.num_samples:
+        if self.context.step_log.is_kept and batch.local is not None and batch.num_samples:
             self.context.step_log.record(transaction.position.global_batch, num_samples, metrics)
 
     def end_epoch_if_done(self, step_schedulers: bool) -> None:

@@ -79,6 +79,7 @@ class DirectSteps:
         is_allowed = updater.monitor.allows_update(strategy, parameters, transaction.step_number)
         strategy.agree_on_update([optimizer] * is_allowed)
         self._prepare_gradients(optimizer, is_allowed)
+        updater.is_half_applied = is_allowed
         return None
 
     def _prepare_gradients(self, optimizer: Optimizer, is_allowed: bool) -> None:

@@ -281,7 +281,8 @@ class TrainLoop:
     def _begin_call(self, num_steps: int | None, on_progress: ProgressCallback | None) -> Call:
         step, start = self._context, self._transaction.position
         self.failed_mid_update, self._next_loss_reading, self._report = False, 0.0, on_progress
-        step.context.step_log.open(is_shared=step.strategy.is_syncing)
+        # A fit that keeps logs also saves after an exception, with the metrics so far.
+        step.context.step_log.open(step.strategy.is_syncing or self._updater.monitor.keeps_logs)
         batches, self._open_batches = self._open_batches, None
         batches = batches or self._loader.read(step.seed, start)
         limit = step.context.settings.batches_in(num_steps)

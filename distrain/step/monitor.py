@@ -47,6 +47,10 @@ class StepMonitor:
         self._copies: list[tuple[list[tuple[int, int]], HostCopy]] = []
         self._since, self._num_samples = time.perf_counter(), 0
 
+    @property
+    def keeps_logs(self) -> bool:
+        return self._log_every is not None
+
     def check_loss(self, loss: Tensor, step: int) -> Tensor:
         """Return the loss. Unless it only warns, a bad loss makes all ranks' gradients bad."""
         if self._policy == "warn":

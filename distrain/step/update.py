@@ -53,6 +53,7 @@ class Updater:
         self.schedulers = SchedulerStepper(components.schedulers, settings.scheduler_step_freq)
         self.num_updates = self.num_skipped_steps = 0  # in the latest call of train
         self.last_lr = self.current_lr()
+        self.is_half_applied = False  # whether an optimizer's step has begun, and not returned
         self.is_stepping = self.is_evaluating = self.is_in_backward = False
         self._accumulation = Accumulation()
         self._accumulated: dict[tuple[Optimizer, ...], bool] = {}  # and whether the loss is a sum
@@ -75,6 +76,7 @@ class Updater:
 
     def begin_call(self, log_every: int | None) -> None:
         self.num_updates = self.num_skipped_steps = 0
+        self.is_half_applied = False
         self.monitor.begin_call(self._transaction.position, log_every)
         self.schedulers.begin_call()
 
@@ -225,7 +227,7 @@ class Updater:
             self.count_update(optimizers)
 
     def note_update(self, optimizer: Optimizer) -> None:
-        batch = self._transaction.batch
+        batch, self.is_half_applied = self._transaction.batch, False
         batch.updated.add(optimizer)
         batch.num_updates += 1
 
@@ -306,6 +308,7 @@ class Updater:
         self.is_stepping = True
         try:
             for optimizer, kernel in zip(optimizers, kernels, strict=True):
+                self.is_half_applied = True
                 if kernel is None:
                     with self._transaction.strategy.updating(optimizer):
                         optimizer.step()

@@ -30,6 +30,7 @@ from distrain.metrics.best import numbers_in
 from distrain.metrics.meters import to_plain
 from distrain.metrics.reduction import Result
 from distrain.runtime.environment import DriverEnvironment
+from distrain.runtime.failures import StateLost
 from distrain.runtime.group import TrialResources, trial_resources
 from distrain.runtime.launchers.ray import placement
 from distrain.runtime.launchers.ray.launcher import SERIALIZER
@@ -132,7 +133,6 @@ class TorchTrainable(tune.Trainable):
             trial_resources.reset(token)
         controller_of(self.trainer).count_as_given(self._spec.keywords.get("config"))
         controller_of(self.trainer).remember_initial_weights()
-        self._needs_files = not self._can_use_default_store()
 
     @sendable_errors()
     def train(self) -> Result:
@@ -216,7 +216,9 @@ class TorchTrainable(tune.Trainable):
         self._stages = [Stage(0, 0.0, to_storable(config))]
 
     def _store(self) -> CheckpointStore:
+        """Asked anew each time, since a worker's replacement may be on another node."""
         stores = controller_of(self._trainer).stores
+        self._needs_files = self._needs_files or not self._can_use_default_store()
         return stores.files if self._needs_files else stores.default
 
     def _can_use_default_store(self) -> bool:
@@ -227,6 +229,8 @@ class TorchTrainable(tune.Trainable):
         try:
             with tempfile.TemporaryDirectory() as folder:
                 stores.folders.check(folder)
+        except StateLost:  # no worker can be asked until a load has rebuilt them
+            pass
         except CheckpointError:
             warnings.warn(
                 f"The trial's workers do not share {tempfile.gettempdir()}, so its checkpoints are "
@@ -273,13 +277,16 @@ class TorchTrainable(tune.Trainable):
             steps = controller.status().position.global_step - start
             return steps or sum(call[BATCH_COUNT] for call in calls)
 
-        def train(limit: int | None) -> Result:
+        def train() -> bool:
+            limit = num_steps and num_steps - num_done()
             if limit is None or _overrides(trainer, "train") or controller.shows_progress:
-                return trainer.train(limit)
-            return controller.train(limit).reduced(is_final=False)  # to be joined by their counts
+                calls.append(trainer.train(limit))
+            else:  # to be joined by their counts
+                calls.append(controller.train(limit).reduced(is_final=False))
+            return True
 
         result = train_and_validate(
-            train=lambda: train(num_steps and num_steps - num_done()),
+            train=train,
             is_trained=lambda: bool(calls) if num_steps is None else num_done() >= num_steps,
             validate=trainer.validate if controller.has_validation else None,
             calls=calls,

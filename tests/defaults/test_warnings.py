@@ -8,9 +8,12 @@ import distrain
 EVENTS = {
     "data/stateful.py:_first_state": "a stream will resume more slowly",
     "data/stateful.py:_resume": "a stream resumes more slowly",
-    "fit/loop.py:_warn_of_divergence": "weights that are not finite are saved apart",
+    "fit/saving.py:_warn_of_divergence": "weights that are not finite are saved apart",
     "fit/loop.py:run": "steps are repeated from a checkpoint",
     "fit/run_logs.py:_warn": "a logger has failed",
+    "fit/saving.py:_outlast": "the store is away",
+    "fit/uploads.py:_warn": "the store is away or slow",
+    "runtime/supervisor.py:call_leader": "a worker has died between calls",
     "runtime/controller.py:_warn_once": "a loss or a gradient was not finite",
     "runtime/launchers/job.py:report": "a rank waits for the others",
     "runtime/launchers/local/worker_process.py:find_spec": "a local worker has imported Ray",

@@ -376,7 +376,7 @@ def test_the_log_of_a_long_call_on_many_ranks_is_small_and_gives_the_same_result
     logs = [step_log.StepMetricsLog() for _ in range(num_ranks)]
     meters = [AverageMeterCollection() for _ in logs]
     for log in logs:
-        log.open(is_shared=True)
+        log.open(is_kept=True)
     sizes = []
     for step in range(num_steps):
         for rank, log in enumerate(logs):
@@ -387,7 +387,7 @@ def test_the_log_of_a_long_call_on_many_ranks_is_small_and_gives_the_same_result
         messages = [log.serialize_unsent(may_block=True) for log in logs]
         logs[0].receive(messages, one_wants_stop=False)
         for log in logs[1:]:
-            log.open(is_shared=True)
+            log.open(is_kept=True)
         sizes.append(len(pickle.dumps(logs[0])) if step % 10 == 0 else 0)
     salvaged = step_log.results_of(logs[0].records(0), range(num_steps), num_ranks)
     expected = join_calls([reduce_ranks([meter.summary() for meter in meters])])

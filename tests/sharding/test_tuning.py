@@ -1,6 +1,8 @@
 """PBT over sharded trials, in tune.run and in a sweep file."""
 
 import os
+import shutil
+import tempfile
 import zlib
 
 import pytest
@@ -9,7 +11,7 @@ import safetensors.torch
 from distrain import TorchTrainer, checkpoint
 from distrain.checkpoint import folder
 from tests.parts import PARTS, assert_same
-from tests.sharding.parts import SHARDED, Block, needs_fsdp
+from tests.sharding.parts import SHARDED, Block, assert_weights, needs_fsdp, plain_run
 
 pytestmark = needs_fsdp
 
@@ -66,6 +68,50 @@ def test_a_recipient_has_the_donors_shards_and_the_reported_rate(cluster, tmp_pa
     assert folder.is_folder(path) and len(Schedule.of(path).stages) > 1
 
 
+def leave_the_temporary_folder(operator):
+    """As on another node: it neither sees nor writes to what the trial's own process has there."""
+    from distrain.checkpoint import shard_file
+
+    def unless_temporary(function, location_of):
+        def guarded(*args):
+            if "/private/" in location_of(*args):
+                raise FileNotFoundError(location_of(*args))
+            return function(*args)
+
+        return guarded
+
+    if operator.world_rank:
+        folder.sees = lambda location: "/private/" not in location
+        folder.write_file = unless_temporary(folder.write_file, lambda save, *_: save.location)
+        shard_file.opened = unless_temporary(shard_file.opened, str)
+
+
+@pytest.mark.slow
+def test_a_trial_keeps_its_checkpoints_when_a_worker_moves_to_another_node(
+    cluster, tmp_path, monkeypatch
+):
+    from tests.tuning.versions import trial_by_hand
+
+    (tmp_path / "private").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "private"))
+    trial = trial_by_hand(TorchTrainer.as_trainable(**PARTS | SHARDED, block_classes=[Block]), {})
+    try:
+        trial.train()
+        sharded = trial.save().checkpoint
+        assert folder.is_folder(f"{sharded.path}/checkpoint.pt")
+        trial.trainer.apply_all_operators(leave_the_temporary_folder)
+        trial.train()
+        with pytest.warns(UserWarning, match="do not share"):
+            gathered = trial.save().checkpoint
+        for saved, epochs in ((sharded, 1), (gathered, 2)):
+            trial.restore(saved.path)
+            trial.train()
+            assert_weights(trial.trainer, plain_run(epochs + 1)[0])
+    finally:
+        trial.stop()
+        shutil.rmtree(trial.logdir, ignore_errors=True)
+
+
 SWEEP = """
 creators: sharded_parts.py
 trainer: {strategy: fsdp, num_workers: 2, use_gpu: false, block_classes: [Block], ema_decay: 0.5}
@@ -102,7 +148,6 @@ def test_in_ray_train(cluster, tmp_path, make_trainer):
     import ray.train.torch
 
     from tests.runtime.test_spmd import DiesOnce
-    from tests.sharding.parts import assert_weights, plain_run
 
     result = ray.train.torch.TorchTrainer(
         TorchTrainer.as_train_loop(**PARTS | SHARDED, training_operator_cls=DiesOnce),

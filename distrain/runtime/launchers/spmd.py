@@ -5,6 +5,7 @@ the same calls and get the same results. A process that dies is the launcher's t
 """
 
 import atexit
+import contextlib
 import itertools
 import uuid
 from collections.abc import Callable
@@ -138,8 +139,19 @@ class SpmdGroup(WorkerGroup):
         if self._is_broken:
             self._generation, self._num_calls, self._is_broken = self._generation + 1, 0, False
             self._join()
-            self._together("recover", self._catch_up)
+            report: RecoveryReport = self._together("recover", self._catch_up)
+            return report
         return RecoveryReport()
+
+    def report_of_failure(self) -> RecoveryReport:
+        with contextlib.suppress(RunError):
+            if (report := self.recover()).statuses:
+                return report
+        return super().report_of_failure()
+
+    @property
+    def is_lost(self) -> bool:
+        return self._is_lost
 
     def shutdown(self, force: bool = False) -> None:
         self._worker.close()
@@ -148,10 +160,11 @@ class SpmdGroup(WorkerGroup):
         with kernels_for(self._settings):
             self._comm.join_beside_default(self._backend, self._timeout, self._settings.num_shards)
 
-    def _catch_up(self) -> None:
+    def _catch_up(self) -> RecoveryReport:
         worker, comm, state = self._worker, self._comm, None
         statuses = dict(enumerate(comm.all_gather_object(worker.recovery_status())))
         action, source = plan_recovery(statuses, comm.size)
+        report = RecoveryReport(list(statuses.values()), statuses[source].common_result)
         if action is Action.LOAD_CHECKPOINT:
             self._is_lost = True
             raise RunError(
@@ -161,12 +174,13 @@ class SpmdGroup(WorkerGroup):
         if action is Action.REPLACE:  # of shards alone, since no process is ever replaced
             own = worker.recovery_state() if comm.rank == source else None
             worker.resume(comm.broadcast_object(own, source), shard_holders(statuses, source))
-            return
+            return report
         if action is Action.CATCH_UP:
             state = comm.broadcast_object(
                 worker.state_view() if comm.rank == source else None, source
             )
         worker.reconnect(state, statuses[source].progress)
+        return report
 
     def _together(self, name: str, act: Callable[[], Any]) -> Any:
         self._num_calls, self._num_writes = self._num_calls + 1, 0

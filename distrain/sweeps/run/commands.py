@@ -13,15 +13,16 @@ from typing import Any
 from distrain.checkpoint import PathLike
 from distrain.errors import ArgumentError, DistrainError, RunError
 from distrain.metrics.reduction import Result
+from distrain.pipes import ignoring_closed_pipes
 from distrain.settings import check_count
 from distrain.sweeps.report import outputs, table
 from distrain.sweeps.report.table import ProgressTable, TimeLeft
-from distrain.sweeps.run import for_each, single
+from distrain.sweeps.run import for_each, signals, single
 from distrain.sweeps.run.for_each import Summary
 from distrain.sweeps.run.job import Job, SweepResult
 from distrain.sweeps.spec import file as specs
 from distrain.sweeps.spec.file import Spec
-from distrain.sweeps.store import salvage
+from distrain.sweeps.store import replacement, salvage
 from distrain.sweeps.store.folder import SweepFolder
 from distrain.tuning.schedule import Schedule
 
@@ -46,7 +47,7 @@ def sweep(
         file: A sweep file, in YAML or JSON. It may be left out if ``entries`` say all.
         out: The sweep's folder. Left out: runs/ and the file's name.
         resume: Go on with the run in ``out``, if there is one. A larger budget extends it.
-        overwrite: Replace the run in ``out``.
+        overwrite: Replace the run in ``out``, if this one ends with a result.
         max_concurrent: How many trials run at a time. Left out: as many as fit.
         address: A Ray cluster. Left out: the running Ray, ``RAY_ADDRESS``, or a private one.
         **entries: Keys of a sweep file, which override the file's. docs/sweeps.md lists them.
@@ -56,7 +57,8 @@ def sweep(
         best = sweep(creators=parts, space={"lr": tune.loguniform(1e-4, 1e-1)}, samples=8)
     """
     plan, errors = Plan(for_each.load(file, entries), "tune", out, resume, overwrite), list[Any]()
-    results = tune([plan], max_concurrent, address, errors.append)
+    with ignoring_closed_pipes():
+        results = tune([plan], max_concurrent, address, errors.append)
     if errors:
         raise errors[0]
     return {r.folder.name: r for r in results} if plan.summary else results[0]
@@ -73,7 +75,7 @@ class Plan:
         earlier, self._replaced = {}, list[str]()
         if self.summary is not None:
             self.summary.check_free(resume or overwrite)
-            earlier = self.summary.manifests()
+            earlier = self.summary.manifests([spec.label for spec in parts])
             ids = [manifest["run_id"] for manifest in earlier.values()]
             self._replaced = ids if overwrite else self.summary.replaced
         elif Summary(self.path).exists:
@@ -84,16 +86,16 @@ class Plan:
         stale = {label for label, own in earlier.items() if own["run_id"] in self._replaced}
         seed = next((own["seed"] for label, own in earlier.items() if label not in stale), None)
         for spec in parts:  # with one seed, so that all try the same values
-            flags = (False, True) if spec.label in stale else (resume, overwrite)
-            self.jobs.append(Job(spec, command, self.path / spec.label, *flags, seed))
+            path, flags = self.path / spec.label, (resume, overwrite)
+            if spec.label in stale and not replacement.successor_of(SweepFolder(path)).holds_run:
+                flags = (False, True)  # the overwrite that is resumed has not come to it
+            self.jobs.append(Job(spec, command, path, *flags, seed))
             seed = self.jobs[0].spec.seed if seed is None else seed
 
     def run(self, run_job: Callable[[Job], SweepResult], on_error: OnError) -> list[SweepResult]:
         """A job's error goes to ``on_error``, and the others still run."""
         results = []
-        if self.summary is not None:
-            labels = [job.spec.label for job in self.jobs]
-            self.summary.begin(self.jobs[0].spec.name, labels, self._replaced)
+        self._write_index()
         try:
             for number, job in enumerate(self.jobs, 1):
                 if self.summary is not None:
@@ -102,10 +104,17 @@ class Plan:
                     results.append(run_job(job))
                 except DistrainError as error:
                     on_error(error)
+                finally:
+                    self._write_index()
         finally:
             if self.summary is not None:
                 self.summary.write()
         return results
+
+    def _write_index(self) -> None:
+        if self.summary is not None:
+            labels = [job.spec.label for job in self.jobs]
+            self.summary.write_index(self.jobs[0].spec.name, labels, self._replaced)
 
 
 def tune(
@@ -124,19 +133,21 @@ def tune(
         return job.tune(max_concurrent, time_left)
 
     cpus = [job.settings.num_reserved * job.settings.num_cpus_per_worker for job in waiting]
-    with _ray(address, max(cpus)) if waiting else contextlib.nullcontext():
+    ray = _ray(address, max(cpus)) if waiting else contextlib.nullcontext()
+    with signals.ending_cleanly(), ray:
         return [result for plan in plans for result in plan.run(run_job, on_error)]
 
 
 def train(plan: Plan, schedule: Schedule | None, address: str | None, on_error: OnError) -> None:
-    with contextlib.nullcontext() if address is None else _ray(address, 0):
+    ray = contextlib.nullcontext() if address is None else _ray(address, 0)
+    with signals.ending_cleanly(), ray:
         plan.run(lambda job: job.train(schedule), on_error)
 
 
 def report(path: PathLike) -> None:
     """It only reads data, since the folder may be someone else's."""
     summary = Summary(path)
-    folders = summary.sweeps().values() if summary.exists else [summary.folder]
+    folders = summary.sweeps().values() if summary.exists else [replacement.settled(path)]
     for folder in folders:
         if folder.holds_run or not summary.exists:
             folder.read()
@@ -147,7 +158,7 @@ def report(path: PathLike) -> None:
 
 
 def evaluate(path: PathLike, changes: list[tuple[str, Any]]) -> Result:
-    folder = SweepFolder(path)
+    folder = replacement.settled(path)
     folder.read()
     if (folder.history.best or folder.history.lost_best) is None:
         metric = folder.manifest["metric"]
@@ -165,7 +176,8 @@ def evaluate(path: PathLike, changes: list[tuple[str, Any]]) -> Result:
 def _ray(address: str | None, min_cpus: float) -> Iterator[None]:
     from distrain.runtime.launchers.ray.cluster import RayLease
 
-    lease = RayLease(address, min_cpus)
+    with signals.shielding_children():
+        lease = RayLease(address, min_cpus)
     try:
         yield
     finally:

@@ -19,6 +19,7 @@ from distrain.sweeps.report import outputs, page, table
 from distrain.sweeps.spec import file as specs
 from distrain.sweeps.spec.entries import located
 from distrain.sweeps.spec.file import Spec
+from distrain.sweeps.store import replacement
 from distrain.sweeps.store.folder import SweepFolder
 from distrain.sweeps.store.recorder import as_json
 
@@ -68,15 +69,10 @@ class Summary:
         """The ids of runs that an --overwrite has given up, even if it has not reached them."""
         return list(self._read().get("replaced", ())) if self.exists else []
 
-    def manifests(self) -> dict[str, dict[str, Any]]:
-        """Those of the sweeps that have begun and can be read, by label."""
-        found = {}
-        for label, folder in self.sweeps().items() if self.exists else ():
-            with contextlib.suppress(DistrainError):
-                if folder.holds_run:
-                    folder.read()
-                    found[label] = folder.manifest
-        return found
+    def manifests(self, more: Sequence[str] = ()) -> dict[str, dict[str, Any]]:
+        """Those of the sweeps that have begun and can be read, by label. ``more`` need no index."""
+        labels = [*self._read()["sweeps"], *more] if self.exists else []
+        return {label: folder.manifest for label, folder in self._readable(labels).items()}
 
     def check_free(self, may_hold_sweeps: bool) -> None:
         path = self.folder.path
@@ -93,23 +89,44 @@ class Summary:
                 f"{path / foreign[0]} is in the way, and is not distrain's. Choose another --out."
             )
 
-    def begin(self, name: str, labels: list[str], replaced: list[str]) -> None:
+    def write_index(self, name: str, labels: list[str], replaced: list[str]) -> None:
+        """It goes on listing the sweeps that are to be replaced, until a new one has a result."""
+        if replaced and not self._has_new_result(labels, replaced):
+            name, labels = self._read()["name"], self._read()["sweeps"]
         index = {"format": _FORMAT, "format_version": _FORMAT_VERSION, "name": name}
         lists = {"sweeps": labels, "replaced": replaced}
         self.folder.write_text(_INDEX, json.dumps(index | lists, indent=2) + "\n")
 
     def sweeps(self) -> dict[str, SweepFolder]:
-        return {label: SweepFolder(self.folder.path / label) for label in self._read()["sweeps"]}
+        return {label: self._folder_of(label) for label in self._read()["sweeps"]}
 
     def write(self) -> None:
         """Write summary.csv and report.html from the sweeps' folders, and print the same."""
-        rows = [_row(label, folder, self.replaced) for label, folder in self.sweeps().items()]
+        sweeps = self.sweeps()
+        # Old and new scores never stand in one table.
+        hidden = self.replaced if self._has_new_result(list(sweeps), self.replaced) else []
+        rows = [_row(label, folder, hidden) for label, folder in sweeps.items()]
         names = [*dict.fromkeys(name for row in rows for name in row if name != "trials"), "trials"]
         self.folder.write_text("summary.csv", outputs.as_csv(names, rows))
         self.folder.write_text(
             "report.html", page.render_summary(self._read()["name"], names, rows)
         )
         table.show_summary(names, rows, self.folder.path / "report.html")
+
+    def _folder_of(self, label: str) -> SweepFolder:
+        return replacement.settled(self.folder.path / label)
+
+    def _readable(self, labels: Sequence[str]) -> dict[str, SweepFolder]:
+        found = {}
+        for label in dict.fromkeys(labels):
+            with contextlib.suppress(DistrainError):
+                (folder := self._folder_of(label)).read()
+                found[label] = folder
+        return found
+
+    def _has_new_result(self, labels: Sequence[str], replaced: list[str]) -> bool:
+        folders = (folder for label in labels for folder in self._readable([label]).values())
+        return any(f.history.best and f.manifest.get("run_id") not in replaced for f in folders)
 
     def _read(self) -> dict[str, Any]:
         path = self.folder.path / _INDEX
@@ -129,8 +146,10 @@ class Summary:
 def _row(label: str, folder: SweepFolder, replaced: list[str]) -> dict[str, Any]:
     if folder.holds_run:
         folder.read()
-    if not folder.holds_run or folder.manifest["run_id"] in replaced:
+    if not folder.holds_run:
         return {"sweep": label, "trials": "queued"}
+    if folder.manifest["run_id"] in replaced:
+        return {"sweep": label, "trials": "not replaced yet"}
     history, row = folder.history, dict[str, Any](sweep=label)
     if (best := history.best) is not None:
         row |= {folder.manifest["metric"]: best.value, "trial": best.trial}

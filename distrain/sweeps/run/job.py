@@ -17,7 +17,7 @@ from typing import Any
 from distrain.checkpoint import PathLike
 from distrain.config import Config
 from distrain.constants import CHECKPOINT_FILE
-from distrain.errors import DistrainError, RunError
+from distrain.errors import ArgumentError, CheckpointError, DistrainError, RunError
 from distrain.metrics.reduction import Result
 from distrain.sweeps.report import outputs
 from distrain.sweeps.report.table import ProgressTable, TimeLeft
@@ -25,7 +25,7 @@ from distrain.sweeps.run import single
 from distrain.sweeps.spec import schedulers, searchers, space
 from distrain.sweeps.spec.entries import located
 from distrain.sweeps.spec.file import Spec
-from distrain.sweeps.store import extension, migration, recorder, salvage
+from distrain.sweeps.store import extension, migration, recorder, replacement, salvage
 from distrain.sweeps.store.folder import SweepFolder
 from distrain.trainer import checked_settings
 from distrain.tuning.schedule import Schedule
@@ -64,7 +64,8 @@ class SweepResult:
 class Job:
     """Owns one sweep or single run, with its folder. Creating it checks all that needs no Ray.
 
-    ``spare_seed`` is used if neither the sweep nor its folder has a seed.
+    ``spare_seed`` is used if neither the sweep nor its folder has a seed. While it has yet to
+    replace an earlier run, its ``folder`` is not its home but one inside that.
     """
 
     def __init__(
@@ -76,13 +77,27 @@ class Job:
         overwrite: bool,
         spare_seed: int | None = None,
     ) -> None:
-        folder = self.folder = SweepFolder(Path("runs", spec.name) if out is None else out)
+        home = self._home = replacement.settled(Path("runs", spec.name) if out is None else out)
         self._command, self._flags = command, (resume, overwrite)
-        folder.check_free(resume, overwrite, command)
-        self._is_resumed = resume and folder.holds_run
+        home.check_free(resume, overwrite, command)
+        self._is_resumed = resume and home.holds_run
         if command == "train":
             alone: dict[str, Any] = {"scheduler": {"name": "none"}, "searcher": {"name": "random"}}
             spec = replace(spec, space={}, samples=1, **alone)
+        successor = replacement.successor_of(home)
+        if not (self._is_resumed and successor.holds_run):
+            self._check(spec, successor if home.holds_run and overwrite else home, spare_seed)
+            return
+        try:
+            self._check(spec, successor, spare_seed)
+        except ArgumentError as refusal:  # the settings may be those of the earlier run
+            try:
+                self._check(spec, home, spare_seed)
+            except ArgumentError:
+                raise refusal from refusal.__cause__
+
+    def _check(self, spec: Spec, folder: SweepFolder, spare_seed: int | None) -> None:
+        self.folder, command = folder, self._command
         if self._is_resumed:
             folder.read()
             length = folder.history.length
@@ -97,7 +112,7 @@ class Job:
         if self._is_resumed and spec.step_numbers is None:
             numbers = migration.step_numbers(folder, self.settings.accumulate_batches)
             spec = replace(spec, step_numbers=numbers)
-        self.spec, self._manifest = spec, _manifest(spec, command, folder.path)
+        self.spec, self._manifest = spec, _manifest(spec, command, self._home.path)
         with located(spec.file):
             with located("space"):
                 for config in self._drawn:
@@ -115,7 +130,12 @@ class Job:
 
     @property
     def has_work(self) -> bool:
-        return not (self._is_resumed and self._extension is None and self.folder.history.is_over)
+        if not self._is_resumed or self._extension is not None:
+            return True
+        history = self.folder.history
+        # A kill may have come between an extension and the record of its new trials.
+        lacks_trials = searchers.is_random(self.spec) and len(history.trials) < len(self._drawn)
+        return lacks_trials or not history.is_over
 
     @property
     def num_epochs_left(self) -> int:
@@ -148,8 +168,7 @@ class Job:
     @contextlib.contextmanager
     def _running(self, keywords: dict[str, Any], time_left: TimeLeft) -> Iterator[ProgressTable]:
         folder, is_new = self.folder, not self._is_resumed
-        with folder.locked():
-            folder.check_free(*self._flags, self._command)  # again, under the lock
+        with self._locked():
             if is_new:
                 folder.begin(self._manifest | {"run_id": uuid.uuid4().hex})
                 self._is_resumed = True
@@ -170,6 +189,29 @@ class Job:
                     self._finish(table, keywords, is_new)
                 raise
             self._finish(table, keywords, is_new)
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[None]:
+        home, folder = self._home, self.folder
+        with home.locked():
+            home.check_free(*self._flags, self._command)  # again, under the lock
+            if not self._is_resumed and home.holds_run:
+                if folder is home:  # it has come since the checks
+                    raise ArgumentError(f"Another sweep has begun in {home.path}.")
+                self._make_room()
+            with contextlib.nullcontext() if folder is home else folder.locked():
+                yield
+
+    def _make_room(self) -> None:
+        """An overwrite that was killed may have left a result, which this one must outdo too."""
+        earlier = replacement.successor_of(self._home)
+        with contextlib.suppress(ArgumentError, CheckpointError):  # there is none, or it is damaged
+            earlier.read()
+            if earlier.history.best is not None:
+                outputs.write_all(earlier, keywords=None)
+                replacement.take_over(self._home)
+        with self._home.writing(replacement.NEW):
+            replacement.discard_successor(self._home)
 
     def _prepare_resume(self, table: ProgressTable) -> None:
         folder, warnings = self.folder, list[str]()
@@ -196,14 +238,21 @@ class Job:
             table.print(f"warning: {line}")
 
     def _finish(self, table: ProgressTable, keywords: dict[str, Any], is_new: bool) -> None:
-        folder = self.folder
+        home, folder = self._home, self.folder
         if folder.is_fit:
             folder.read()
         if any(trial.epochs or trial.cause for trial in folder.history.trials):
-            folder.drop_replaced()
-            table.show_results(outputs.write_all(folder, keywords))
-        elif is_new and not single.has_saved_steps(folder):
-            folder.undo_begin()  # a run that fails at once must not destroy the one it replaces
+            warnings = outputs.write_all(folder, keywords)
+            if folder is not home and folder.history.best is not None:
+                replacement.take_over(home)
+                self.folder, table = home, ProgressTable(home, TimeLeft())
+                table.print(f"This run has replaced the earlier one in {home.path}.")
+            table.show_results(warnings)
+        elif is_new and not single.has_saved_steps(folder):  # so the mended command needs no flag
+            with folder.writing(""):
+                home.clear(home.manifest) if folder is home else replacement.discard_successor(home)
+        if self.folder is not home:
+            table.print(f"The earlier run stays in {home.path}, since this one has no result.")
 
 
 def result_of(folder: SweepFolder) -> SweepResult:

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import math
 import os
+import signal
 import time
 import uuid
 from collections.abc import Callable, Iterator
@@ -22,7 +23,7 @@ from distrain.metrics.reduction import Result
 from distrain.runtime.launchers.ray.placement import num_that_fit
 from distrain.settings import Settings
 from distrain.sweeps.report.table import ProgressTable
-from distrain.sweeps.run import unread_keys
+from distrain.sweeps.run import signals, unread_keys
 from distrain.sweeps.run.trial import LOGS, METRICS, PRETRAINED, READS_ON, UNREAD, SweepTrainable
 from distrain.sweeps.spec import schedulers, searchers, space
 from distrain.sweeps.spec.file import Spec
@@ -41,10 +42,12 @@ from distrain.tuning.storage import check_shared
 from distrain.tuning.trainable import make_trainable
 
 _CHECK_EVERY_S = 5.0
+_SAVE_WAIT_S = 20.0  # after a signal; SLURM kills 30 s after its own
 _ENVIRONMENT = {
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",
     "TUNE_GLOBAL_CHECKPOINT_S": "1e9",  # the journal takes the place of Tune's snapshots
+    "TUNE_DISABLE_SIGINT_HANDLER": "1",
     "RAY_AIR_NEW_OUTPUT": "0",
 }
 
@@ -56,6 +59,7 @@ class Search(tune.Callback):
     _runs: TrialRuns
     _base_config: Config
     _not_started: list[int]
+    _take_signals_back: Callable[[], None]
 
     def __init__(
         self, spec: Spec, folder: SweepFolder, drawn: list[Config], settings: Settings
@@ -67,7 +71,10 @@ class Search(tune.Callback):
         self._num_slots = 1
         self._live: set[int] = set()
         self._logs: dict[int, list[Entry]] = {}  # of epochs whose checkpoint is not written yet
-        self._fatal: Exception | None = None
+        self._fatal: BaseException | None = None
+        self._signal: int | None = None
+        self._awaited: set[int] = set()  # the trials that were saving an epoch when it came
+        self._deadline = math.inf  # for those
         self._next_check = 0.0
 
     def check_cluster(self) -> None:
@@ -94,7 +101,12 @@ class Search(tune.Callback):
         facts = {"_goal": goal, "_searched": space.keys_to_read(spec.space), "_length": spec.length}
         base = type("TorchTrainable", (SweepTrainable,), facts)
         is_fatal = _DriverOnly(lambda: self._fatal is not None)
-        with _quiet_tune(), self._folder.writing("trials"), contextlib.closing(self._runs):
+        with (
+            _quiet_tune(),
+            self._folder.writing("trials"),
+            contextlib.closing(self._runs),
+            self._holding_signals(),
+        ):
             tune.run(
                 make_trainable(TorchTrainer, keywords, None, None, base, after_epoch, self._id),
                 name=run.name,
@@ -113,9 +125,16 @@ class Search(tune.Callback):
         if self._fatal is not None:
             raise self._fatal
 
+    def setup(self, *args: Any, **info: Any) -> None:
+        self._take_signals_back()  # Tune takes SIGUSR1, and would drop the saves under way
+
     def on_step_end(self, iteration: int, trials: list[Trial], **info: Any) -> None:
         self._table.show_running({_index_of(t) for t in trials if t.status == Trial.RUNNING})
-        if time.monotonic() > self._next_check:  # a node may leave after the last trial was made
+        if self._signal is not None:
+            self._awaited &= self._logs.keys()
+            if not self._awaited or time.monotonic() > self._deadline:
+                self._stop_for(self._signal)
+        elif time.monotonic() > self._next_check:  # a node may leave after the last trial was made
             self._check_resources()
 
     def on_trial_result(
@@ -130,8 +149,9 @@ class Search(tune.Callback):
         saved, index = CheckpointRegistry(trial).latest, _index_of(trial)
         folder, known = self._folder, self._folder.history.trials[index]
         if saved is None or saved.metrics["training_iteration"] <= known.num_epochs:
+            self._logs.pop(index, None)
             return
-        result, logs = saved.metrics, self._logs.pop(index, [])
+        result, logs = saved.metrics, self._logs.get(index, [])
         if result[PRETRAINED] and not folder.history.has_save_pretrained:
             self._write(folder.record, "pretrained")
         is_last = result["training_iteration"] >= self._spec.length.num_validations
@@ -143,6 +163,7 @@ class Search(tune.Callback):
             self._track(known, logs)
             if self._proposals is not None:
                 self._proposals.report(known)
+        self._logs.pop(index, None)
 
     def on_trial_complete(
         self, iteration: int, trials: list[Trial], trial: Trial, **info: Any
@@ -155,9 +176,41 @@ class Search(tune.Callback):
     ) -> None:
         index, details = _index_of(trial), _tune_internals.error_text(trial)
         cause = _tune_internals.cause_of(trial)
-        if self._write(self._folder.record, "error", trial=index, cause=cause, details=details):
+        self._logs.pop(index, None)
+        is_own = self._signal is None  # or else the same signal has most likely ended it
+        if is_own and self._write(
+            self._folder.record, "error", trial=index, cause=cause, details=details
+        ):
             self._table.show_failure(self._folder.history.trials[index])
         self._end(index, is_finished=False)
+
+    @contextlib.contextmanager
+    def _holding_signals(self) -> Iterator[None]:
+        """A signal ends the sweep once the epochs that had ended by then are in the journal."""
+        try:
+            with signals.handled_by(self._on_signal) as self._take_signals_back:
+                yield
+        except (Exception, SystemExit):  # Ray may have had it too, or have changed the exit status
+            if self._signal is None:
+                raise
+        finally:
+            if self._signal is not None:
+                signals.pass_on(self._signal)
+                self._fatal = self._fatal or signals.ending_of(self._signal)
+
+    def _on_signal(self, number: int, _: Any) -> None:
+        if self._signal is None:
+            self._signal, self._awaited = number, set(self._logs)
+            self._deadline = time.monotonic() + _SAVE_WAIT_S
+            if not self._awaited:
+                self._stop_for(number)
+        elif number == signal.SIGINT:  # the others come twice where a launcher passes them on
+            signals.end(number)
+
+    def _stop_for(self, number: int) -> None:
+        if number == signal.SIGTERM:  # which may have ended Ray, for which Tune would then wait
+            signals.end(number)
+        self._fatal = self._fatal or signals.ending_of(number)
 
     def _on_exploit(self, trial: Trial, donor: Trial, restart: float | None) -> None:
         index, source = _index_of(trial), _index_of(donor)
@@ -187,8 +240,8 @@ class Search(tune.Callback):
 
     def _next(self) -> int | None:
         """The trial that Tune may create now, if any. Raises ``Exhausted`` after the last."""
-        history = self._folder.history
-        if self._fatal is not None or not (self._not_started or history.num_unsuggested):
+        history, is_ending = self._folder.history, self._fatal or self._signal
+        if is_ending or not (self._not_started or history.num_unsuggested):
             raise searchers.Exhausted
         # A searcher is asked only when a trial can start, so that it knows all results so far.
         limits = [self._limit, self._num_slots if self._proposals else None]

@@ -12,7 +12,7 @@ from distrain.config import Config, dotted, from_storable, keys_in, name_keys, v
 from distrain.constants import CHECKPOINT_FILE
 from distrain.errors import ArgumentError, CheckpointError
 from distrain.fit.history import History, json_line
-from distrain.fit.run_logs import METRICS_FILE
+from distrain.fit.log_files import METRICS_FILE
 from distrain.metrics.best import numbers_in
 from distrain.metrics.reduction import Result
 from distrain.redaction import SECRET
@@ -42,7 +42,6 @@ class _AfterEpoch(Callback):
             result |= own | numbers_in(own)
         metric = self._folder.manifest["metric"]
         result[metric] = metric_in(numbers_in(result), metric)  # fit knows only this spelling
-        self._folder.drop_replaced()
         return bool(result.get("done"))
 
 

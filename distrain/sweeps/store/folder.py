@@ -18,7 +18,7 @@ from distrain.checkpoint import atomic, folder
 from distrain.checkpoint.lock import locked
 from distrain.checkpoint.migration import migrated, next_run_id
 from distrain.errors import ArgumentError, CheckpointError, RunError
-from distrain.fit.run_logs import METRICS_FILE, SCALARS_FILE
+from distrain.fit.log_files import METRICS_FILE, SCALARS_FILE
 from distrain.loggers import TensorBoardLogger
 from distrain.metrics.best import numbers_in
 from distrain.metrics.log_buffer import Entry
@@ -31,7 +31,7 @@ FORMAT_VERSION = 3
 BEST, PRETRAINED = "best", "best/pretrained"
 
 _BEST_FILES = ("config.json", "checkpoint.pt", "model.safetensors", "schedule.json")
-_MANIFEST, JOURNAL, _REPLACED = "sweep.json", "journal.jsonl", ".distrain-replaced"
+MANIFEST, JOURNAL = "sweep.json", "journal.jsonl"
 _MAX_OPEN_LOGGERS = 64  # each holds threads and files
 # --overwrite removes only these, so that the user's own files stay. The manifest goes last.
 _OWN = (
@@ -42,7 +42,7 @@ _OWN = (
     "trials.csv",
     "report.html",
     JOURNAL,
-    _MANIFEST,
+    MANIFEST,
 )
 _FIT_FILES = ("last.pt", "best.pt", METRICS_FILE, SCALARS_FILE, "tensorboard/events.out.tfevents.*")
 _ADDED_IN_FORMAT_2: dict[str, Any] = {
@@ -72,7 +72,7 @@ class SweepFolder:
 
     @property
     def holds_run(self) -> bool:
-        return (self.path / _MANIFEST).exists()
+        return (self.path / MANIFEST).exists()
 
     @property
     def is_fit(self) -> bool:
@@ -90,7 +90,7 @@ class SweepFolder:
                 )
             if not self._is_own_manifest():
                 raise ArgumentError(
-                    f"{self.path / _MANIFEST} is not distrain's. Choose another --out."
+                    f"{self.path / MANIFEST} is not distrain's. Choose another --out."
                 )
         foreign = [] if self.holds_run else self._own_paths()
         # A migration that was killed may have left them in a folder that is resumed.
@@ -121,24 +121,12 @@ class SweepFolder:
         finally:
             self._lock.enter_context(locked(self.path, "sweep"))
 
-    def undo_begin(self) -> None:
-        """Remove this run, and put back the one that it has replaced."""
-        self._clear()
-        for path in self._own_paths(self.path / _REPLACED):
-            os.renames(path, self.path / path.relative_to(self.path / _REPLACED))
-
-    def drop_replaced(self) -> None:
-        shutil.rmtree(self.path / _REPLACED, ignore_errors=True)
+    def clear(self, manifest: dict[str, Any] | None) -> None:
+        """Delete the files of the run that has this manifest."""
+        for path in own_paths(self.path, manifest):
+            shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
 
     def begin(self, manifest: dict[str, Any]) -> None:
-        """Start a run. An earlier one is moved aside until this one has a result."""
-        with self.writing(_REPLACED):
-            if (self.path / _REPLACED).exists():  # by a run that was killed before that
-                self._clear()
-            for path in self._own_paths():
-                target = self.path / _REPLACED / path.relative_to(self.path)
-                target.parent.mkdir(parents=True, exist_ok=True)
-                shutil.move(path, target)
         self._write_manifest(manifest)
         self.read()
 
@@ -154,17 +142,17 @@ class SweepFolder:
 
     def read(self) -> None:
         if not self._is_own_manifest():
-            inner = sorted(str(path.parent) for path in self.path.glob(f"*/{_MANIFEST}"))
+            inner = sorted(str(path.parent) for path in self.path.glob(f"*/{MANIFEST}"))
             hint = f" Did you mean {inner[0]}?" if inner else ""
             raise ArgumentError(f"{self.path} holds no sweep.{hint}")
-        self.manifest = _ADDED_IN_FORMAT_2 | json.loads((self.path / _MANIFEST).read_bytes())
+        self.manifest = _ADDED_IN_FORMAT_2 | json.loads((self.path / MANIFEST).read_bytes())
         try:
             if self.manifest["format_version"] > FORMAT_VERSION:
                 raise CheckpointError(f"{self.path} is from a later release. Upgrade distrain.")
             length, samples = Length.of(self.manifest), self.manifest["samples"]
             self.history = SweepHistory(self.manifest["mode"], length, samples)
         except (LookupError, TypeError) as error:
-            raise CheckpointError(f"{self.path / _MANIFEST} is damaged.") from error
+            raise CheckpointError(f"{self.path / MANIFEST} is damaged.") from error
         self._replay(JOURNAL, self._add_event)
         if self.is_fit:
             self._replay(METRICS_FILE, self._add_row)
@@ -209,8 +197,6 @@ class SweepFolder:
             except OSError:
                 file.truncate(size)
                 raise
-        if event == "epoch":
-            self.drop_replaced()
         needed = self.history.needed_checkpoints()
         self.history.add(json.loads(line))
         if event in ("epoch", "exploit"):  # what could not be read may yet be mended
@@ -234,7 +220,7 @@ class SweepFolder:
 
     def new_run(self) -> Path:
         """Each start has a folder of its own, so that none writes over another's checkpoints."""
-        last = max((int(run.name[4:]) for run in self._runs(self.path)), default=0)
+        last = max((int(run.name[4:]) for run in _runs(self.path)), default=0)
         return self.path / "trials" / f"run-{last + 1}"
 
     def relative(self, path: str | Path) -> str:
@@ -280,7 +266,7 @@ class SweepFolder:
 
     def _write_manifest(self, manifest: dict[str, Any]) -> None:
         stored = {"format": "distrain sweep", "format_version": FORMAT_VERSION, **manifest}
-        self.write_text(_MANIFEST, json.dumps(stored, indent=2) + "\n")
+        self.write_text(MANIFEST, json.dumps(stored, indent=2) + "\n")
 
     def _replay(self, name: str, add: Callable[[Any], None]) -> None:
         for number, line in enumerate(self.whole_lines(name).splitlines(), 1):
@@ -311,20 +297,10 @@ class SweepFolder:
             self.history.add({"event": "epoch", "trial": 0, **facts})
 
     def _is_own_manifest(self) -> bool:
-        return _stored_manifest(self.path) is not None
+        return stored_manifest(self.path / MANIFEST) is not None
 
-    def _clear(self) -> None:
-        for path in self._own_paths():
-            shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
-
-    def _own_paths(self, root: Path | None = None) -> list[Path]:
-        root = root or self.path
-        has_fit = _is_fit(_stored_manifest(root) or {})
-        return self._runs(root) + _found(root, _FIT_FILES * has_fit + _OWN)
-
-    @staticmethod
-    def _runs(root: Path) -> list[Path]:
-        return [path for path in root.glob("trials/run-*") if re.fullmatch(r"run-\d+", path.name)]
+    def _own_paths(self) -> list[Path]:
+        return own_paths(self.path, stored_manifest(self.path / MANIFEST))
 
     def whole_lines(self, name: str) -> bytes:
         path = self.path / name
@@ -332,12 +308,21 @@ class SweepFolder:
         return content[: content.rfind(b"\n") + 1]
 
 
-def _stored_manifest(root: Path) -> dict[str, Any] | None:
+def own_paths(root: Path, manifest: dict[str, Any] | None) -> list[Path]:
+    """What distrain has written for the run that has this manifest."""
+    return _runs(root) + _found(root, _FIT_FILES * _is_fit(manifest or {}) + _OWN)
+
+
+def stored_manifest(path: Path) -> dict[str, Any] | None:
     try:
-        manifest: dict[str, Any] = json.loads((root / _MANIFEST).read_bytes())
+        manifest: dict[str, Any] = json.loads(path.read_bytes())
         return manifest if manifest["format"] == "distrain sweep" else None
     except (OSError, ValueError, LookupError, TypeError):
         return None
+
+
+def _runs(root: Path) -> list[Path]:
+    return [path for path in root.glob("trials/run-*") if re.fullmatch(r"run-\d+", path.name)]
 
 
 def _is_fit(manifest: dict[str, Any]) -> bool:

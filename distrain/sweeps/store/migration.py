@@ -13,8 +13,8 @@ from distrain import checkpoint
 from distrain.checkpoint.migration import StepNumbers
 from distrain.constants import CHECKPOINT_FILE
 from distrain.errors import CheckpointError
+from distrain.fit.log_files import METRICS_FILE
 from distrain.fit.migration import ORIGINALS
-from distrain.fit.run_logs import METRICS_FILE
 from distrain.sweeps.store import recorder
 from distrain.sweeps.store.folder import BEST, JOURNAL, SweepFolder
 

@@ -389,7 +389,7 @@ def test_set_must_say_which_if_the_config_has_a_key_of_the_file(write_sweep):
         spec.load(file, {"steps": 1, "epochs": 1})
 
 
-def test_for_each_keeps_its_seed_and_never_lists_a_run_that_is_being_replaced(
+def test_for_each_keeps_its_seed_and_goes_on_with_an_overwrite_that_was_interrupted(
     write_sweep, tmp_path, command
 ):
     def run(widths, *flags, status=0):
@@ -408,9 +408,10 @@ def test_for_each_keeps_its_seed_and_never_lists_a_run_that_is_being_replaced(
     plan = Plan(
         for_each.load(write_sweep("for_each: {width: [4, 8]}"), {}), "train", out, False, True
     )
+    summary = (out / "summary.csv").read_bytes()
     with pytest.raises(KeyboardInterrupt):
         plan.run(Mock(side_effect=KeyboardInterrupt), print)
-    assert [row["trials"] for row in csv.DictReader((out / "summary.csv").open())] == ["queued"] * 2
+    assert (out / "summary.csv").read_bytes() == summary
     before = seeds()
     run([4, 8], "--resume")
     assert len(seeds()) == 1 and seeds() != before

@@ -19,6 +19,7 @@ import traceback
 from collections.abc import Sequence
 from typing import NoReturn
 
+from distrain.constants import STOP_SIGNALS
 from distrain.runtime.launchers.local import messages, worker_process
 from distrain.session.preload import preload_optimizers
 
@@ -101,6 +102,7 @@ def serve(descriptor: int, driver: int) -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _MAX_OPEN_FILES)), hard))
+    _leave_signals_to_the_driver()
     preload()
     link = socket.socket(fileno=descriptor)
     wakeups, wake = socket.socketpair()
@@ -130,6 +132,19 @@ def serve(descriptor: int, driver: int) -> None:
     for pid in workers:
         _kill_with_children(pid)
     os._exit(0)
+
+
+def _leave_signals_to_the_driver() -> None:
+    """It ends the step and saves, and this server and its workers end with it."""
+    server = os.getpid()
+
+    def ignore(number: int, _: object) -> None:
+        if server not in (os.getpid(), os.getppid()):  # a process that the user's code has forked
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+
+    for number in STOP_SIGNALS:
+        signal.signal(number, ignore)  # SIG_IGN would pass on to the programs that a worker starts
 
 
 def preload() -> None:

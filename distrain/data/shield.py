@@ -1,0 +1,39 @@
+"""Keep loader processes alive when a whole job is signalled, so that its step can end."""
+
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from distrain.constants import STOP_SIGNALS
+
+
+def shield(loader: Any) -> None:
+    has_processes = isinstance(loader, DataLoader) and loader.num_workers > 0
+    if has_processes and not isinstance(loader.worker_init_fn, _Shielded):
+        loader.worker_init_fn = _Shielded(loader.worker_init_fn)
+
+
+class _Shielded:
+    """A ``worker_init_fn``. Such a process still ends when its parent says so, or is gone."""
+
+    def __init__(self, own: Callable[[int], None] | None) -> None:
+        self._own = own
+
+    def __call__(self, worker_id: int) -> None:
+        if hasattr(signal, "sigwaitinfo"):  # which alone tells the sender; macOS lacks it
+            signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+            threading.Thread(target=_obey_parent, daemon=True).start()
+        if self._own is not None:
+            self._own(worker_id)
+
+
+def _obey_parent() -> None:
+    parent = multiprocessing.parent_process()
+    while signal.sigwaitinfo(STOP_SIGNALS).si_pid != (parent and parent.pid):
+        pass
+    os._exit(0)
