@@ -371,7 +371,7 @@ class Worker:
     def take_back_step(self) -> bool:
         """Undo what a failed step has done to the variables. Return whether the state is whole."""
         self.session.rank_differences.variables.undo_unfinished_step()
-        return not self.session.step.updater.is_half_applied
+        return self.session.loop.can_resume and not self.session.step.updater.is_half_applied
 
     @command(collective=False)
     def recovery_status(self) -> WorkerStatus:

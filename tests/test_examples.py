@@ -30,7 +30,7 @@ def test_the_readme_example_runs_as_printed_outside_the_checkout(tmp_path):
 @pytest.mark.slow
 def test_the_training_script_learns_fashion_mnist_and_resumes(fashion_dir, tmp_path):
     script = ["-m", "integration.train", "fashion_mnist", "--set", f"data_dir={fashion_dir}"]
-    script += ["--set", "batch_size=128", "--run-dir", tmp_path]  # the same global batch on both
+    script += ["--set", "*batch_size=128", "--run-dir", tmp_path]  # the same global batch on both
     first = run_python(*script, "--epochs", 1, "--workers", 2)
     second = run_python(*script, "--epochs", 2, "--workers", 1)
     assert re.findall(r"epoch (\d)", first + second) == ["1", "2"]

@@ -46,10 +46,10 @@ class Claim:
 
     def check(self) -> None:
         """Before each write. The claim may have run out while the store was away."""
-        if (held := self._read()) is not None and held.get("id") != self._own["id"]:
+        if (self._read() or {}).get("id") != self._own["id"]:  # the other may have ended too
             raise RunError(
-                f"Another fit has taken over {self._location}, so this one writes no more there. "
-                "trainer.save still works."
+                f"Another fit has taken over {self._location}, or its {_FILE} was deleted. So "
+                "this one writes no more there. trainer.save still works."
             )
 
     def release(self) -> None:

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import signal
+import subprocess
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -27,9 +28,25 @@ class _Shielded:
     def __call__(self, worker_id: int) -> None:
         if hasattr(signal, "sigwaitinfo"):  # which alone tells the sender; macOS lacks it
             signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+            subprocess.Popen.__init__ = _unshielded(subprocess.Popen.__init__)  # type: ignore[method-assign]
             threading.Thread(target=_obey_parent, daemon=True).start()
         if self._own is not None:
             self._own(worker_id)
+
+
+def _unshielded(start: Callable[..., None]) -> Callable[..., None]:
+    """A program that the data set starts, such as ffmpeg, would inherit the blocked signals."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda *_: None)  # for one that comes meanwhile
+
+    def start_unshielded(*args: Any, **keywords: Any) -> None:
+        before = signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+        try:
+            start(*args, **keywords)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+    return start_unshielded
 
 
 def _obey_parent() -> None:

@@ -1,6 +1,6 @@
 """Call a fit's callbacks with one result, so that a resumed run can go on after one has raised."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -21,10 +21,18 @@ class CallbackRound:
     num_done: int = 0
     stoppers: list[str] = field(default_factory=list)  # the callbacks that have ended the run
 
-    def run(self, trainer: "TorchTrainer", callbacks: Sequence[Callback]) -> None:
+    def run(
+        self, trainer: "TorchTrainer", callbacks: Sequence[Callback], num_changes: Callable[[], int]
+    ) -> None:
+        """A hook that changes the run and then raises counts as done, lest it do that twice."""
         for number, (callback, hook) in enumerate(self._hooks(callbacks), 1):
             if number > self.num_done:
-                self.stoppers += [name_of(callback)] if hook(trainer, self.result) else []
+                before = num_changes()
+                try:
+                    self.stoppers += [name_of(callback)] if hook(trainer, self.result) else []
+                except BaseException:
+                    self.num_done += num_changes() != before
+                    raise
                 self.num_done = number
 
     def has_reached(self, callback: Callback, callbacks: Sequence[Callback]) -> bool:

@@ -6,7 +6,7 @@ import signal
 import time
 import uuid
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from distrain.callbacks import EarlyStopping
@@ -24,6 +24,7 @@ from distrain.fit.run_folder import RunFolder
 from distrain.fit.run_logs import RunLogs
 from distrain.fit.saving import Saver
 from distrain.fit.signals import Interrupts
+from distrain.fit.uploads import Write
 from distrain.metrics.progress import Progress, ProgressBar
 from distrain.metrics.reduction import Result, join_calls
 from distrain.pipes import ignoring_closed_pipes
@@ -45,6 +46,7 @@ class _Unsaved(NamedTuple):
     place: tuple[str, str | None]  # the folder and the run's id
     step: int | None
     record: Record
+    writes: dict[str, Write]
 
 
 class Fit:
@@ -123,43 +125,49 @@ class Fit:
         group, is_new = controller.group, record.version != self._saved
         try:
             if is_new if group.is_lost else group.any_of(is_new):
-                self._save(saver.names_at_end(record))
+                saver.save_at_end(record)
+                self._saved = record.version
             saver.finish(record)
         except Exception:
             place = (self._folder.location_of(""), controller.run_id)
-            controller.unsaved_fit = _Unsaved(place, saver.step, record)
+            controller.unsaved_fit = _Unsaved(place, saver.step, record, saver.give_up())
             raise
         if line := saver.summary():
             self._console.print(line)
 
     def _wind_up_after(self, error: BaseException) -> None:
         """Save the finished steps. If that fails too, the first error is the one to raise."""
-        controller, group = self._controller, self._controller.group
         has_workers = not isinstance(error, ResourceError | WorkerFailure)
-        if isinstance(error, Exception) and has_workers:
-            controller.announce(error)
-        if self._saver is None or not self._is_worth_saving(error):
-            return
-        try:
-            if self._call_start is not None:
-                self._add_call(controller.salvage(has_workers))
-                if has_workers:
-                    self._collect_logs(keep_going=False)
-            elif group.runs_the_script:
-                with contextlib.suppress(RunError):
-                    group.recover()
-            if controller.settings.num_shards == 1 or not (group.awaits_workers or group.is_lost):
-                self._wind_up()
-        except Exception as second:
-            if str(second) != str(error):
-                error.add_note(f"The steps since the last checkpoint were not saved. {second}")
+        if not isinstance(error, Exception) and self._interrupts.received is not None:
+            if not self._is_validating:  # a second signal
+                return
+        elif has_workers:
+            told = error if isinstance(error, Exception) else RunError(f"fit has got {error!r}.")
+            self._controller.announce(told)
+        if self._saver is not None:
+            if self._is_worth_saving(error):
+                with _noting_failure_on(error):
+                    self._save_finished_steps(has_workers)
+            with _noting_failure_on(error):
+                self._saver.wait_for_files()  # earlier checkpoints may still be on their way
 
     def _is_worth_saving(self, error: BaseException) -> bool:
-        if not isinstance(error, Exception):  # a second signal
-            return self._is_validating
-        # A refusal in training says that those steps were not what was asked for.
-        is_refusal = isinstance(error, ArgumentError) and self._call_start is not None
-        return not (is_refusal or isinstance(error, StateLost))
+        if self._call_start is None:
+            return not isinstance(error, StateLost)
+        # A refusal says that those steps were not what was asked for. An exit may come anywhere.
+        return isinstance(error, Exception) and not isinstance(error, ArgumentError | StateLost)
+
+    def _save_finished_steps(self, has_workers: bool) -> None:
+        controller, group = self._controller, self._controller.group
+        if self._call_start is not None:
+            self._add_call(controller.salvage(has_workers))
+            if has_workers:
+                self._collect_logs(keep_going=False)
+        elif group.runs_the_script:
+            with contextlib.suppress(RunError):
+                group.recover()
+        if controller.settings.num_shards == 1 or not (group.awaits_workers or group.is_lost):
+            self._wind_up()
 
     def _run_intervals(self) -> None:
         controller, options, record = self._controller, self._options, self._record
@@ -308,7 +316,7 @@ class Fit:
         """A validated result becomes a row once all callbacks have had it."""
         record, result = self._record, round_.result
         record.round, record.calls = round_, [] if round_.is_validated else record.calls
-        round_.run(self._trainer, self._options.callbacks)
+        round_.run(self._trainer, self._options.callbacks, lambda: self._controller.num_changes)
         # Under a launcher, this is also where a process learns that another's callback has raised.
         self._is_stopping |= self._controller.group.any_of(bool(round_.stoppers))
         if round_.is_validated:
@@ -318,10 +326,10 @@ class Fit:
             return
         record.history.append(result)
         if self._saver is not None:
+            self._saver.note_row()
             self._saver.catch_up()
         self._logs.log_result(as_plain_data(result))
-        if self._saver is not None:
-            self._save(self._saver.names_earned(record))
+        self._save()
 
     def _timed(self, result: Result, calls: list[Result]) -> Result:
         seconds = sum(call["seconds"] for call in calls)
@@ -341,9 +349,9 @@ class Fit:
     def _is_save_due(self) -> bool:
         return self._saver is not None and self._controller.group.any_of(self._saver.is_due)
 
-    def _save(self, best_names: Sequence[str] = ()) -> None:
+    def _save(self) -> None:
         if self._saver is not None:
-            self._saver.save(self._record, list(best_names))
+            self._saver.save(self._record)
             self._saved = self._record.version
 
     def _resume(self, held: contextlib.ExitStack) -> None:
@@ -365,7 +373,7 @@ class Fit:
                 is_at_its_step = unsaved.step == self._position().global_step
                 self._record = unsaved.record if is_at_its_step else Record(unsaved.record.history)
                 self._saved, run_id = None, controller.run_id or new_id
-            saver.begin(state, self._record, is_behind)
+            saver.begin(state, self._record, unsaved.writes if is_behind else None)
             self._saver = saver
         controller.begin_run(run_id)
         files = folder.logs if folder is not None and self._is_leader else None
@@ -398,6 +406,16 @@ class Fit:
 
     def _position(self) -> Position:
         return self._controller.status().position
+
+
+@contextlib.contextmanager
+def _noting_failure_on(error: BaseException) -> Iterator[None]:
+    try:
+        yield
+    except Exception as second:
+        note = f"The steps since the last checkpoint were not saved. {second}"
+        if str(second) != str(error) and note not in getattr(error, "__notes__", ()):
+            error.add_note(note)
 
 
 def _describe_loss(loss: StateLost, folder: RunFolder) -> str:

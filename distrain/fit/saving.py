@@ -34,7 +34,10 @@ class Saver:
     ) -> None:
         self._controller, self._options, self._folder = controller, options, folder
         self._state_dict, self._store = state_dict, controller.stores.default
-        self._uploads = Uploads(folder.location_of(""), controller.settings.stall_timeout_s)
+        timeout_s = controller.settings.stall_timeout_s
+        self._uploads = Uploads(folder.location_of(""), timeout_s, folder.check_claim)
+        self._is_unranked = False  # whether the last row has yet to be compared with the best
+        self._earned: list[str] = []  # the best checkpoints that the next save must write
         self._best = BestCheckpoints(options, [], SavedBest({}))
         self._has_lost_save = False  # since `_best` was last told what the folder holds
         self._failure: CheckpointError | None = None  # of the latest sharded save to a URL
@@ -55,14 +58,20 @@ class Saver:
         if self._store is controller.stores.folders:
             controller.stores.folders.check(self._folder.location_of(""))
 
-    def begin(self, state: State | None, record: Record, is_behind: bool) -> None:
-        """``state`` is the folder's. It ``is_behind`` if an earlier fit has failed to save."""
+    def begin(self, state: State | None, record: Record, left: dict[str, Write] | None) -> None:
+        """``state`` is the folder's. ``left`` is from an earlier fit that has failed to save."""
+        if left:
+            self._uploads.submit(left)
+            self._uploads.wait()
         saved = self._controller.group.read_once(self._folder.saved_best)
         self._best = BestCheckpoints(self._options, record.history.rows, saved)
         self._has_finite_checkpoint = state is not None and not state.get("non_finite")
-        self._has_lost_save = is_behind
+        self._has_lost_save = left is not None
 
-    def names_earned(self, record: Record) -> list[str]:
+    def note_row(self) -> None:
+        self._is_unranked = True
+
+    def _names_earned(self, record: Record) -> list[str]:
         """The best checkpoints to write for the history's last row."""
         *earlier, result = record.history.rows
         if self._has_lost_save:
@@ -79,8 +88,11 @@ class Saver:
         except CheckpointError as error:
             self._outlast(error)
 
-    def save(self, record: Record, best_names: list[str]) -> None:
+    def save(self, record: Record) -> None:
         controller, folder = self._controller, self._folder
+        if self._is_unranked:
+            self._is_unranked = False  # first, so that the save after an unknown metric works
+            self._earned += self._names_earned(record)
         stores, self._due_at = controller.stores, time.monotonic() + _SAVE_EVERY_S
         # While no worker can be asked, the driver has a state, but only for a file.
         store = stores.files if controller.group.awaits_workers else self._store
@@ -90,7 +102,7 @@ class Saver:
         is_final = self._options.limit.is_reached(position) or record.ended is not None
         own = {"fit": {"run_id": controller.run_id} | record.for_checkpoint(is_final)}
         # last.pt comes last, so that a run that is killed in between repeats the interval.
-        names, outranked = [*best_names, "last.pt"], self._best.take_outranked()
+        names, outranked = [*dict.fromkeys(self._earned), "last.pt"], self._best.take_outranked()
         if state.get("non_finite") and self._has_finite_checkpoint:
             names, outranked = [_NON_FINITE_FILE], []
             self._warn_of_divergence(state["non_finite"][0], step)
@@ -98,6 +110,7 @@ class Saver:
             self._has_finite_checkpoint, self._has_diverged = not state.get("non_finite"), False
         if folder.is_remote and store is stores.files:
             self._upload(state | own, names, outranked)
+            self._earned = []
             return
         self.catch_up()
         self._upload({}, [], [])
@@ -110,6 +123,7 @@ class Saver:
             self._failure = None
         except CheckpointError as error:
             self._outlast(error)
+        self._earned = []
 
     def finish(self, record: Record) -> None:
         """Return once the latest save is whole. One that is lost is made again."""
@@ -120,16 +134,22 @@ class Saver:
                 if controller.group.any_of(time.monotonic() > end):
                     raise self._failure
                 time.sleep(_RETRY_S)
-            self.save(record, self.names_at_end(record))
+            self.save_at_end(record)
         if controller.group.is_lost:
-            self._wait_for_files()
+            self.wait_for_files()
         else:
-            controller.group.write_once(self._wait_for_files)
+            controller.group.write_once(self.wait_for_files)
 
-    def names_at_end(self, record: Record) -> list[str]:
-        """Those that the trainer's state has earned, and that a lost save may have missed."""
-        is_validated = record.history.rows and not (record.calls or record.round)
-        return self.names_earned(record) if is_validated and self._has_lost_save else []
+    def save_at_end(self, record: Record) -> None:
+        """Also as a best checkpoint, if the trainer's state has earned one that was lost."""
+        is_validated = bool(record.history.rows) and not (record.calls or record.round)
+        self._is_unranked |= is_validated and self._has_lost_save
+        self.save(record)
+
+    def give_up(self) -> dict[str, Write]:
+        """The best checkpoints that still wait, whose states the trainer has left behind."""
+        left = self._uploads.close()
+        return {name: write for name, write in left.items() if "best" in name}
 
     def summary(self) -> str | None:
         if self.step is None or self._has_diverged:
@@ -149,11 +169,12 @@ class Saver:
             self._outlast(error)
             return False
 
-    def _wait_for_files(self) -> None:
+    def wait_for_files(self) -> None:
+        """For what this process writes, so it needs no other."""
         self._controller.stores.files.wait()
-        if self._folder.is_remote:
+        if self._folder.is_remote and self._controller.group.is_leader:
             self._uploads.wait()
-            self._uploads.submit({"logs": self._claimed(self._folder.join_logs)})
+            self._uploads.submit({"logs": self._folder.join_logs})
             self._uploads.wait()
 
     def _upload(self, state: State, names: list[str], outranked: list[str]) -> None:
@@ -161,15 +182,12 @@ class Saver:
         if folder.is_remote and self._controller.group.is_leader:
             writes: dict[str, Write] = {"logs": folder.upload_logs}
             writes |= {name: partial(write_file, state, folder.location_of(name)) for name in names}
-            writes |= {f"delete {name}": partial(folder.delete, [name]) for name in outranked}
-            self._uploads.submit({k: self._claimed(v) for k, v in writes.items()}, outranked)
+            writes |= {f"delete {name}": partial(self._try_to_delete, name) for name in outranked}
+            self._uploads.submit(writes, outranked)
 
-    def _claimed(self, write: Write) -> Write:
-        def claimed() -> None:
-            self._folder.check_claim()
-            write()
-
-        return claimed
+    def _try_to_delete(self, name: str) -> None:
+        with suppress(CheckpointError, OSError):  # some buckets allow only writes
+            self._folder.delete([name])
 
     def _saved_best(self) -> SavedBest | None:
         try:

@@ -16,20 +16,24 @@ _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.5, 15.0
 class Uploads:
     """Owns the writes that wait, by name, and the thread that makes them in order.
 
-    A later write of one name replaces the earlier, so few states are held however long it takes.
+    The thread takes all that wait and finishes those, so that the last of them has its turn too.
+    Among those that wait, a later one replaces an earlier of its name, so few states are held.
     The store's client retries within a request. This outlasts an outage that its retries do not.
     """
 
-    def __init__(self, location: str, timeout_s: float) -> None:
-        self._location, self._timeout_s = location, timeout_s
+    def __init__(self, location: str, timeout_s: float, before_each: Write) -> None:
+        self._location, self._timeout_s, self._before_each = location, timeout_s, before_each
         self._waiting: dict[str, Write] = {}
+        self._taken: dict[str, Write] = {}
         self._changed = threading.Condition()
         self._is_running = self._has_warned = False
         self._error: Exception | None = None  # of the latest attempt
+        self._final_error: Exception | None = None
 
     def submit(self, writes: Mapping[str, Write], dropped: Iterable[str] = ()) -> None:
         with self._changed:
-            self._raise_if_final()
+            if self._final_error is not None:
+                raise self._final_error
             for name in (*writes, *dropped):
                 self._waiting.pop(name, None)
             self._waiting |= writes
@@ -41,48 +45,58 @@ class Uploads:
         """Raise once attempts have failed for the timeout. One that is only slow is waited for."""
         failing_since = None
         with self._changed:
-            while self._waiting:
-                self._raise_if_final()
+            while self._is_running and self._final_error is None:
                 failing_since = (failing_since or time.monotonic()) if self._error else None
                 if failing_since and time.monotonic() - failing_since > self._timeout_s:
-                    raise CheckpointError(
+                    self._final_error = CheckpointError(
                         f"Cannot write to {self._location}, after {self._timeout_s:g} s of trying. "
                         "The trainer still holds the run: call fit again, or trainer.save. "
                         f"The last error: {self._error}"
-                    ) from self._error
-                self._changed.wait(_FIRST_PAUSE_S)
+                    )
+                else:
+                    self._changed.wait(_FIRST_PAUSE_S)
+            if self._final_error is not None:
+                raise self._final_error
 
-    def close(self) -> None:
+    def close(self) -> dict[str, Write]:
+        """Give up the writes that are left, and return them."""
         with self._changed:
-            self._waiting.clear()
+            left, self._waiting, self._taken = self._taken | self._waiting, {}, {}
             self._changed.notify_all()
-
-    def _raise_if_final(self) -> None:
-        if self._error is not None and not is_of_the_store(self._error):
-            raise self._error
+        return left
 
     def _run(self) -> None:
         pause_s = _FIRST_PAUSE_S
-        while True:
+        while (name := self._next()) is not None:
+            error = self._attempt(self._taken.get(name, _nothing))
             with self._changed:
-                if not self._waiting or (self._error and not is_of_the_store(self._error)):
-                    self._is_running = False
-                    return
-                name, write = next(iter(self._waiting.items()))
-            error = self._attempt(write)
-            with self._changed:
-                if error is None and self._waiting.get(name) is write:
-                    del self._waiting[name]
-                self._error, write = error, _nothing  # which held a whole state
-                self._changed.notify_all()
-                self._changed.wait_for(lambda: not self._waiting, pause_s if error else 0)
-            pause_s = min(2 * pause_s, _LONGEST_PAUSE_S) if error else _FIRST_PAUSE_S
+                self._error = error
+                if error is None:
+                    self._taken.pop(name, None)
+                    pause_s = _FIRST_PAUSE_S
+                    continue
+                older = {k: write for k, write in self._taken.items() if k not in self._waiting}
+                self._waiting, self._taken = older | self._waiting, {}
+                if is_of_the_store(error):
+                    self._changed.wait_for(lambda: not self._waiting, pause_s)
+                else:
+                    self._final_error = error
+            pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
+
+    def _next(self) -> str | None:
+        with self._changed:
+            if not self._taken and self._final_error is None:
+                self._taken, self._waiting = self._waiting, {}
+            self._is_running = bool(self._taken) and self._final_error is None
+            self._changed.notify_all()
+            return next(iter(self._taken)) if self._is_running else None
 
     def _attempt(self, write: Write) -> Exception | None:
         slow = threading.Timer(self._timeout_s, self._warn, [f"has taken {self._timeout_s:g} s"])
         slow.daemon = True
         slow.start()
         try:
+            self._before_each()
             write()
         except Exception as error:  # each store has its own
             if is_of_the_store(error):

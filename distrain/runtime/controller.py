@@ -63,6 +63,7 @@ class Controller:
         self._warned_of: set[str] = set()
         self._last_saved: str | None = None
         self._failed_call: Retries | None = None
+        self.num_changes = 0  # by update_scheduler and reconfigure
         self.unsaved_fit: Any = None  # what a fit has failed to save, for the next one
         self._validations = Validations()
         self._group: WorkerGroup | None = None
@@ -132,7 +133,7 @@ class Controller:
             if not all(group.call_all(command) if is_together else [group.call_leader(command)]):
                 segments = None
         if segments is None:
-            raise RunError("The weights hold half a step.")
+            raise RunError("The run stands at half a step.")
         return RankResults(segments)
 
     def validate(
@@ -187,6 +188,7 @@ class Controller:
 
     def update_scheduler(self, metric: Any) -> None:
         Retries(self.group).once(Worker.update_scheduler, to_plain(metric))
+        self.num_changes += 1
 
     def step_plateaus(self, result: Result, goal: tuple[str, str] | None) -> None:
         """After a validation: those that nothing has stepped since training."""
@@ -283,6 +285,7 @@ class Controller:
         infos = self._call(Worker.reconfigure, config, changed)
         self.validation_sets = infos[0].validation_sets
         self._adopt(config, self._seed)
+        self.num_changes += 1
         self.keys.note_change(changed, [info.keys for info in infos])
         return changed
 

@@ -23,7 +23,7 @@ from distrain.metrics.meters import (
 )
 from distrain.metrics.progress import Progress, ProgressCallback
 from distrain.operator import TrainingOperator, has_custom_loop, overrides, uses_defaults
-from distrain.optimizers import zero_grad
+from distrain.optimizers import parameters_of, zero_grad
 from distrain.parallel.strategy import StepInfo
 from distrain.step.calls import BatchIterator, Call, fetch
 from distrain.step.context import StepContext
@@ -53,6 +53,8 @@ class TrainLoop:
         self._is_custom = has_custom_loop(operator)
         self.is_divisible = not overrides(operator, "train_epoch")
         self.failed_mid_update = False  # whether the last call failed after an optimizer stepped
+        self.can_resume = True  # whether a run from where the last call has failed would be exact
+        self._holds_gradients = False  # for a later update, as when an operator accumulates by hand
         self._has_half_step = False  # whether the user's code did, and the step was rolled back
         self.drift: str | None = None  # how the ranks' weights differed when last compared
         self._open_batches: Iterator[LocalBatch] | None = None  # so that a stream is read once
@@ -79,6 +81,11 @@ class TrainLoop:
             self._rollback()
             is_half = self.failed_mid_update and step.batch.num_updates > 0
             self._has_half_step = is_half and not is_link_failure(error)  # recovery mends that
+            # The user's code that follows an update, or the last batch, has not run.
+            is_cut = self.failed_mid_update or (
+                not self.is_divisible and self._transaction.is_at_epoch_end
+            )
+            self.can_resume = not (self._holds_gradients or (is_cut and not is_link_failure(error)))
             if self.is_divisible:
                 step.end_epoch_if_done(step_schedulers=info[SCHEDULER_STEP] == "epoch")
             raise
@@ -94,7 +101,7 @@ class TrainLoop:
         self._transaction.buffers.constants.forget_values()
         self._updater.monitor.forget_non_finite()
         self._open_batches = self.drift = None
-        self._has_half_step = False
+        self._has_half_step = self._holds_gradients = False
 
     def close_batches(self) -> None:
         """The next call reads anew from the position."""
@@ -211,6 +218,7 @@ class TrainLoop:
         if transaction.start is None:
             return
         self._updater.flush()
+        self._holds_gradients = self._is_custom and self._has_unused_gradients(batch)
         self._count_step()
         self._sync_buffers(batch)
         if transaction.strategy.end_step(transaction.position.global_step):
@@ -218,8 +226,14 @@ class TrainLoop:
             self._refuse_drift()
         self._call.num_steps += 1
         self._updater.monitor.refuse_divergence()
-        if may_stop and self._should_stop(batch):
+        # No checkpoint holds gradients, so a stop waits for their update.
+        if may_stop and self._should_stop(batch) and not self._holds_gradients:
             self._call.limit = self._call.num_steps
+
+    def _has_unused_gradients(self, batch: Batch) -> bool:
+        if batch.num_updates or batch.skipped:
+            return False
+        return any(p.grad is not None for p in parameters_of(self._context.components.optimizers))
 
     def _count_step(self) -> None:
         transaction, updater = self._transaction, self._updater
@@ -280,6 +294,7 @@ class TrainLoop:
 
     def _begin_call(self, num_steps: int | None, on_progress: ProgressCallback | None) -> Call:
         step, start = self._context, self._transaction.position
+        self.can_resume = True
         self.failed_mid_update, self._next_loss_reading, self._report = False, 0.0, on_progress
         # A fit that keeps logs also saves after an exception, with the metrics so far.
         step.context.step_log.open(step.strategy.is_syncing or self._updater.monitor.keeps_logs)

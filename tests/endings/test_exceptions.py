@@ -4,6 +4,9 @@ import contextlib
 import io
 import json
 import os
+import signal
+import subprocess
+import sys
 import time
 import warnings
 from pathlib import Path
@@ -244,3 +247,94 @@ def test_the_death_of_rank_0_between_calls_is_told_once(tmp_path):
         with warnings.catch_warnings(record=True, action="always") as caught:
             assert len(trainer.fit(2, run_dir=tmp_path, callbacks=[kill])) == 2
     assert [str(warning.message)[:13] for warning in caught] == ["Worker 0 died"]
+
+
+def test_an_exit_in_a_callback_is_saved_too(tmp_path):
+    with TorchTrainer(**regression()) as trainer, pytest.raises(SystemExit):
+        trainer.fit(
+            3, run_dir=tmp_path, callbacks=[lambda _, row: row["epoch"] == 2 and sys.exit()]
+        )
+    assert saved_step(tmp_path) == 8
+
+
+def test_a_row_whose_logging_has_failed_still_gets_its_best_checkpoint(tmp_path, monkeypatch):
+    def log_result(logs, row):
+        if row["epoch"] == 2:
+            raise OSError("Input/output error")
+
+    monkeypatch.setattr("distrain.fit.run_logs.RunLogs.log_result", log_result)
+    with TorchTrainer(**regression()) as trainer, pytest.raises(OSError, match="Input/output"):
+        trainer.fit(3, run_dir=tmp_path, metric="epoch", mode="max")
+    assert torch.load(tmp_path / "best.pt")["epoch"] == 2
+
+
+def test_a_program_that_a_loader_process_starts_can_still_be_terminated():
+    class Piped(TensorDataset):
+        def __getitem__(self, index):
+            with subprocess.Popen(["sleep", "20"]) as program:
+                program.terminate()
+            assert program.returncode == -signal.SIGTERM
+            return super().__getitem__(index)
+
+    loader = DataLoader(Piped(*points(2)), 2, num_workers=1)
+    with TorchTrainer(**regression(data_creator=lambda config: loader)) as trainer:
+        assert trainer.train()["num_samples"] == 2
+
+
+class ByHand(TrainingOperator):
+    """It updates after every second batch, and has work of its own after that."""
+
+    def train_epoch(self, iterator, info):
+        for index, batch in enumerate(iterator):
+            self.fail("before", 7)
+            mse(self.model, batch).backward()
+            if index % 2:
+                self.optimizer.step(), self.optimizer.zero_grad()
+                self.fail("after", 7)
+                self.model.bias.data *= 0.9
+            self.fail("signal", 6)
+        self.fail("end", 12)
+        return {"last_index": 1 / (index + 1)}
+
+    def fail(self, place, step):
+        if self.global_step == step and once(f"{self.config['folder']}/{place}"):
+            if place != "signal":
+                raise OSError(place)
+            signal.raise_signal(signal.SIGTERM)
+
+
+@pytest.mark.parametrize(
+    ("place", "step"), {"before": 6, "after": 6, "end": 6, "signal": 8}.items()
+)
+def test_only_a_state_from_which_an_own_loop_resumes_exactly_is_saved(tmp_path, place, step):
+    def run(name):
+        with TorchTrainer(**parts) as trainer:
+            trainer.fit(2, run_dir=tmp_path / name)
+            return weights(trainer)
+
+    parts = regression(48, training_operator_cls=ByHand, config={"folder": str(tmp_path)})
+    wanted = run("a")
+    (tmp_path / place).touch()
+    with pytest.raises((WorkerError, SystemExit)):
+        run("b")
+    assert saved_step(tmp_path / "b") == step
+    assert_same(run("b"), wanted)
+
+
+def test_a_callback_that_steps_the_scheduler_and_then_raises_does_not_step_it_twice(tmp_path):
+    def step(trainer, row):
+        trainer.update_scheduler()
+        if once(tmp_path / "marker"):
+            raise ConnectionError
+
+    def run():
+        with TorchTrainer(**parts, scheduler_step_freq="manual") as trainer:
+            return trainer.fit(2, run_dir=tmp_path, callbacks=[step])
+
+    parts = regression(
+        scheduler_creator=torch.optim.lr_scheduler.ExponentialLR, config={"gamma": 0.5}
+    )
+    (tmp_path / "marker").touch()
+    with pytest.raises(ConnectionError):
+        run()
+    assert [row["lr"] for row in run()] == [0.05, 0.025]

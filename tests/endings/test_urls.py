@@ -7,9 +7,11 @@ import sys
 import threading
 import time
 import uuid
+from functools import partial
 
 import fsspec
 import pytest
+import torch
 from fsspec.implementations.memory import MemoryFileSystem
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -87,13 +89,16 @@ def test_one_that_is_renewed_on_another_machine_does_not(url, monkeypatch):
     held.release()
 
 
-def test_a_fit_that_has_lost_its_claim_writes_no_more(url):
+@pytest.mark.parametrize("has_ended", [False, True])
+def test_a_fit_that_has_lost_its_claim_writes_no_more(url, has_ended):
     def take_over(trainer, result):
         STORE.pipe_file(f"{url}/.claim", b'{"id": "another"}')
+        if has_ended:
+            STORE.rm_file(f"{url}/.claim")
 
     with TorchTrainer(**regression()) as trainer, pytest.raises(RunError, match="taken over"):
         trainer.fit(2, run_dir=url, callbacks=[take_over])
-    assert not STORE.exists(f"{url}/last.pt") and STORE.exists(f"{url}/.claim")
+    assert not STORE.exists(f"{url}/last.pt") and STORE.exists(f"{url}/.claim") != has_ended
 
 
 @pytest.mark.parametrize("hangs", [False, True])
@@ -122,16 +127,23 @@ def test_training_goes_on_while_the_store_is_away_and_nothing_is_lost(url, is_up
 @pytest.mark.parametrize("away_from", [1, 3])
 def test_a_second_fit_after_a_failed_save_drops_no_row(url, is_up, away_from):
     def cut(trainer, row):
+        row["score"] = -abs(row["epoch"] - 3)
         if row["epoch"] == away_from:
             is_up.clear()
 
+    goal = {"metric": "score", "mode": "max"}
     with TorchTrainer(**regression(), timeout_s=0.2) as trainer:
         with pytest.raises(CheckpointError, match="call fit again"):
-            trainer.fit(4, run_dir=url, callbacks=[cut])
+            trainer.fit(4, run_dir=url, callbacks=[cut], **goal)
         is_up.set()
-        assert [row["epoch"] for row in trainer.fit(4, run_dir=url)] == [1, 2, 3, 4]
+        assert [row["epoch"] for row in trainer.fit(4, run_dir=url, callbacks=[cut], **goal)] == [
+            1,
+            2,
+            3,
+            4,
+        ]
     assert len(rows_at(url)) == 4
-    assert [checkpoint.read(f"{url}/{name}.pt")["epoch"] for name in ("last", "best")] == [4, 4]
+    assert [checkpoint.read(f"{url}/{name}.pt")["epoch"] for name in ("last", "best")] == [4, 3]
 
 
 def test_logs_cost_what_they_hold_and_tensorboard_reads_their_parts(url, monkeypatch, tmp_path):
@@ -177,3 +189,33 @@ def test_a_best_checkpoint_that_is_out_of_reach_does_not_count_as_gone(url, monk
         monkeypatch.setattr(MemoryFileSystem, "_open", refusing)
         with pytest.raises(CheckpointError, match="refused"):
             trainer.fit(2, run_dir=url)
+
+
+def test_the_last_write_of_a_save_has_its_turn_however_fast_saves_come():
+    def write(name, number):
+        made.append(f"{name} {number}")
+        if len(made) < 5:
+            submit(len(made))
+
+    def submit(number):
+        queue.submit({name: partial(write, name, number) for name in ("best", "last")})
+
+    made, queue = [], uploads.Uploads("there", 60, lambda: None)
+    submit(0)
+    queue.wait()
+    assert made == ["best 0", "last 0", "best 2", "last 2", "best 4", "last 4"]
+
+
+def test_checkpoints_on_their_way_arrive_although_the_last_step_cannot_be_saved(url, is_up):
+    class Breaks(torch.optim.SGD):
+        def step(self):
+            steps.append(1)
+            if len(steps) == 10:
+                threading.Timer(0.2, is_up.set).start()
+                raise MemoryError
+
+    steps, is_up.hangs = [], True
+    parts = regression(optimizer_creator=lambda model, _: Breaks(model.parameters(), 0.05))
+    with TorchTrainer(**parts) as trainer, pytest.raises(RunError, match="MemoryError"):
+        trainer.fit(3, run_dir=url, callbacks=[lambda *_: is_up.clear()])
+    assert checkpoint.read(f"{url}/last.pt")["epoch"] == 2

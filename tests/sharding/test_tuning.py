@@ -83,7 +83,7 @@ def leave_the_temporary_folder(operator):
     if operator.world_rank:
         folder.sees = lambda location: "/private/" not in location
         folder.write_file = unless_temporary(folder.write_file, lambda save, *_: save.location)
-        shard_file.opened = unless_temporary(shard_file.opened, str)
+        shard_file.read_range = unless_temporary(shard_file.read_range, lambda path, *_: path)
 
 
 @pytest.mark.slow
