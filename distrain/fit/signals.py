@@ -50,11 +50,12 @@ class Interrupts:
         since = time.monotonic() - self._received_at.get(number, math.inf)
         if self._received_at and (number == signal.SIGINT or since > _ECHO_S):
             _end(number)
-        if not self._received_at:
+        is_first = not self._received_at
+        self._received_at.setdefault(number, time.monotonic())  # now, as the next may come at once
+        if is_first:
             self.received = self.received or number
             with contextlib.suppress(OSError):  # the same Ctrl-C may have ended `tee`
                 os.write(2, _NOTICE)  # print is not safe in a handler
-        self._received_at.setdefault(number, time.monotonic())
 
 
 def _end(number: int) -> NoReturn:
