@@ -166,7 +166,8 @@ def test_the_host_waits_for_the_step_before_once_this_ones_forward_pass_is_queue
     trainer.train()
     assert {"overlap", "run_ahead"} <= set(trainer.train(profile=True)["profile"]["fast_paths"])
     counts = trainer.apply_all_operators(lambda operator: operator.counts)[1]
-    assert between(counts["forward"][6], counts["last gradient"][6]) == cost(events=1)
+    # For its reduction, and for whether its update was skipped.
+    assert between(counts["forward"][6], counts["last gradient"][6]) == cost(events=2)
 
 
 @emulated
