@@ -21,10 +21,6 @@ class RunError(DistrainError, RuntimeError):
     """A run cannot go on."""
 
 
-class DivergedError(RunError):
-    """Many updates in a row have been skipped, since their gradients were not finite."""
-
-
 class ResourceError(RunError):
     """The CPUs or GPUs that were asked for are not to be had."""
 

@@ -17,7 +17,7 @@ from distrain.checkpoint.claim import Claim
 from distrain.checkpoint.format import check_format
 from distrain.checkpoint.lock import locked
 from distrain.checkpoint.migration import StepNumbers, counts_batches, migrated
-from distrain.checkpoint.storage import StoreError
+from distrain.checkpoint.storage import StoreError, names_in
 from distrain.errors import ArgumentError, CheckpointError, RunError
 from distrain.fit import migration
 from distrain.fit.history import History
@@ -181,11 +181,7 @@ class RunFolder:
 
     def _names_in(self, subfolder: str) -> list[str]:
         with self._reaching(RunError):
-            path = f"{self._root}/{subfolder}"
-            entries = (
-                self._filesystem.ls(path, detail=False) if self._filesystem.isdir(path) else ()
-            )
-        return [os.path.basename(entry.rstrip("/")) for entry in entries]
+            return names_in(self.location_of(subfolder))
 
     def _best_steps(self) -> list[int]:
         found = map(_BEST_STEP.fullmatch, self._names_in(""))

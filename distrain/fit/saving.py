@@ -19,7 +19,8 @@ from distrain.runtime.stores import BackgroundSave, write_file
 
 _NON_FINITE_FILE = "non-finite.pt"
 _SAVE_EVERY_S = 600.0
-_RETRY_S = 5.0
+_RETRY_S = 5.0  # after a failed sharded save, once training is over
+_RETRY_IN_TRAINING_S = 60.0
 
 
 class Saver:
@@ -206,7 +207,7 @@ class Saver:
             warnings.warn(
                 f"Training goes on, and the save will be tried again. {error}", stacklevel=1
             )
-        self._failure, self._due_at = error, time.monotonic() + 12 * _RETRY_S
+        self._failure, self._due_at = error, time.monotonic() + _RETRY_IN_TRAINING_S
         self._note_lost_save()
 
     def _note_lost_save(self) -> None:

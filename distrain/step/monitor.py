@@ -13,7 +13,7 @@ from torch import Tensor
 from distrain.context import WorkerContext
 from distrain.data.reader import Position
 from distrain.distributed.communicator import HostCopy
-from distrain.errors import DivergedError, RunError
+from distrain.errors import RunError
 from distrain.metrics.log_buffer import Entry
 from distrain.metrics.notes import NonFinite, Notes, describe_non_finite
 from distrain.parallel import Strategy
@@ -122,7 +122,7 @@ class StepMonitor:
         """A trial goes on and reports NaN, so that its scheduler can stop it or replace it."""
         if self.has_diverged and not self._context.settings.is_trial:
             self._num_skipped_in_a_row = 0
-            raise DivergedError(
+            raise RunError(
                 f"The loss or the gradients have not been finite for {_MAX_SKIPPED_IN_A_ROW} steps "
                 "in a row, so the run has diverged. None of those updates was made. Lower the "
                 'learning rate, or find the first cause with on_nan="raise".'
