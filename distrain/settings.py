@@ -89,6 +89,7 @@ class Settings:
     scheduler_step_freq: str | None = None
     seed: int | None = None
     accumulate_batches: int = 1
+    micro_batch_size: int | None = None
     clip_grad_norm: float | None = None
     compile: bool = False
     sync_batchnorm: bool = False
@@ -236,6 +237,8 @@ class Settings:
             if self.seed >= 2**64:
                 raise ArgumentError(f"seed must be below 2**64, not {self.seed}.")
         check_count("accumulate_batches", self.accumulate_batches, 1)
+        if self.micro_batch_size is not None:
+            check_count("micro_batch_size", self.micro_batch_size, 1)
         for name in ("timeout_s", "clip_grad_norm"):
             if getattr(self, name) is not None:
                 _check_amount(name, getattr(self, name))

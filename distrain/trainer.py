@@ -77,6 +77,8 @@ class TorchTrainer:
             scheduler clearly counts updates or follows a metric.
         seed: Fixes the initial weights, the data's order and dropout. Left out, it is drawn.
         accumulate_batches: How many batches make one optimizer step.
+        micro_batch_size: The most samples that a worker puts through the model at once. The step
+            stays the same. Left out: its whole share, or less once memory has run out.
         clip_grad_norm: The largest norm of the global, unscaled gradient.
         compile: Runs the models through ``torch.compile``.
         sync_batchnorm: Converts BatchNorm layers to ``SyncBatchNorm``. GPUs only.
@@ -133,6 +135,7 @@ class TorchTrainer:
         scheduler_step_freq: str | None = None,
         seed: int | None = None,
         accumulate_batches: int = 1,
+        micro_batch_size: int | None = None,
         clip_grad_norm: float | None = None,
         compile: bool = False,
         sync_batchnorm: bool = False,
