@@ -9,11 +9,13 @@ if TYPE_CHECKING:
     from distrain.sweeps.run.job import SweepResult
     from distrain.tuning.pb2 import PB2
     from distrain.tuning.pbt import PBT
+    from distrain.tuning.promotion import ASHA
     from distrain.tuning.schedule import Schedule
 
-__all__ = ["PB2", "PBT", "Schedule", "SweepResult", "report", "sweep"]
+__all__ = ["ASHA", "PB2", "PBT", "Schedule", "SweepResult", "report", "sweep"]
 
 _HOMES = {
+    "ASHA": "tuning.promotion",
     "PB2": "tuning.pb2",
     "PBT": "tuning.pbt",
     "Schedule": "tuning.schedule",

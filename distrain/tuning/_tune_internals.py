@@ -87,6 +87,11 @@ def missing_in_trial(trial: Trial) -> list[str]:
     return _missing(trial, _TRIAL_NAMES)
 
 
+def missing_in_controller(tune_controller: Any) -> list[str]:
+    """What ``TrialActors`` needs and this version of Ray lacks."""
+    return _missing(_unwrapped(tune_controller), _CONTROLLER_NAMES)
+
+
 def _missing(owner: Any, names: Iterable[str]) -> list[str]:
     missing = []
     for name in names:
@@ -109,7 +114,7 @@ class RayPBT(PopulationBasedTraining):
         """What distrain's scheduling needs and this version of Ray lacks."""
         return [
             *_missing(self, _OPTION_NAMES + _SCHEDULER_NAMES),
-            *_missing(_unwrapped(tune_controller), _CONTROLLER_NAMES),
+            *missing_in_controller(tune_controller),
             *missing_in_trial(trial),
         ]
 

@@ -1,10 +1,11 @@
-"""The checkpoint folders of PBT's trials: copying, deleting, and finding them after a crash."""
+"""The checkpoint folders of Tune's trials: copying, deleting, and finding them after a crash."""
 
 import contextlib
+import json
 import os
 import shutil
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import pyarrow.fs
@@ -62,7 +63,25 @@ def store_result_logs(trial: Trial) -> None:
                 shutil.copyfileobj(reader, writer, _CHUNK_BYTES)
 
 
-def delete_unneeded(trials: Sequence[Trial], score_of: Callable[[Result], float]) -> None:
+def results_of(trial: Trial) -> list[Result]:
+    """Those in Tune's result.json, and those that it knows beside that, in their order."""
+    registry, found = CheckpointRegistry(trial), []
+    try:
+        with registry.filesystem.open_input_stream(f"{registry.folder}/result.json") as file:
+            found = [json.loads(line) for line in file.read().split(b"\n")[:-1] if line.strip()]
+    except FileNotFoundError:  # its loggers were turned off
+        pass
+    known = [saved.metrics for saved in registry.all] + [trial.last_result]
+    own = [r for r in known if r.get("trial_id") == trial.trial_id and "training_iteration" in r]
+    logged = {result["training_iteration"] for result in found}
+    extra = {r["training_iteration"]: r for r in own if r["training_iteration"] not in logged}
+    return sorted([*found, *extra.values()], key=lambda result: result.get("timestamp", 0))
+
+
+def delete_unneeded(
+    trials: Sequence[Trial], score_of: Callable[[Result], float], given_up: Collection[Trial] = ()
+) -> None:
+    """All but the best, and the latest of each trial that is not ``given_up``."""
     registries = {trial: CheckpointRegistry(trial) for trial in trials}
     # A copy carries its donor's result, and the donor keeps the original.
     scores = {
@@ -72,13 +91,15 @@ def delete_unneeded(trials: Sequence[Trial], score_of: Callable[[Result], float]
         if saved.metrics.get("trial_id", trial.trial_id) == trial.trial_id
     }
     latest = {registry: registry.latest for registry in registries.values() if registry.latest}
-    needed = needed_checkpoints((s.checkpoint.path for s in latest.values()), scores, "max")
+    going_on = [registries[trial].latest for trial in trials if trial not in given_up]
+    needed = needed_checkpoints((s.checkpoint.path for s in going_on if s), scores, "max")
     for registry, newest in latest.items():
         for saved in registry.all:
             if saved.checkpoint.path not in needed:
                 # For recover_latest, should Tune's stored state still name the deleted one.
                 counters = {n: newest.metrics[n] for n in _COUNTERS if n in newest.metrics}
-                newest.checkpoint.update_metadata({_METADATA_KEY: counters})
+                if newest.checkpoint.path in needed:
+                    newest.checkpoint.update_metadata({_METADATA_KEY: counters})
                 registry.remove(saved)
                 with contextlib.suppress(FileNotFoundError):
                     saved.checkpoint.filesystem.delete_dir(saved.checkpoint.path)

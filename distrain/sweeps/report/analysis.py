@@ -1,6 +1,5 @@
 """A sweep's report and best/ folder, for an experiment that ``tune.run`` or a Tuner has run."""
 
-import json
 import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -27,6 +26,7 @@ from distrain.sweeps.store.recorder import as_json
 from distrain.tuning import _tune_internals
 from distrain.tuning._tune_internals import CheckpointRegistry
 from distrain.tuning.trainable import COPIED_FROM, RESTART, WRITTEN_CONFIG
+from distrain.tuning.trial_checkpoints import results_of
 
 _NOT_METRICS = ("config", WRITTEN_CONFIG, RESTART, "pid", "timestamp")
 _LOG_SPAN = 20  # positive values that lie this factor apart get a logarithmic axis
@@ -64,7 +64,7 @@ def report(
     analysis = _tune_internals.analysis_of(analysis)
     trials: list[Trial] = analysis.trials
     metric, mode = _goal(analysis, metric, mode)
-    results = [_results_of(trial) for trial in trials]
+    results = [results_of(trial) for trial in trials]
     if not any(results):
         raise RunError("No trial of the experiment has a result.")
     folder = _folder(analysis, out)
@@ -117,21 +117,6 @@ def _folder(analysis: tune.ExperimentAnalysis, out: PathLike | None) -> SweepFol
     if folder.holds_run:
         raise ArgumentError(f"{folder.path} holds a sweep, whose results it would replace.")
     return folder
-
-
-def _results_of(trial: Trial) -> list[Result]:
-    """Those in Tune's result.json, and those that it knows beside that, in their order."""
-    registry, found = CheckpointRegistry(trial), []
-    try:
-        with registry.filesystem.open_input_stream(f"{registry.folder}/result.json") as file:
-            found = [json.loads(line) for line in file.read().split(b"\n")[:-1] if line.strip()]
-    except FileNotFoundError:  # its loggers were turned off
-        pass
-    known = [saved.metrics for saved in registry.all] + [trial.last_result]
-    own = [r for r in known if r.get("trial_id") == trial.trial_id and "training_iteration" in r]
-    logged = {result["training_iteration"] for result in found}
-    extra = {r["training_iteration"]: r for r in own if r["training_iteration"] not in logged}
-    return sorted([*found, *extra.values()], key=lambda result: result.get("timestamp", 0))
 
 
 def _flat(config: dict[str, Any]) -> Values:
