@@ -24,7 +24,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except DistrainError as error:
         return _complain(error)
     except KeyboardInterrupt:
-        print("distrain: interrupted. Add --resume to go on.", file=sys.stderr)
+        hint = " Add --resume to go on." if "resume" in args else ""
+        print(f"distrain: interrupted.{hint}", file=sys.stderr)
         return INTERRUPTED
     return status
 
@@ -43,7 +44,9 @@ def _parser() -> argparse.ArgumentParser:
     tune = command("tune", _tune, "run one or several sweeps")
     report = command("report", _report, "write best/, trials.csv and report.html; runs no code")
     evaluate = command("eval", _evaluate, "score the best weights, by the creators that DIR names")
-    train.add_argument("file", metavar="FILE")
+    check = command("check", _check, "try in a few steps whether the file's job is exact")
+    for each in (train, check):
+        each.add_argument("file", metavar="FILE")
     train.add_argument("--schedule", metavar="JSON", help="replay a sweep's best/schedule.json")
     tune.add_argument("files", metavar="FILE", nargs="+")
     pairs: dict[str, Any] = {"type": _pair, "action": "append", "default": []}
@@ -52,7 +55,7 @@ def _parser() -> argparse.ArgumentParser:
     tune.add_argument("--searcher", help="random or optuna")
     tune.add_argument("--samples", type=int, metavar="N", help="draws for each point of the grid")
     tune.add_argument("--max-concurrent", type=int, metavar="N", help="trials at a time")
-    for each in (train, tune, evaluate):
+    for each in (train, tune, evaluate, check):
         each.add_argument("--set", metavar="KEY=VALUE", help="change a key of the config", **pairs)
     for each in (train, tune):
         each.add_argument("--out", metavar="DIR", help="default: runs/ and the file's name")
@@ -103,6 +106,13 @@ def _tune(args: argparse.Namespace) -> int:
         lambda error: statuses.append(_complain(error)),
     )
     return max(statuses)
+
+
+def _check(args: argparse.Namespace) -> int:
+    from distrain.check.files import check_file
+
+    findings = [finding for spec in _specs(args.file, args) for finding in check_file(spec)]
+    return FAILED if findings else 0
 
 
 def _report(args: argparse.Namespace) -> int:

@@ -22,6 +22,7 @@ from distrain.session.creators import check_signature
 from distrain.settings import Creator, Settings, check_count
 
 if TYPE_CHECKING:
+    from distrain.check.report import Findings
     from distrain.tuning.trainable import TorchTrainable
 
 T = TypeVar("T")
@@ -200,6 +201,17 @@ class TorchTrainer:
         from distrain.ray_train import make_train_loop
 
         return make_train_loop(cls, keywords)
+
+    @classmethod
+    def check(cls, **keywords: Any) -> "Findings":
+        """Try the promises on this code in a few steps, print a line each, and return the findings.
+
+        Args:
+            **keywords: Those of ``TorchTrainer``. At most two workers are started.
+        """
+        from distrain.check.promises import check
+
+        return check(cls, keywords)
 
     @property
     def config(self) -> Config:

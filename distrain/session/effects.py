@@ -82,6 +82,14 @@ class KeyEffects:
             )
 
 
+def digest_of_built(session: Session) -> bytes | None:
+    """Of all that the creators return for its config. None if that cannot be told."""
+    if session.context.settings.is_registered:
+        return None
+    digests = [_digest(probe, session, session.config) for probe, _ in _PROBES]
+    return None if None in digests else b"".join(filter(None, digests))
+
+
 def _wholesale_readers(session: Session, key: Key) -> set[str] | None:
     """The creators that read the key along with all others. None if another has asked for it."""
     roles = set()

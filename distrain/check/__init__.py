@@ -1,0 +1,1 @@
+"""Try distrain's promises on the user's own code, by experiment."""
