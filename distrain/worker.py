@@ -27,7 +27,7 @@ from distrain.metrics.reduction import Result
 from distrain.metrics.step_log import StepMetricsLog
 from distrain.metrics.timers import Timers
 from distrain.operator import has_custom_loop
-from distrain.session import export
+from distrain.session import export, shapes
 from distrain.session.frozen import without_frozen
 from distrain.session.live import LiveSession
 from distrain.session.loaders import GivenData
@@ -341,6 +341,9 @@ class Worker:
         else:
             self._live.patch(config, stale or set(), state)
         return mutated, self._info()
+
+    def shapes_with(self, key: Key, value: Any) -> Any:
+        return shapes.shapes_with(self._live, key, value)
 
     @command(collective=False)
     def written_config(self) -> Config:

@@ -289,6 +289,10 @@ class Controller:
         self.keys.note_change(changed, [info.keys for info in infos])
         return changed
 
+    def shapes_with(self, key: Key, value: Any) -> Any:
+        """A digest of the shapes that the weights would have under this value."""
+        return self._call(Worker.shapes_with, key, value)[0]
+
     def unread(self, keys: set[Key]) -> set[Key]:
         """Those of ``keys`` that nothing has read on any rank."""
         return keys and set.intersection(*self._call(Worker.unread, keys))
