@@ -9,7 +9,7 @@ import ray.cloudpickle
 
 from distrain.errors import ArgumentError, WorkerError
 from distrain.runtime.serialization import Serializer, unpack
-from distrain.tuning.text import printable
+from distrain.tuning.text import encodable
 
 _SERIALIZER = Serializer(ray.cloudpickle, reader_has_gpu=False)
 
@@ -28,13 +28,13 @@ def sendable_errors() -> Iterator[None]:
         yield
     except Exception as error:
         details = "".join(traceback.format_exception(error))
-        if printable(details) != details:  # Ray would fail to encode it, and lose the cause
+        if encodable(details) != details:  # Ray would fail to encode it, and lose the cause
             if isinstance(error, ArgumentError | WorkerError):
                 headline = str(error)
             else:
                 headline = f"Worker 0 raised {type(error).__name__}: {error}"
             kind = ArgumentError if isinstance(error, ArgumentError) else WorkerError
-            raise kind(printable(f"{headline}\n\n{details}")) from None
+            raise kind(encodable(f"{headline}\n\n{details}")) from None
         _move_to_cpu(error, set())
         raise
 

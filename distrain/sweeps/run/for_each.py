@@ -17,6 +17,7 @@ from distrain.errors import ArgumentError, CheckpointError, DistrainError
 from distrain.redaction import SECRET
 from distrain.sweeps.report import outputs, page, table
 from distrain.sweeps.spec import file as specs
+from distrain.sweeps.spec import limits
 from distrain.sweeps.spec.entries import located
 from distrain.sweeps.spec.file import Spec
 from distrain.sweeps.store import replacement
@@ -41,10 +42,11 @@ def load(
     with located(whole.file), located("for_each"):
         varied = _checked(whole.for_each)
     varied = {name: values for name, values in varied.items() if _plain_name(name) not in pinned}
-    found = []
+    found, total = [], limits.Total(math.prod(map(len, varied.values())))
     for values in itertools.product(*varied.values()):
         chosen = dict(zip(varied, values, strict=True))
         spec = specs.load(file, changes, settings, reads_space, chosen)
+        total.add(spec)
         if "instance" in spec.searcher and varied:  # each sweep's searcher learns its own results
             spec = replace(spec, searcher=copy.deepcopy(spec.searcher))
         found.append(replace(spec, label=_label(chosen)))

@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import os
 import re
 from collections.abc import Hashable
 from pathlib import Path
@@ -14,7 +15,10 @@ from distrain.errors import ArgumentError, did_you_mean
 MAX_BYTES = 2**20
 MAX_DEPTH = 32
 MAX_VALUES = 100_000  # once aliases are expanded
+MAX_DIGITS = 100  # so that any whole number can become a float
 
+_CHARACTERS_PER_VALUE = 100  # a long text counts as many values
+_TOO_LONG = f"a whole number has more than {MAX_DIGITS} digits"
 _TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep"
 _TOO_MANY = f"it holds more than {MAX_VALUES:,} values, counting what aliases stand for"
 # As an indent, or after a key outside quotes and comments. YAML would make it a part of the key.
@@ -46,13 +50,21 @@ class _Loader(_SafeLoader):
 def _whole_number(loader: _Loader, node: yaml.ScalarNode) -> Any:
     """YAML 1.1 takes 010 for 8 and 1:30 for 90, which no one means."""
     is_text = re.fullmatch(r"[-+]?0[\d_]+|.*:.*", node.value)
+    if not is_text and len(node.value.lstrip("+-")) > MAX_DIGITS:
+        raise ValueError(f"line {node.start_mark.line + 1}: {_TOO_LONG}")
     return node.value if is_text else loader.construct_yaml_int(node)
+
+
+def _whole_number_in_json(text: str) -> int:
+    if len(text.lstrip("-")) > MAX_DIGITS:
+        raise ValueError(_TOO_LONG)
+    return int(text)
 
 
 # YAML 1.1 wants a dot and a signed exponent, and so takes 1e-4 for text.
 _Loader.add_implicit_resolver(
     _TAG + "float",
-    re.compile(r"[-+]?((\d+\.?\d*|\.\d+)[eE][-+]?\d+|\.\d+)$"),
+    re.compile(r"[-+]?((\d+(\.\d*)?|\.\d+)[eE][-+]?\d+|\.\d+)$"),
     list("-+.0123456789"),
 )
 _Loader.add_constructor(_TAG + "int", _whole_number)
@@ -60,6 +72,8 @@ _Loader.add_constructor(_TAG + "timestamp", _SafeLoader.construct_yaml_str)
 
 
 def read(path: Path) -> Any:
+    if "\0" in str(path):
+        raise ArgumentError(f"{str(path)!r} cannot be a file's name, since it holds a NUL.")
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
@@ -91,8 +105,15 @@ def parse_value(text: str) -> Any:
     return text if text.startswith("-") and not isinstance(value, int | float) else value
 
 
+def size_of(value: Any) -> int:
+    """How many values it holds, with what aliases stand for."""
+    if isinstance(value, dict | list | tuple):
+        return 1 + sum(map(size_of, value.values() if isinstance(value, dict) else value))
+    return 1 + (len(value) // _CHARACTERS_PER_VALUE if isinstance(value, str) else 0)
+
+
 def missing_file(path: Path) -> ArgumentError:
-    names = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
+    names = [entry.name for entry in path.parent.iterdir()] if os.path.isdir(path.parent) else []
     return ArgumentError(f"{path} does not exist.{did_you_mean(path.name, names)}")
 
 
@@ -116,7 +137,12 @@ def _from_yaml(text: str) -> Any:
         elif "\t" in culprit:
             hint = ". YAML is indented with spaces, not tabs"
         raise ValueError(f"line {line}: {error.problem}{hint}") from None
-    except (yaml.YAMLError, KeyError, AttributeError) as error:  # the last two: `!!bool x` and such
+    except (
+        yaml.YAMLError,
+        LookupError,
+        AttributeError,
+        OverflowError,
+    ) as error:  # as of `!!bool x`
         raise ValueError(" ".join(str(error).split())) from None
 
 
@@ -139,7 +165,7 @@ def _check_events(text: str) -> None:
             size, levels = anchors.get(str(event.anchor), (1, 0))
             count, depth = count + size, depth + levels
         elif isinstance(event, yaml.ScalarEvent):
-            size = 1 + len(event.value) // 100  # a long text counts as many
+            size = 1 + len(event.value) // _CHARACTERS_PER_VALUE
             anchors[str(event.anchor)], count = (size, 0), count + size
         if open_ones:
             open_ones[-1][2] = max(open_ones[-1][2], depth)
@@ -149,7 +175,9 @@ def _check_events(text: str) -> None:
 
 def _from_json(text: str) -> Any:
     try:
-        document = json.loads(text, object_pairs_hook=_without_duplicates)
+        document = json.loads(
+            text, object_pairs_hook=_without_duplicates, parse_int=_whole_number_in_json
+        )
     except RecursionError:
         raise ValueError(_TOO_DEEP) from None
     except json.JSONDecodeError as error:

@@ -10,8 +10,10 @@ from typing import Any
 from distrain.config import Key, dotted
 from distrain.errors import ArgumentError, did_you_mean
 from distrain.sweeps.spec.documents import MAX_DEPTH
+from distrain.tuning.text import printable
 
 _MAX_SHOWN = 100
+_MAX_COMPARED = 300  # a section with more keys is a table, such as a vocabulary
 
 
 @contextmanager
@@ -22,7 +24,8 @@ def located(place: object) -> Iterator[None]:
     except ArgumentError as error:
         if isinstance(place, str) and len(place) > _MAX_SHOWN:
             place = f"{place[:_MAX_SHOWN]}..."
-        raise ArgumentError(f"{place}: {error}" if place else str(error)) from error.__cause__
+        text = f"{place}: {error}" if place else str(error)
+        raise ArgumentError(printable(text)) from error.__cause__
 
 
 def as_mapping(value: Any) -> dict[Any, Any]:
@@ -66,8 +69,10 @@ def path_in(config: Any, name: Any, path: Key = ()) -> Key:
         raise ArgumentError(f"`{dotted(path)}` is {config!r:.60} in config, and has no keys.")
     if len(path) >= MAX_DEPTH:
         raise ArgumentError(f"the key has more than {MAX_DEPTH} levels.")
-    known = {str(key): key for key in config}
     name = str(name).strip()
+    if name in config:
+        return (*path, name)
+    known = {str(key): key for key in config}
     if name in known:
         return (*path, known[name])
     head, dot, rest = name.partition(".")
@@ -85,6 +90,8 @@ def path_in(config: Any, name: Any, path: Key = ()) -> Key:
 
 def _misspelling_of(name: str, known: Collection[str]) -> str | None:
     """A name that differs only in digits, as ``beta2`` from ``beta1``, is no misspelling."""
+    if len(known) > _MAX_COMPARED or len(name) > _MAX_SHOWN:
+        return None
     others = {
         key.lower(): key for key in known if re.sub(r"\d", "", key) != re.sub(r"\d", "", name)
     }

@@ -1,8 +1,9 @@
 """A search space, from its entries in a file or a flag to the configs of the trials."""
 
+import itertools
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from numbers import Real
 from typing import Any
 
@@ -32,6 +33,7 @@ mutation = lazy_import("distrain.tuning.mutation")
 Space = dict[Key, Any]  # Tune's domains and grids, by their paths in the config
 
 MAX_TRIALS = 10_000
+MAX_KEYS = 300
 
 _ARGUMENTS = {
     "uniform": ("low", "high"),
@@ -55,12 +57,19 @@ _CALL = re.compile(r"\s*(?:tune\.)?(\w+)\s*\((.*)\)\s*", re.DOTALL)
 
 def parse(entries: Mapping[Any, Any], config: Config) -> Space:
     space: Space = {}
-    for name, entry in _flattened(entries, config):
+    found, size = _flattened(entries, config), 0
+    if len(found) > MAX_KEYS:
+        raise ArgumentError(f"it searches {len(found):,} keys, and the limit is {MAX_KEYS}.")
+    for name, entry in found:
         with located(name):
             key = path_in(config, name)
             if overlapping([key], space):
                 raise ArgumentError("it is given twice, or lies inside another searched key.")
             space[key] = _domain(entry)
+        # The text of each sampler is a document of its own, whose aliases the file has not counted.
+        size += documents.size_of(options_of(space[key])) if isinstance(entry, str) else 0
+        if size > documents.MAX_VALUES:
+            raise ArgumentError(f"its samplers hold more than {documents.MAX_VALUES:,} values.")
     return space
 
 
@@ -77,14 +86,27 @@ def draw(space: Space, config: Config, samples: int, seed: int) -> list[Config]:
     """The searched values of each trial."""
     if not space:
         return [{} for _ in range(samples)]
+    generator, options = np.random.default_rng(seed), list(map(options_of, space.values()))
     is_dependent = any(isinstance(domain, sample.Function) for domain in space.values())
+    if not (is_dependent or any(isinstance(part, sample.Domain) for part in _parts(options))):
+        return list(_independent_draws(space, samples, generator))
     whole = with_values(config, space) if is_dependent else nested(space)
-    generator = np.random.default_rng(seed)
     return [
         nested({key: as_python(value_at(variant, key)) for key in space})
         for _ in range(samples)
         for _, variant in variant_generator.generate_variants(whole, random_state=generator)
     ]
+
+
+def _independent_draws(space: Space, samples: int, generator: Any) -> Iterator[Config]:
+    """What Tune draws, in its order. It would copy every option of the space for each trial."""
+    keys = list(mutation.leaves(nested(dict.fromkeys(space))))  # a section's keys come together
+    grids = {key: options_of(space[key]) for key in keys if mutation.is_grid(space[key])}
+    slowest_first = sorted(grids, reverse=True)
+    for _, *point in itertools.product(range(samples), *map(grids.get, slowest_first)):
+        values = dict(zip(slowest_first, point, strict=True))
+        values |= {k: space[k].sample(random_state=generator) for k in keys if k not in grids}
+        yield nested({key: as_python(values[key]) for key in space})
 
 
 def as_python(value: Any) -> Any:
@@ -122,6 +144,14 @@ def describe(space: Space) -> list[dict[str, Any]]:
             }
         described.append(facts)
     return described
+
+
+def _parts(value: Any) -> Iterator[Any]:
+    """It, and all that is inside it."""
+    yield value
+    if isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _parts(item)
 
 
 def _flattened(entries: Mapping[Any, Any], config: Any, prefix: str = "") -> list[tuple[str, Any]]:
@@ -192,6 +222,9 @@ def _built(name: str, given: dict[str, Any]) -> Any:
     if names == ("opts",):
         if not isinstance(arguments["opts"], list | tuple) or not arguments["opts"]:
             raise ArgumentError(f"expected a list of one value or more, not {given['opts']!r:.60}.")
+        for part in _parts(arguments["opts"]):  # Tune would run the one, and multiply the other
+            if isinstance(part, dict) and part.keys() in ({"eval"}, {"grid_search"}):
+                raise ArgumentError(f"a value cannot be or hold a lone `{min(part)}`.")
         return getattr(tune, name)(list(arguments["opts"]))
     numbers = {key: _number(key, arguments[key], name.endswith("int")) for key in names}
     if "low" in numbers and numbers["low"] >= numbers["high"]:
@@ -210,7 +243,7 @@ def _built(name: str, given: dict[str, Any]) -> Any:
 def _number(name: str, value: Any, is_whole: bool) -> float:
     if isinstance(value, str):  # quoted, as JSON that was converted from YAML has 1e-4
         value = documents.parse_value(value)
-    if not isinstance(value, Real) or isinstance(value, bool) or not abs(float(value)) < math.inf:
+    if not isinstance(value, Real) or isinstance(value, bool) or not abs(value) < 1e308:
         raise ArgumentError(f"{name} must be a number, not {value!r:.60}.")
     if is_whole and float(value) % 1:
         raise ArgumentError(f"{name} must be a whole number, not {value}.")

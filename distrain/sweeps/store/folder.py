@@ -25,7 +25,7 @@ from distrain.metrics.log_buffer import Entry
 from distrain.sweeps.spec.length import Length
 from distrain.sweeps.spec.scores import number_in
 from distrain.sweeps.store.history import SweepHistory
-from distrain.tuning.text import printable
+from distrain.tuning.text import encodable, printable
 
 FORMAT_VERSION = 3
 BEST, PRETRAINED = "best", "best/pretrained"
@@ -65,7 +65,7 @@ class SweepFolder:
         if "://" in os.fspath(path):
             raise ArgumentError(f"A sweep needs a local or mounted folder, not {path}.")
         self.path = Path(path).expanduser().absolute()
-        if printable(str(self.path)) != str(self.path):  # torch could not read a checkpoint there
+        if encodable(str(self.path)) != str(self.path):  # torch could not read a checkpoint there
             raise ArgumentError(f"The path {printable(str(self.path))} is not UTF-8. Rename it.")
         self._loggers: dict[str, TensorBoardLogger] = {}
         self._lock = contextlib.ExitStack()
