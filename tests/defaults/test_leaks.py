@@ -5,7 +5,6 @@ import json
 import shutil
 
 import pytest
-import safetensors.torch
 import torch
 
 from distrain import TorchTrainer, TrainingOperator, cli
@@ -161,7 +160,6 @@ def test_report_runs_no_code_that_a_folder_names(trained, capsys):
     (out.parent / "imported").unlink()
     assert cli.main(["report", str(out)]) == 0
     assert "best/pretrained is not written" in capsys.readouterr().out
-    assert "bias" in safetensors.torch.load_file(out / "best/model.safetensors")
 
     shutil.rmtree(out / "best")
     assert cli.main(["report", str(out)]) == 0
@@ -169,7 +167,6 @@ def test_report_runs_no_code_that_a_folder_names(trained, capsys):
     assert not (out.parent / "imported").exists()
 
     assert cli.main([*arguments, "--resume"]) == 0
-    assert "bias" in safetensors.torch.load_file(out / "best/model.safetensors")
     assert (out / "best/pretrained/config.json").exists()
 
 

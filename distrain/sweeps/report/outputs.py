@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from distrain import checkpoint
-from distrain.checkpoint.export import as_safetensors, export
+from distrain.checkpoint.export import as_safetensors, export, saves_itself
 from distrain.checkpoint.folder import are_same
 from distrain.checkpoint.format import State
 from distrain.constants import CHECKPOINT_FILE
@@ -63,7 +63,9 @@ def write_best(folder: SweepFolder, source: Path, keywords: Keywords) -> list[st
 def _write_weights(folder: SweepFolder, state: State, keywords: Keywords) -> list[str]:
     """A file is written whole or not at all. Only the creator has the weights that are frozen."""
     is_partial = best_model.lacks_frozen(state)
-    wanted = [_WEIGHTS] + [PRETRAINED] * folder.history.has_save_pretrained
+    wanted = [PRETRAINED] * folder.history.has_save_pretrained
+    if not (is_partial and wanted):  # or the frozen weights would lie beside a small adapter
+        wanted.insert(0, _WEIGHTS)
 
     def missing() -> list[str]:
         return [name for name in wanted if not (folder.path / name).exists()]
@@ -74,9 +76,9 @@ def _write_weights(folder: SweepFolder, state: State, keywords: Keywords) -> lis
             _write_safetensors(folder, best_model.scored_weights(state))
         if missing() and keywords is not None:
             models = best_model.rebuilt(keywords, state)
-            if is_partial:
-                _write_safetensors(folder, [model.state_dict() for model in models])
-            if len(models) > 1 or not hasattr(models[0], "save_pretrained"):
+            if not saves_itself(models):
+                if is_partial:
+                    _write_safetensors(folder, [model.state_dict() for model in models])
                 return []
             if PRETRAINED in missing():
                 with tempfile.TemporaryDirectory(dir=folder.path / BEST, prefix=".") as staging:

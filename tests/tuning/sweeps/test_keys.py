@@ -20,7 +20,7 @@ from distrain.sweeps.spec.length import Length
 from distrain.sweeps.store.history import SweepHistory
 from distrain.tuning import sweep
 from tests import parts
-from tests.parts import PARTS, PlainLoop, assert_same
+from tests.parts import PARTS, PlainLoop
 from tests.scripts import ROOT
 from tests.tuning.sweeps.conftest import HEAD, history_of
 from tests.tuning.versions import needs_pb2
@@ -344,11 +344,9 @@ def test_from_pretrained_loads_what_a_sweep_has_scored(cluster, write_sweep, tmp
     model = AutoModelForCausalLM.from_pretrained(best.folder / "best/pretrained").eval()
     tokens = torch.arange(48).view(8, 6) % 9
     assert model(tokens, labels=tokens).loss.item() == pytest.approx(best.value, abs=1e-5)
-    weights = safetensors.torch.load_file(best.folder / "best/model.safetensors")
-    assert_same(weights, dict(model.state_dict()))
+    assert not (best.folder / "best/model.safetensors").exists()
     shutil.rmtree(best.folder / "best/pretrained")
     assert "best/pretrained is not written" in command("report", best.folder)
-    assert_same(safetensors.torch.load_file(best.folder / "best/model.safetensors"), weights)
     sweep(file, out=best.folder, resume=True)
     assert (best.folder / "best/pretrained/config.json").exists()
 
