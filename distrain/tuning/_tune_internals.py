@@ -52,6 +52,7 @@ _SCHEDULER_NAMES = [
 ]
 _CONTROLLER_NAMES = [
     "_actor_cache.increase_max",
+    "_actor_manager._live_actors_to_ray_actors_resources",
     "_actor_manager.is_actor_started",
     "_cached_trial_decisions",
     "_live_trials",
@@ -155,6 +156,11 @@ class TrialActors:
     def has_resources(self, trial: Trial) -> bool:
         actor = self._tune._trial_to_actor.get(trial)
         return actor is not None and bool(self._tune._actor_manager.is_actor_started(actor))
+
+    def handle_of(self, trial: Trial) -> Any:
+        """Ray's handle of its actor, or None if that is not made yet."""
+        made = self._tune._actor_manager._live_actors_to_ray_actors_resources
+        return made.get(self._tune._trial_to_actor.get(trial), [None])[0]
 
     def save(self, trial: Trial) -> None:
         self._tune._schedule_trial_save(trial)

@@ -11,6 +11,7 @@ from ray.tune.search import sample
 from distrain.config import Key, same
 
 _OPEN_RANGE = 100  # a value without bounds moves as if they were this factor apart
+_MAX_TRIED = 16  # of a choice's options, since each may build a model
 
 
 def leaves(space: Mapping[str, Any], path: Key = ()) -> dict[Key, Any]:
@@ -98,6 +99,19 @@ def shifted(value: Any, domain: Any, share: float, generator: np.random.Generato
     if quantum := _quantum(domain):
         return fitted(number + math.copysign(max(abs(moved - number), quantum), share), domain)
     return fitted(moved if low < moved < high else halfway, domain)
+
+
+def far_apart(value: Any, domain: Any) -> list[Any]:
+    """Values that mutations can reach, among which any effect of the key shows."""
+    if isinstance(domain, list | tuple | sample.Categorical):
+        options = _options(domain)
+        return options[: _MAX_TRIED - 1] + options[_MAX_TRIED - 1 :][-1:]
+    if isinstance(domain, sample.Float | sample.Integer) and math.isfinite(domain.upper):
+        low, high = bounds_of(domain)
+        # A float never reaches its bounds, and a model may leave a dropout of 0 out altogether.
+        margin = 0 if _quantum(domain) else (high - low) / 20
+        return [fitted(low + margin, domain), fitted(high - margin, domain)]
+    return [perturbed(value, domain, factor, np.random.default_rng(0)) for factor in (0.8, 1.2)]
 
 
 def fitted(number: float, domain: sample.Float | sample.Integer) -> Any:

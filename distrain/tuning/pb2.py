@@ -47,5 +47,6 @@ class PB2(Population, pb2.PB2):
 
     def _explore(self, trial: Trial, donor: Trial) -> Config:
         chosen = super()._explore(trial, donor)
-        values = {k: mutation.fitted(value_at(chosen, k), d) for k, d in self._domains.items()}
+        domains = self._mutable(donor)
+        values = {key: mutation.fitted(value_at(chosen, key), domains[key]) for key in domains}
         return with_values(donor.config, values)

@@ -30,7 +30,8 @@ class PBT(Population):
     """Ray's ``PopulationBasedTraining``, with exploits that keep a trial's processes.
 
     Args:
-        space: The search space. Its ranges and choices are mutated, within their bounds.
+        space: The search space. Its ranges and choices are mutated, within their bounds. Those
+            that change the weights' shapes, such as a LoRA rank, are passed on from the donor.
         seed: Fixes the choice of donors and the mutations.
         max_concurrent: How many members run at a time. Left out: as many as fit.
         max_t: The iterations that a trial runs for, which ``perturbation_interval="auto"`` needs
@@ -122,7 +123,7 @@ class PBT(Population):
         old = donor.config
         mutated = {
             key: self._mutated(value_at(old, key, MISSING), domain)
-            for key, domain in self._domains.items()
+            for key, domain in self._mutable(donor).items()
         }
         config = with_values(old, mutated)
         if (explore := self._options.custom_explore_fn) is not None:

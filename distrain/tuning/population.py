@@ -16,11 +16,13 @@ from ray.tune.experiment import Trial
 from ray.tune.schedulers import TrialScheduler
 from ray.tune.utils import flatten_dict
 
+from distrain.config import Key, name_keys
 from distrain.errors import ArgumentError, RunError
 from distrain.metrics.best import unknown_metric
 from distrain.metrics.reduction import Result
 from distrain.tuning import policy, trial_checkpoints
 from distrain.tuning._tune_internals import CheckpointRegistry, RayPBT, TrialActors, error_of
+from distrain.tuning.shape_keys import ShapeKeys
 
 MAX_RESTARTS = 3
 
@@ -49,6 +51,8 @@ class Population(RayPBT):
     names for good, and a new one needs a default on the class.
     """
 
+    _domains: dict[Key, Any]  # of the keys that it may mutate
+    _shape_keys: ShapeKeys | None = None
     _left_early: tuple[int, tuple[float, ...]] = (0, ())  # a round, and its bystanders' scores
     _just_ended: tuple[Trial, ...] = ()  # their actors are kept for the members that are paused
 
@@ -124,6 +128,7 @@ class Population(RayPBT):
         for trial in self._just_ended:
             actors.offer_actor(trial)
         self._just_ended = ()
+        self._find_shape_keys(actors)
         self._save_arrivals(actors)
         if self._has_new_checkpoints:
             self._has_new_checkpoints = any(trial.is_saving for trial in self._members)
@@ -142,6 +147,24 @@ class Population(RayPBT):
         if to_start is not None and to_start.last_result.get("training_iteration"):
             trial_checkpoints.store_result_logs(to_start)
         return to_start
+
+    def _find_shape_keys(self, actors: TrialActors) -> None:
+        """An actor is asked as soon as it is made, and so answers before it trains."""
+        keys = self._shape_keys = self._shape_keys or ShapeKeys(self._domains)
+        for trial in self._members:
+            keys.ask(trial, actors.handle_of(trial))
+        keys.collect()
+        if keys.found >= self._domains.keys() and not self._options.custom_explore_fn:
+            raise ArgumentError(
+                "PBT has nothing to mutate, since trained weights fit only one value of "
+                f"{name_keys(keys.found)}. Search a learning rate too, or choose asha."
+            )
+
+    def _mutable(self, donor: Trial) -> dict[Key, Any]:
+        """The domains in which a recipient of this donor's weights can move."""
+        assert self._shape_keys is not None
+        self._shape_keys.collect(donor)
+        return {k: d for k, d in self._domains.items() if k not in self._shape_keys.found}
 
     def _save_arrivals(self, actors: TrialActors) -> None:
         for trial, member in self._members.items():

@@ -39,7 +39,7 @@ from distrain.runtime.stores import CheckpointStore
 from distrain.session.creators import check_signature
 from distrain.settings import Settings, check_count, config_as_dict
 from distrain.trainer import TorchTrainer, checked_settings, controller_of
-from distrain.tuning import restart
+from distrain.tuning import restart, shape_keys
 from distrain.tuning.checkpoint_retention import Records
 from distrain.tuning.resources import request_of
 from distrain.tuning.schedule import Stage
@@ -204,6 +204,10 @@ class TorchTrainable(tune.Trainable):
         self._next_config = self._merged(new_config)
         self._begin(new_config)
         return True
+
+    def keys_that_change_shapes(self, others: dict[Key, list[Any]]) -> set[Key]:
+        """For PBT: the keys under whose other values this trial's weights would not fit."""
+        return shape_keys.found_by(controller_of(self.trainer), self._merged(self.config), others)
 
     def cleanup(self) -> None:
         if hasattr(self, "_trainer"):
