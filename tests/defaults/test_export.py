@@ -105,7 +105,6 @@ def test_a_data_sets_feature_extractor_is_exported(tmp_path):
 
 
 def test_a_sweeps_best_model_has_its_tokenizer(tokenizer, tmp_path, monkeypatch):
-    monkeypatch.setattr("distrain.sweeps.report.plots.as_image", lambda draw, size: "")
     entries = {"creators": parts(partial(padded, tokenizer=tokenizer)), "epochs": 1}
     plan = commands.Plan(for_each.load(None, entries), "train", tmp_path, False, False)
     commands.train(plan, None, None, pytest.fail)

@@ -54,7 +54,6 @@ def files_with_the_token(folder):
 @pytest.fixture
 def trained(tmp_path, monkeypatch):
     """The arguments of a `distrain train` that has run, and its folder."""
-    monkeypatch.setattr("distrain.sweeps.report.plots.as_image", lambda draw, size: "")
     (tmp_path / "hub_parts.py").write_text(CREATORS)
     (tmp_path / "run.yaml").write_text(
         "creators: hub_parts.py\nepochs: 1\ntrainer: {save_frozen: false}\n"
@@ -140,7 +139,6 @@ def test_a_folder_that_was_stored_with_its_token_resumes_and_loses_it(trained):
 
 
 def test_a_sweep_keeps_the_token_out_of_its_folder_and_trackers(cluster, tmp_path, monkeypatch):
-    monkeypatch.setattr("distrain.sweeps.report.plots.as_image", lambda draw, size: "")
     best = sweep(
         creators=regression(config={"hf_token": TOKEN}),
         config={"api_key": TOKEN},

@@ -124,7 +124,6 @@ def test_a_change_that_an_operator_could_read_is_judged_by_the_next_call():
 
 @pytest.fixture
 def run_sweep(cluster, tmp_path, monkeypatch):
-    monkeypatch.setattr("distrain.sweeps.report.plots.as_image", lambda draw, size: "")
     return partial(sweep, out=tmp_path, max_concurrent=1)
 
 

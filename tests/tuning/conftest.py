@@ -3,5 +3,5 @@ import pytest
 
 @pytest.fixture
 def no_plots(monkeypatch):
-    """They take most of a small run's time."""
-    monkeypatch.setattr("distrain.sweeps.report.plots.as_image", lambda draw, size: "")
+    """plotly.js is 5 MB of each report."""
+    monkeypatch.setattr("distrain.sweeps.report.page._plotly_js", lambda: "")

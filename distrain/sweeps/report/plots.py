@@ -1,138 +1,231 @@
-"""The figures of a sweep's report."""
+"""The figures of a sweep's report, as the JSON that plotly.js draws.
 
-import base64
-import io
+They are plain dicts, since plotly's own classes would check each of many thousand points.
+"""
+
+import html
 import math
-import warnings
-from collections.abc import Callable
+from collections.abc import Iterable, Sequence
 from typing import Any
-
-import matplotlib
-from matplotlib.axes import Axes
-from matplotlib.collections import LineCollection
-from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
 from distrain.sweeps.report.table import shown
 from distrain.sweeps.spec.scores import number_in
-from distrain.sweeps.store.history import EpochRecord, SweepHistory, TrialRecord
+from distrain.sweeps.store.history import EpochRecord, SweepHistory
 
-WIDE, SMALL = (9.0, 3.8), (4.4, 3.0)
+Figure = dict[str, Any]
+Point = tuple[Any, Any, EpochRecord]  # x, y, and the result that it stands for
 
-_WINNER, _OTHERS = "#d1451b", "#8a99ab"
-_MAX_NAMED = 8  # a longer legend is unreadable
-_STYLE: Any = {
-    "svg.fonttype": "none",  # the browser has glyphs for every language
-    "text.parse_math": False,
-    "text.usetex": False,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.formatter.useoffset": False,
-}
+_WINNER, _OTHERS, _FAILED, _GRID = "#d1451b", "#a9b4c2", "#b3261e", "#e9edf2"
+_NAMED = (_WINNER, "#1f6fb2", "#2a9461", "#8458b3", "#c98a00", "#1aa3ad", "#c2569b", "#7a5c48")
+_MAX_POINTS = 40_000  # on the curves of one figure. A browser is slow with more.
+_MAX_TICKS, _MAX_VALUES_IN_LABEL = 12, 12
 
 
-def as_image(draw: Callable[[Axes], None], size: tuple[float, float]) -> str:
-    """An SVG in a data URL."""
-    file = io.BytesIO()
-    with matplotlib.rc_context(_STYLE), warnings.catch_warnings(action="ignore"):
-        figure = Figure(figsize=size, layout="constrained")
-        draw(figure.subplots())
-        figure.savefig(file, format="svg", metadata={"Date": None})
-    return "data:image/svg+xml;base64," + base64.b64encode(file.getvalue()).decode()
+class Plots:
+    """Owns the labels that show on hover, which the points of all figures share."""
+
+    def __init__(self, history: SweepHistory, metric: str) -> None:
+        self._history, self._metric = history, metric
+        self._ranking = history.ranking()
+        self._lineage = history.best.lineage() if history.best else []
+        self._label_indices: dict[tuple[int, int], int] = {}
+        self.labels: list[str] = []
+
+    def learning_curves(self, metric: str) -> Figure:
+        def curve(epochs: Sequence[EpochRecord]) -> list[Point]:
+            return [(e.time, _finite(number_in(e.metrics, metric)), e) for e in epochs]
+
+        history = self._history
+        most = max(_MAX_POINTS // len(self._ranking), 10)
+        trials = [trial for trial in self._ranking if trial.epochs]
+        curves = [curve(_thinned(t.epochs, most, t.best)) for t in trials]
+        rest = curves[len(_NAMED) :]
+        ends = [[point for point in own if point[1] is not None][-1:] for own in curves]
+        failed = [end for end, t in zip(ends, trials, strict=True) if t.status == "failed"]
+        traces = [
+            self._trace(rest, "lines", _OTHERS, f"{len(rest):,} others", width=1),
+            self._trace(ends[len(_NAMED) :], "markers", _OTHERS, size=4),
+        ]
+        for rank in reversed(range(min(len(curves), len(_NAMED)))):  # so that the best is on top
+            mode = "lines+markers" if len(curves[rank]) <= 50 else "lines"
+            traces.append(
+                self._trace([curves[rank]], mode, _NAMED[rank], f"trial {trials[rank].index}")
+            )
+        if history.num_exploits:
+            line = curve(_thinned(self._lineage, _MAX_POINTS // 10, history.best))
+            traces.append(self._trace([line], "lines", _WINNER, "the winner's lineage", width=4))
+        traces.append(self._trace(failed, "markers", _FAILED, "failed", size=8, symbol="x"))
+        values = [y for own in curves for _, y, _ in own if y is not None]
+        return _figure(traces, self._time_axis(), _metric_axis(metric, values), has_legend=True)
+
+    def score_against(self, facts: dict[str, Any]) -> Figure:
+        """A point for each trial, at its best. A darker one has trained for longer."""
+        trials = [trial for trial in reversed(self._ranking) if trial.best]
+        epochs = [trial.best for trial in trials if trial.best]
+        positions, axis = _placed([epoch.values[facts["name"]] for epoch in epochs], facts)
+        points = [(x, epoch.value, epoch) for x, epoch in zip(positions, epochs, strict=True)]
+        others = self._trace([points[:-1]], "markers", _OTHERS, size=7)
+        others["marker"] |= {
+            "color": [trial.num_epochs for trial in trials[:-1]],
+            "colorscale": [[0, "#c9d3de"], [1, "#23405f"]],
+            "cmin": 0,
+            "cmax": self._history.length.num_validations,
+        }
+        winner = self._trace([points[-1:]], "markers", _WINNER, size=11)
+        scores = _metric_axis(self._metric, [epoch.value for epoch in epochs])
+        return _figure([others, winner], axis, scores)
+
+    def family_tree(self) -> Figure:
+        """A row for each trial. A line that changes rows is an exploit."""
+
+        def traces(epochs: Sequence[EpochRecord], colour: str, width: float) -> list[Figure]:
+            lines: dict[str, list[list[Point]]] = {"solid": [], "dot": []}
+            for epoch in epochs:
+                link = [epoch.parent, epoch] if epoch.parent and epoch.restart != 0 else [epoch]
+                dash = "solid" if epoch.restart is None else "dot"
+                lines[dash].append([(each.time, each.trial, each) for each in link])
+            found = [self._trace(lines[d], "lines", colour, width=width, dash=d) for d in lines]
+            size = width + 4 if len(epochs) <= 2000 else 0
+            points = [(epoch.time, epoch.trial, epoch) for epoch in epochs]
+            dots = self._trace([points], "markers" if size else "none", colour, size=size)
+            dots["hovertemplate"] = (
+                f"%{{text}}<br>{_text(self._metric)} %{{hovertext}}<extra></extra>"
+            )
+            dots["hovertext"] = [shown(epoch.value) for epoch in epochs]
+            # A line joins two trials, so the filter and the choice of a trial go by the dots.
+            plain = [{k: v for k, v in t.items() if k in ("x", "y", "mode", "line")} for t in found]
+            return [*(trace | {"hoverinfo": "skip"} for trace in plain), dots]
+
+        history = self._history
+        width = 1 if len(history.trials) <= 50 else 0.3
+        everyone = traces(history.epochs[-_MAX_POINTS:], _OTHERS, width)
+        rows = _axis("trial") | _whole_ticks(len(history.trials)) | {"autorange": "reversed"}
+        return _figure([*everyone, *traces(self._lineage, _WINNER, 3)], self._time_axis(), rows)
+
+    def schedule(self, facts: dict[str, Any]) -> Figure:
+        """The values under which the best weights have trained."""
+        line = self._lineage
+        positions, axis = _placed([epoch.values[facts["name"]] for epoch in line], facts)
+        trace = {
+            "x": [0, *(epoch.time for epoch in line)],
+            "y": [positions[0], *positions],
+            "mode": "lines",
+            "line": {"color": _WINNER, "shape": "vh"},
+            "hovertemplate": "%{y}<extra></extra>",
+        }
+        return _figure([trace], self._time_axis(), axis)
+
+    def _trace(
+        self, lines: Iterable[list[Point]], mode: str, colour: str, name: str = "", **style: Any
+    ) -> Figure:
+        """Any number of lines, with gaps between them. A trace for each would be slow to draw."""
+        points = [point for line in lines if line for point in (*line, (None, None, line[-1][2]))]
+        marker = {"size": style.pop("size", 5), "symbol": style.pop("symbol", "circle")}
+        return {
+            "x": [x for x, _, _ in points[:-1]],
+            "y": [y for _, y, _ in points[:-1]],
+            "customdata": [epoch.trial for _, _, epoch in points[:-1]],
+            "text": [self._label_of(epoch) for _, _, epoch in points[:-1]],
+            "hovertemplate": "%{text}<br><b>%{y:.5~g}</b> at %{x}<extra></extra>",
+            "mode": mode,
+            "name": name,
+            "showlegend": bool(name),
+            "line": {"color": colour, **style},
+            "marker": {"color": colour, **marker},
+        }
+
+    def _label_of(self, epoch: EpochRecord) -> int:
+        """A trial's epochs share one dict of values, until an exploit gives it another."""
+        key = epoch.trial, id(epoch.values)
+        if key not in self._label_indices:
+            self._label_indices[key] = len(self.labels)
+            pairs = list(epoch.values.items())[:_MAX_VALUES_IN_LABEL]
+            lines = [f"{_text(name)} {_text(value)}" for name, value in pairs]
+            self.labels.append("<br>".join([f"<b>trial {epoch.trial}</b>", *lines]))
+        return self._label_indices[key]
+
+    def _time_axis(self) -> Figure:
+        length = self._history.length
+        return _axis(length.unit) | _whole_ticks(max(e.time for e in self._history.epochs))
 
 
-def learning_curves(axes: Axes, history: SweepHistory, metric: str) -> None:
-    def curve(trial: TrialRecord) -> list[tuple[float, float]]:
-        values = [(epoch.time, number_in(epoch.metrics, metric)) for epoch in trial.epochs]
-        return [(time, value) for time, value in values if value is not None]
-
-    curves = {trial.index: points for trial in history.ranking() if (points := curve(trial))}
-    colours = [_WINNER, "C0", "C2", "C4", "C5", "C6", "C8", "C9"]
-    for (index, points), colour in zip(curves.items(), colours, strict=False):
-        style: dict[str, Any] = {"color": colour, "zorder": 3 if colour == _WINNER else 2}
-        axes.plot(*zip(*points, strict=True), ".-", label=f"trial {index}", **style)
-    others = list(curves.values())[_MAX_NAMED:]
-    axes.add_collection(LineCollection(others, colors=_OTHERS, linewidths=0.6, zorder=1))
-    axes.autoscale_view()
-    axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
-    _label_time(axes, history)
-    _label_metric(axes, metric, [value for points in curves.values() for _, value in points])
+def _figure(traces: list[Figure], x: Figure, y: Figure, has_legend: bool = False) -> Figure:
+    layout = {
+        "xaxis": x,
+        "yaxis": y,
+        "showlegend": has_legend,
+        "legend": {"traceorder": "reversed"},
+        "margin": {"l": 60, "r": 15, "t": 30, "b": 45},
+        "font": {"family": "system-ui, sans-serif", "size": 12, "color": "#1d2733"},
+        "hovermode": "closest",
+        "hoverlabel": {"bgcolor": "#fff", "font": {"color": "#1d2733"}, "align": "left"},
+        "uirevision": "kept",  # the zoom outlasts a change of the filter
+    }
+    return {"data": [trace for trace in traces if trace["x"]], "layout": layout}
 
 
-def metric_against(axes: Axes, history: SweepHistory, metric: str, facts: dict[str, Any]) -> None:
-    """A point for each trial, at its best epoch."""
-    epochs = [trial.best for trial in history.ranking() if trial.best][::-1]
-    positions = _placed(axes.xaxis, [epoch.values[facts["name"]] for epoch in epochs], facts)
-    colours = [_OTHERS] * (len(epochs) - 1) + [_WINNER]
-    axes.scatter(positions, [epoch.value for epoch in epochs], c=colours)
-    _label_metric(axes, metric, [epoch.value for epoch in epochs])
+def _axis(title: str) -> Figure:
+    style = {"gridcolor": _GRID, "zeroline": False, "automargin": True, "exponentformat": "e"}
+    return {"title": {"text": _text(title)}, "type": "linear", **style}
 
 
-def family_tree(axes: Axes, history: SweepHistory) -> None:
-    """A row for each trial. A line that changes rows is an exploit."""
-
-    def draw(epochs: list[EpochRecord], marker: str, colour: str, width: float) -> None:
-        links = [(e.parent, e) for e in epochs if e.parent and e.restart != 0]
-        lines = [[(e.time, e.trial) for e in link] for link in links]
-        styles: Any = ["-" if child.restart is None else ":" for _, child in links] or "-"
-        axes.add_collection(LineCollection(lines, colors=colour, lw=width, linestyles=styles))
-        axes.plot([e.time for e in epochs], [e.trial for e in epochs], marker, color=colour)
-
-    draw(history.epochs, ".", _OTHERS, 1)
-    draw(history.best.lineage() if history.best else [], "o", _WINNER, 2.5)
-    axes.set_ylabel("trial")
-    axes.yaxis.set_major_locator(MaxNLocator(integer=True))
-    axes.invert_yaxis()
-    _label_time(axes, history)
+def _whole_ticks(span: int) -> Figure:
+    return {"dtick": 1} if span <= 10 else {}
 
 
-def schedule(axes: Axes, history: SweepHistory, facts: dict[str, Any]) -> None:
-    line = history.best.lineage() if history.best else []
-    positions = _placed(axes.yaxis, [epoch.values[facts["name"]] for epoch in line], facts)
-    times = [0, *(epoch.time for epoch in line)]
-    axes.plot(times, [positions[0], *positions], color=_WINNER, drawstyle="steps-pre")
-    _label_time(axes, history)
+def _logarithmic(low: float, high: float) -> Figure:
+    """Left to itself, plotly labels the ticks between two powers of ten with one digit."""
+    ticks = {"dtick": "D2"} if high <= 100 * low else {"dtick": 1} if high <= 1e6 * low else {}
+    return {"type": "log", "tickformat": "~g", **ticks}
 
 
-def _placed(axis: Any, values: list[Any], facts: dict[str, Any]) -> list[Any]:
-    """Set an axis up for a hyperparameter, and return where its values lie."""
-    axis.set_label_text(_short(facts["name"], 40))
-    if "opts" not in facts and all(type(value) in (int, float) for value in values):
-        axis.set_major_locator(MaxNLocator(5, integer=type(values[0]) is int))
-        if facts.get("is_log") and min(values) > 0:
-            _make_logarithmic(axis, values)
-        return values
-    options = list({repr(value): value for value in [*facts.get("opts", []), *values]}.items())
-    texts = [text for text, _ in options]
-    ticks = range(0, len(options), math.ceil(len(options) / 8))
-    is_crowded = axis.axis_name == "x" and sum(len(texts[tick]) for tick in ticks) > 36
-    labels = [_short(shown(options[tick][1]), 18) for tick in ticks]
-    axis.set_ticks(ticks, labels, **({"rotation": 30, "ha": "right"} if is_crowded else {}))
-    axis.axes.set(**{f"{axis.axis_name}lim": (-0.5, len(options) - 0.5)})
-    return [texts.index(repr(value)) for value in values]
+def _metric_axis(metric: str, values: list[float]) -> Figure:
+    """It begins without the values of trials that have blown up, which would flatten all others."""
+    axis, values = _axis(metric), sorted(values)
+    if not values:
+        return axis
+    low, median = values[0], values[len(values) // 2]
+    inside = [value for value in values if value <= 100 * median] if median > 0 else values
+    high = inside[-1]
+    if low > 0 and high > 20 * low:
+        axis |= _logarithmic(low, high)
+        low, high = math.log10(low), math.log10(high)
+    if num_outside := len(values) - len(inside):
+        margin = (high - low) / 20 or abs(high) / 20
+        axis["range"] = [low - margin, high + margin]
+        axis["title"]["text"] += f" ({num_outside:,} off the scale)"
+    return axis
 
 
-def _make_logarithmic(axis: Any, values: list[float]) -> None:
-    span = max(values) / min(values)
-    if span >= 5:
-        axis.axes.set(**{f"{axis.axis_name}scale": "log"})
-        axis.set_major_locator(LogLocator(subs=(1,) if span > 100 else (1, 2, 5)))
-        axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
-        axis.set_minor_formatter(NullFormatter())
+def _placed(values: list[Any], facts: dict[str, Any]) -> tuple[list[Any], Figure]:
+    """Where a searched key's values lie, and their axis."""
+    axis = _axis(facts["name"])
+    are_numbers = all(type(value) in (int, float) and math.isfinite(value) for value in values)
+    if "opts" not in facts and are_numbers:
+        low, high = min(values), max(values)
+        if facts.get("is_log") and high >= 5 * low > 0:
+            return values, axis | _logarithmic(low, high)
+        return values, axis | (_whole_ticks(high - low) if type(low) is int else {})
+    options = {repr(value): value for value in [*facts.get("opts", []), *values]}
+    places = {text: place for place, text in enumerate(options)}
+    step = math.ceil(len(options) / _MAX_TICKS)
+    axis["tickvals"] = list(range(0, len(options), step))
+    axis["ticktext"] = [_text(value, 18) for value in options.values()][::step]
+    axis["range"] = [-0.5, len(options) - 0.5]
+    return [places[repr(value)] for value in values], axis
 
 
-def _label_metric(axes: Axes, metric: str, values: list[float]) -> None:
-    axes.set_ylabel(_short(metric, 40))
-    values = list(filter(math.isfinite, values))
-    # Or one diverged trial flattens all.
-    if values and min(values) > 0 and max(values) > 20 * min(values):
-        _make_logarithmic(axes.yaxis, values)
+def _thinned(epochs: Sequence[EpochRecord], most: int, best: Any) -> Sequence[EpochRecord]:
+    step = math.ceil(len(epochs) / most)
+    return [e for i, e in enumerate(epochs) if i % step == 0 or e is best or e is epochs[-1]]
 
 
-def _label_time(axes: Axes, history: SweepHistory) -> None:
-    axes.set_xlabel(history.length.unit)
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+def _finite(value: float | None) -> float | None:
+    return float(f"{value:.6g}") if value is not None and math.isfinite(value) else None
 
 
-def _short(text: str, length: int) -> str:
-    return text if len(text) <= length else text[: length - 1] + "…"
+def _text(value: Any, length: int = 40) -> str:
+    """plotly takes tags in a label for markup, and `%{` in a template for a variable."""
+    text = shown(value)
+    text = text if len(text) <= length else text[: length - 1] + "…"
+    return html.escape(text, quote=False).replace("%", "&#37;")
