@@ -54,7 +54,7 @@ function filterBy(query) {
   for (const row of rows) row.hidden = !tests.every((test) => test(row));
   const found = rows.filter((row) => !row.hidden).map((row) => Number(row.dataset.trial));
   matching = tests.length ? new Set(found) : null;
-  document.getElementById("count").textContent = matching ? `${found.length} of ${rows.length}` : "";
+  document.getElementById("count").textContent = `${found.length} of ${rows.length}`;
   redraw();
 }
 

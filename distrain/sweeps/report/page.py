@@ -53,7 +53,8 @@ class _Page:
         if trials:
             self._parts.append(
                 '<input id="filter" type="search" aria-label="Filter the trials" '
-                'placeholder="Filter, as in: finished trial&lt;20"><output id="count"></output>'
+                'placeholder="Filter, as in: finished trial&lt;20">'
+                f'<output id="count">{len(rows)} of {len(rows)}</output>'
             )
         name = ' id="trials"' if trials else ""
         self._parts += [f'<div class="table"><table{name}><thead><tr>{head}</tr></thead><tbody>']

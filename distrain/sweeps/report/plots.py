@@ -55,8 +55,11 @@ class Plots:
             line = curve(_thinned(self._lineage, _MAX_POINTS // 10, history.best))
             traces.append(self._trace([line], "lines", _WINNER, "the winner's lineage", width=4))
         traces.append(self._trace(failed, "markers", _FAILED, "failed", size=8, symbol="x"))
+        traces[-1]["legendrank"] = 0  # the legend is reversed
         values = [y for own in curves for _, y, _ in own if y is not None]
-        return _figure(traces, self._time_axis(), _metric_axis(metric, values), has_legend=True)
+        winners = [y for _, y, _ in curves[0] if y is not None]
+        scores = _metric_axis(metric, values, winners)
+        return _figure(traces, self._time_axis(), scores, has_legend=True)
 
     def score_against(self, facts: dict[str, Any]) -> Figure:
         """A point for each trial, at its best. A darker one has trained for longer."""
@@ -72,7 +75,7 @@ class Plots:
             "cmax": self._history.length.num_validations,
         }
         winner = self._trace([points[-1:]], "markers", _WINNER, size=11)
-        scores = _metric_axis(self._metric, [epoch.value for epoch in epochs])
+        scores = _metric_axis(self._metric, [epoch.value for epoch in epochs], [epochs[-1].value])
         return _figure([others, winner], axis, scores)
 
     def family_tree(self) -> Figure:
@@ -166,7 +169,7 @@ def _figure(traces: list[Figure], x: Figure, y: Figure, has_legend: bool = False
 
 def _axis(title: str) -> Figure:
     style = {"gridcolor": _GRID, "zeroline": False, "automargin": True, "exponentformat": "e"}
-    return {"title": {"text": _text(title)}, "type": "linear", **style}
+    return {"title": {"text": _text(title), "standoff": 8}, "type": "linear", **style}
 
 
 def _whole_ticks(span: int) -> Figure:
@@ -179,13 +182,14 @@ def _logarithmic(low: float, high: float) -> Figure:
     return {"type": "log", "tickformat": "~g", **ticks}
 
 
-def _metric_axis(metric: str, values: list[float]) -> Figure:
+def _metric_axis(metric: str, values: list[float], winners: list[float]) -> Figure:
     """It begins without the values of trials that have blown up, which would flatten all others."""
     axis, values = _axis(metric), sorted(values)
     if not values:
         return axis
     low, median = values[0], values[len(values) // 2]
-    inside = [value for value in values if value <= 100 * median] if median > 0 else values
+    limit = max([100 * median if median > 0 else math.inf, *winners])
+    inside = [value for value in values if value <= limit]
     high = inside[-1]
     if low > 0 and high > 20 * low:
         axis |= _logarithmic(low, high)
@@ -203,6 +207,8 @@ def _placed(values: list[Any], facts: dict[str, Any]) -> tuple[list[Any], Figure
     are_numbers = all(type(value) in (int, float) and math.isfinite(value) for value in values)
     if "opts" not in facts and are_numbers:
         low, high = min(values), max(values)
+        if low == high != 0:  # plotly would show from one below it to one above
+            axis["range"] = sorted([0, 2 * low])
         if facts.get("is_log") and high >= 5 * low > 0:
             return values, axis | _logarithmic(low, high)
         return values, axis | (_whole_ticks(high - low) if type(low) is int else {})

@@ -103,7 +103,7 @@ def _independent_draws(space: Space, samples: int, generator: Any) -> Iterator[C
     keys = list(mutation.leaves(nested(dict.fromkeys(space))))  # a section's keys come together
     grids = {key: options_of(space[key]) for key in keys if mutation.is_grid(space[key])}
     slowest_first = sorted(grids, reverse=True)
-    for _, *point in itertools.product(range(samples), *map(grids.get, slowest_first)):
+    for point in list(itertools.product(*(grids[key] for key in slowest_first))) * samples:
         values = dict(zip(slowest_first, point, strict=True))
         values |= {k: space[k].sample(random_state=generator) for k in keys if k not in grids}
         yield nested({key: as_python(values[key]) for key in space})
@@ -243,7 +243,8 @@ def _built(name: str, given: dict[str, Any]) -> Any:
 def _number(name: str, value: Any, is_whole: bool) -> float:
     if isinstance(value, str):  # quoted, as JSON that was converted from YAML has 1e-4
         value = documents.parse_value(value)
-    if not isinstance(value, Real) or isinstance(value, bool) or not abs(value) < 1e308:
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    if not (is_number and -1e308 < value < 1e308):
         raise ArgumentError(f"{name} must be a number, not {value!r:.60}.")
     if is_whole and float(value) % 1:
         raise ArgumentError(f"{name} must be a whole number, not {value}.")
