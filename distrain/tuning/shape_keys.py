@@ -44,9 +44,11 @@ class ShapeKeys:
         if trial.trial_id in self._asked or not hasattr(actor, "keys_that_change_shapes"):
             return
         choices = _choices_in(trial.config)
-        if choices in self._answered or choices in self._pending:
+        if choices in self._pending:  # its turn comes if that trial fails
             return
         self._asked.add(trial.trial_id)
+        if choices in self._answered:
+            return
         others = {
             key: mutation.far_apart(value_at(trial.config, key), domain)
             for key, domain in self._domains.items()
