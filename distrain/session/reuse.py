@@ -4,6 +4,7 @@ The models are taken over only if building them again would give the same, apart
 That is judged by what the creators and ``setup`` have read, and by what they have left behind.
 """
 
+import functools
 import gc
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -25,6 +26,8 @@ from distrain.operator import TrainingOperator
 from distrain.session.creators import Created
 from distrain.session.frozen_parts import FrozenPart
 from distrain.state.inventory import set_requires_grad
+
+_CACHE: Any = type(functools.cache(id))
 
 
 @dataclass
@@ -78,10 +81,20 @@ class BuiltModels:
 
         That may stem from the old optimizer or loss, as a learning rate that it has cached does.
         """
+        if _has_cached_results(operator):
+            return True
         explained = {
             id(value) for value in (*self.operator_values, *values_in(operator.state_dict()))
         }
         return any(id(value) not in explained for value in values_of(operator))
+
+
+def _has_cached_results(operator: TrainingOperator) -> bool:
+    """``functools.cache`` keeps them outside the attributes, for as long as the operator lives."""
+    members = [member for kind in type(operator).__mro__ for member in vars(kind).values()]
+    members += [member.fget for member in members if isinstance(member, property)]
+    found = (*members, *values_of(operator))
+    return any(type(item) is _CACHE and item.cache_info().currsize for item in found)
 
 
 def values_of(operator: TrainingOperator) -> list[Any]:

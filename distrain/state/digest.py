@@ -86,7 +86,8 @@ def _checksum(tensor: Tensor, start: int) -> int:
     if not _is_plain(tensor) or tensor.is_meta or not tensor.numel():
         return start
     flat = tensor.detach().cpu().resolve_conj().contiguous().as_strided((tensor.numel(),), (1,))
-    return zlib.crc32(flat.view(torch.uint8).numpy().data, start)
+    # `.numpy()` would bar the tensor from ever growing, which an observer's buffers do.
+    return zlib.crc32(np.from_dlpack(flat.view(torch.uint8)).data, start)
 
 
 @functools.cache

@@ -11,6 +11,7 @@ import numpy as np
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
+from distrain.fast_paths.hooks import count_hooks
 from distrain.redaction import is_secret
 
 OF_EVERY_MODULE = frozenset(vars(nn.Module()))
@@ -88,6 +89,13 @@ def unsaved_tensors(module: nn.Module) -> list[Tensor]:
     if buffers := dict(module.named_buffers(recurse=False)):
         own += [buffers[name] for name in buffers.keys() - module.state_dict(keep_vars=True).keys()]
     return [value for value in own if type(value) is Tensor]
+
+
+def equipment_of(module: nn.Module) -> int:
+    """How many hooks, functions, objects and tensors it has outside its ``state_dict``."""
+    own = (value for key, value in vars(module).items() if key not in OF_EVERY_MODULE)
+    others = sum(type(value) not in (type(None), bool, int, float, str) for value in own)
+    return others + len(unsaved_tensors(module)) + count_hooks(module)
 
 
 def overwritten(array: Any, value: Any) -> Any:

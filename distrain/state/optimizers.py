@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from distrain.optimizers import is_zero_redundancy
+from distrain.optimizers import is_from_torch, is_zero_redundancy
 from distrain.state.attributes import inner_optimizers
 from distrain.state.digest import digest
 
@@ -71,6 +71,8 @@ def load_offered_state(optimizer: Optimizer, saved: dict[str, Any], has_attribut
     lists = {id(inner): inner.param_groups for inner in inner_optimizers(optimizer)}
     before = {key: list(groups) for key, groups in lists.items()}
     optimizer.load_state_dict(saved)
+    if is_from_torch(optimizer):
+        _restore_scalars(optimizer, saved)
     # torch makes new groups, while a wrapper or an operator may still refer to the old ones.
     for inner in inner_optimizers(optimizer):
         groups = before.get(id(inner), [])
@@ -83,6 +85,23 @@ def load_offered_state(optimizer: Optimizer, saved: dict[str, Any], has_attribut
         if "param_groups" in vars(inner):
             lists[id(inner)][:] = groups
             inner.param_groups = lists[id(inner)]
+
+
+def _restore_scalars(optimizer: Optimizer, saved: dict[str, Any]) -> None:
+    """torch's load rounds them to the weights' dtype, though a step keeps them in its own."""
+    indices = (index for group in saved["param_groups"] for index in group["params"])
+    parameters = (p for group in optimizer.param_groups for p in group["params"])
+    entries = {p: saved["state"].get(i, {}) for i, p in zip(indices, parameters, strict=True)}
+    names = {
+        name
+        for parameter, entry in entries.items()
+        for name, value in entry.items()
+        if isinstance(value, Tensor) and parameter.ndim and not value.ndim and name != "step"
+    }
+    for parameter, entry in entries.items():
+        for name in names & entry.keys():
+            loaded = optimizer.state[parameter]
+            loaded[name] = entry[name].to(loaded[name].device)
 
 
 def check_shapes(optimizer: Optimizer, saved: dict[str, Any]) -> None:

@@ -31,7 +31,9 @@ from distrain.operator import TrainingOperator, has_custom_loop
 from distrain.state.digest import digest, tensor_digest
 from distrain.state.holders import (
     MAX_DEPTH,
+    OF_EVERY_MODULE,
     contents_of,
+    equipment_of,
     has_arrays,
     has_key,
     has_state,
@@ -87,6 +89,7 @@ class _Built:
     unsaved_tensors: dict[Path, list[weakref.ref[Tensor]]] = field(
         default_factory=dict
     )  # by module
+    equipment: dict[Path, int] = field(default_factory=dict)  # by module
     saved_at: int = 0  # the count of batches when it was last captured
 
 
@@ -260,6 +263,7 @@ class Variables:
             elif type(value) is list and not value:
                 built.empty_lists[path] = value
         for prefix, module in self._roots[name].named_modules() if "." in name else ():
+            built.equipment[plain_name(prefix),] = equipment_of(module)
             if tensors := unsaved_tensors(module):
                 built.unsaved_tensors[plain_name(prefix),] = list(map(weakref.ref, tensors))
         return built
@@ -268,6 +272,14 @@ class Variables:
         """A module's numbers then describe tensors that are not saved, as a cached length does."""
         built = {id(ref()) for ref in self._built[name].unsaved_tensors.get(path, ())}
         return any(id(tensor) not in built for tensor in unsaved_tensors(self._find(name, path)))
+
+    def _is_newly_equipped(self, name: str, path: Path) -> bool:
+        """A module's flags may then say that a hook or a cache exists, which a load would lack."""
+        equipment = self._built[name].equipment
+        parts = self._find(name, path).named_modules(prefix=path[0])
+        return any(
+            equipment_of(part) > equipment.get((plain_name(prefix),), 0) for prefix, part in parts
+        )
 
     def _changed(self, name: str, lost: list[Path]) -> dict[Path, _Place]:
         built, found, set_up_later = self._built[name], {}, set[Path]()
@@ -285,7 +297,12 @@ class Variables:
             if has_shards or _checksum(place.encoded) != built.checksums.get(path):
                 found[path] = place
         if name.startswith("models."):
-            return {p: v for p, v in found.items() if not self._has_cache(name, p[:1])}
+            return {
+                path: place
+                for path, place in found.items()
+                if not self._has_cache(name, path[:1])
+                and not (type(place.encoded) is bool and self._is_newly_equipped(name, path[:1]))
+            }
         # A flag beside a file or a hook says that those exist, which they will not after a load.
         return {
             path: place
@@ -301,7 +318,7 @@ class Variables:
         if name.startswith("models."):
             for prefix, module in root.named_modules():
                 for key, value in vars(module).items():
-                    if type(value) in (int, float):
+                    if type(value) in (int, float, bool) and key not in OF_EVERY_MODULE:
                         yield (plain_name(prefix), key), _Place(vars(module), key, value)
             return
         seen = self._inventory.ids_of_parts() | {id(root), id(self._operator)}

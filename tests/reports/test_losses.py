@@ -1,0 +1,94 @@
+"""A loss and its scores mean the same however the batch is split."""
+
+import pytest
+import torch
+from torch.nn import functional
+from torch.utils.data import DataLoader, TensorDataset
+
+from distrain import BATCH_SIZE, TrainingOperator
+from tests.parts import assert_trained_like, dataset, model_creator
+from tests.reports.support import SIZE, by_hand, cross_entropy, task
+
+
+def test_ctc_is_a_mean_over_samples_whatever_their_lengths(make_trainer):
+    generator = torch.Generator().manual_seed(0)
+    frames = torch.randn(22, 6, 8, generator=generator)
+    labels = torch.randint(1, 3, (22, 3), generator=generator)
+    labels[torch.arange(3) >= torch.randint(1, 4, (22, 1), generator=generator)] = 0
+    data = TensorDataset(frames, labels)
+
+    def ctc(logits, target):
+        steps = torch.full((len(target),), 6)
+        scores = logits.log_softmax(2).transpose(0, 1)
+        return functional.ctc_loss(scores, target, steps, (target > 0).sum(1))
+
+    trainer = make_trainer(
+        data_creator=lambda config: DataLoader(data, config[BATCH_SIZE]),
+        loss_creator=lambda config: ctc,
+        config={BATCH_SIZE: 7},
+        accumulate_batches=2,
+        num_workers=2,
+    )
+    trainer.train()
+    plain = by_hand(model_creator, DataLoader(data, 14), lambda m, b: ctc(m(b[0]), b[1]))
+    assert_trained_like(trainer, plain)
+
+
+def tiny_llama(**options):
+    import transformers
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+    shape = transformers.LlamaConfig(vocab_size=11, num_hidden_layers=1, **sizes, **options)
+    return transformers.LlamaForCausalLM(shape)
+
+
+def sentences(length):
+    tokens = torch.randint(11, (8, length), generator=torch.Generator().manual_seed(length))
+    labels = tokens.masked_fill(torch.arange(length) > torch.arange(8)[:, None] + 1, -100)
+    return [{"input_ids": x, "labels": y} for x, y in zip(tokens, labels, strict=True)]
+
+
+def test_label_smoothing_shifts_the_labels_of_a_model_with_adapters(make_trainer):
+    import peft
+
+    def adapted(config):
+        return peft.get_peft_model(tiny_llama(), peft.LoraConfig(r=2, task_type="CAUSAL_LM"))
+
+    def smoothed(model, batch):
+        logits = model(batch["input_ids"]).logits[:, :-1].mT
+        return functional.cross_entropy(logits, batch["labels"][:, 1:], label_smoothing=0.1)
+
+    trainer = make_trainer(
+        model_creator=adapted,
+        data_creator=lambda config: DataLoader(sentences(6), 2),
+        config={"label_smoothing": 0.1},
+        accumulate_batches=2,
+    )
+    trainer.train()
+    assert_trained_like(trainer, by_hand(adapted, DataLoader(sentences(6), 4), smoothed))
+
+
+def test_a_metric_that_training_updates_scores_only_the_validation_set(make_trainer):
+    from torchmetrics.classification import MulticlassAccuracy
+
+    class Scoring(TrainingOperator):
+        def train_batch(self, batch, batch_info):
+            self.metrics["hits"].update(batch[1], batch[1])
+            return super().train_batch(batch, batch_info)
+
+    trainer = make_trainer(
+        **task(training_operator_cls=Scoring),
+        metrics_creator=lambda config: {"hits": MulticlassAccuracy(3, average="micro")},
+    )
+    trainer.train()
+    inputs, target = dataset(SIZE, seed=1).tensors
+    hits = by_hand(model_creator)(inputs).argmax(1) == target
+    assert trainer.validate()["val_hits"] == pytest.approx(hits.float().mean().item())
+
+
+def test_an_average_that_has_seen_no_update_does_not_hide_loaded_weights(make_trainer):
+    source, trainer = make_trainer(**task()), make_trainer(**task(ema_decay=0.99))
+    source.train()
+    trainer.load_state_dict(source.state_dict())
+    loss = cross_entropy(by_hand(model_creator), dataset(SIZE, seed=1).tensors)
+    assert trainer.validate()["val_loss"] == pytest.approx(loss.item())

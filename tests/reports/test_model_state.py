@@ -1,0 +1,151 @@
+"""What a model keeps beside its weights outlasts a break, and validation leaves it alone."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import prune
+
+from distrain import DistrainError, TrainingOperator
+from tests.parts import assert_trained_like, model_creator
+from tests.reports.support import assert_resumes, by_hand, resumed, task
+
+
+def quantised(config):
+    from torch.ao.quantization import FakeQuantize, MovingAveragePerChannelMinMaxObserver
+
+    by_channel = FakeQuantize(
+        MovingAveragePerChannelMinMaxObserver, ch_axis=1, qscheme=torch.per_channel_affine
+    )
+    return nn.Sequential(FakeQuantize(), by_channel, nn.Linear(8, 3))
+
+
+@pytest.mark.xfail(raises=AssertionError, strict=True, reason="all take rank 0's buffers")
+def test_an_observer_sees_the_samples_of_all_workers(make_trainer):
+    trainer = make_trainer(**task(model_creator=quantised, num_workers=2))
+    trainer.train()
+    assert_trained_like(trainer, by_hand(quantised))
+
+
+def test_a_buffer_that_forward_assigns_anew_is_synced_and_saved(make_trainer, tmp_path):
+    class Warming(nn.Linear):
+        def __init__(self, config):
+            super().__init__(8, 3)
+            self.register_buffer("gain", torch.ones(3))
+
+        def forward(self, x):
+            self.gain = self.gain + self.training * self.bias.detach().abs()
+            return super().forward(x) * self.gain
+
+    trainer = assert_resumes(make_trainer, tmp_path, **task(model_creator=Warming, num_workers=2))
+    assert_trained_like(trainer, by_hand(Warming))
+
+
+class Recurrent(nn.Module):
+    def __init__(self, config):
+        super().__init__()
+        self.cell, self.head, self.hidden = nn.GRUCell(8, 4), nn.Linear(4, 3), None
+
+    def forward(self, x):
+        hidden = self.cell(x, self.hidden)
+        self.hidden = hidden.detach()
+        return self.head(hidden)
+
+
+@pytest.mark.xfail(raises=AssertionError, strict=True, reason="the tensor counts as a cache")
+def test_a_hidden_state_that_the_model_carries_resumes(make_trainer, tmp_path):
+    assert_resumes(make_trainer, tmp_path, **task(model_creator=Recurrent))
+
+
+def test_a_hidden_state_that_the_operator_carries_resumes_on_each_worker(make_trainer, tmp_path):
+    class Carrying(TrainingOperator):
+        def setup(self, config):
+            self.hidden = None
+
+        def train_batch(self, batch, batch_info):
+            self.model.hidden = self.hidden
+            metrics = super().train_batch(batch, batch_info)
+            self.hidden = self.model.hidden
+            return metrics
+
+    keywords = task(model_creator=Recurrent, training_operator_cls=Carrying, num_workers=2)
+    assert_trained_like(assert_resumes(make_trainer, tmp_path, **keywords), by_hand(Recurrent))
+
+
+@pytest.mark.parametrize("by_hook", [False, True])
+def test_a_flag_for_what_a_load_does_not_bring_back_is_left_out(make_trainer, tmp_path, by_hook):
+    class Preparing(nn.Sequential):
+        def __init__(self, config):
+            super().__init__(nn.Linear(8, 3))
+            self.is_ready, self.finish = False, None
+
+        def forward(self, x):
+            if not self.is_ready and by_hook:
+                self[0].register_forward_hook(lambda module, inputs, output: output.tanh())
+            elif not self.is_ready:
+                self.finish = torch.tanh
+            self.is_ready = True
+            return self[0](x) if by_hook else self.finish(self[0](x))
+
+    assert_resumes(make_trainer, tmp_path, **task(model_creator=Preparing))
+
+
+def test_a_flag_that_training_has_set_resumes(make_trainer, tmp_path):
+    class SelfScaling(nn.Linear):
+        def __init__(self, config):
+            super().__init__(8, 3)
+            self.is_scaled = False
+
+        def forward(self, x):
+            if not self.is_scaled:
+                self.weight.data /= super().forward(x).std().item()
+                self.is_scaled = True
+            return super().forward(x)
+
+    trainer = assert_resumes(make_trainer, tmp_path, **task(model_creator=SelfScaling))
+    assert_trained_like(trainer, by_hand(SelfScaling))
+
+
+class Merging(nn.Linear):
+    """An adapter that is added to the frozen weight for as long as it is in eval mode."""
+
+    def __init__(self, config):
+        super().__init__(8, 3)
+        self.weight.requires_grad_(False)
+        self.delta, self.is_merged = nn.Parameter(torch.zeros(3, 8)), False
+
+    def train(self, mode=True):
+        if self.is_merged == mode:
+            self.weight.data += -self.delta.data if mode else self.delta.data
+            self.is_merged = not mode
+        return super().train(mode)
+
+    def forward(self, x):
+        return super().forward(x) + (0 if self.is_merged else x @ self.delta.T)
+
+
+def test_an_adapter_that_eval_has_merged_is_not_added_twice(make_trainer, tmp_path):
+    trainer = make_trainer(**task(model_creator=Merging))
+    trainer.train(num_steps=2)
+    loss = trainer.validate()["val_loss"]
+    successor = resumed(make_trainer, trainer, tmp_path, **task(model_creator=Merging))
+    assert successor.validate()["val_loss"] == pytest.approx(loss)
+    successor.train()
+    assert_trained_like(successor, by_hand(Merging))
+
+
+def test_pruning_during_training_accumulates_and_a_load_names_it(make_trainer, tmp_path):
+    def thin_out(model, step):
+        if step in (1, 3):
+            prune.l1_unstructured(model[0], "weight", 0.3)
+
+    class Pruning(TrainingOperator):
+        def train_batch(self, batch, batch_info):
+            thin_out(self.model, self.global_step)
+            return super().train_batch(batch, batch_info)
+
+    trainer = make_trainer(**task(training_operator_cls=Pruning))
+    trainer.train(num_steps=2)
+    with pytest.raises(DistrainError, match="weight_orig"):
+        resumed(make_trainer, trainer, tmp_path, **task(training_operator_cls=Pruning))
+    trainer.train()
+    assert_trained_like(trainer, by_hand(model_creator, each=thin_out))
