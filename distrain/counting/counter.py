@@ -1,5 +1,6 @@
 """A loss's count in training and in validation, and the refusal where it cannot be told."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
@@ -21,6 +22,7 @@ from distrain.counting.tracing import Shadows, tracing
 from distrain.distributed.communicator import HostCopy
 from distrain.errors import ArgumentError
 
+_NUM_EQUAL_DIVISORS = 8  # a few small counts in a row may be equal by chance
 _REFUSAL = (
     "The loss {}, so it cannot be told how much this part of a step's batch weighs among the "
     "workers' or the accumulated ones. Make it a mean or a sum over the batch; or say how many "
@@ -37,6 +39,30 @@ class Subject(NamedTuple):
     num_samples: int
 
 
+class _DivisorWatch:
+    """A tensor that divides a sum is taken for its count, until it proves to ignore the batch."""
+
+    def __init__(self) -> None:
+        self._divisor: float | None = None
+        self._sizes: set[int] = set()  # of the batches that have had it
+        self._num_batches, self._may_be_constant = 0, True
+
+    def look(self, terms: list[Term], count: Count, subject: Subject) -> None:
+        if not (self._may_be_constant and terms and terms[0].is_assumed):
+            return
+        is_new = self._divisor not in (None, divisor := count.items)
+        if is_new or round(divisor, 3) in counts_in(subject.data) | {0, 1}:
+            self._may_be_constant = False
+            return
+        self._divisor, self._num_batches = divisor, self._num_batches + 1
+        self._sizes.add(subject.num_samples)
+        # Each sample may have equally many items, as each image has hidden patches.
+        is_by_sample = len(self._sizes) == 1 and divisor % subject.num_samples == 0
+        could_count = is_by_sample and divisor <= max(math.prod(terms[0].sizes), *self._sizes)
+        if self._num_batches >= _NUM_EQUAL_DIVISORS and not could_count:
+            raise Unreadable(f"is a sum divided by {divisor:g} in each batch, which is no count")
+
+
 class TrainingCounter:
     """Owns what one group of workers has learnt of the training loss."""
 
@@ -45,6 +71,7 @@ class TrainingCounter:
         self._num_losses, self._num_probes, self._may_probe_alone = 0, 0, True
         self._verdicts: set[bool] = set()  # whether each loss so far was a sum
         self._unchecked: tuple[HostCopy, float] | None = None
+        self._divisors = _DivisorWatch()
 
     def count(
         self,
@@ -86,7 +113,7 @@ class TrainingCounter:
         if not subject.num_samples:
             return self._for_dummy(terms, subject)
         try:
-            count = _joined(terms or _terms(loss, subject, self._was_sum), loss, subject)
+            count = self._read(terms or _terms(loss, subject, self._was_sum), loss, subject)
             self._verdicts.add(count.is_sum)
         except Hidden:
             count = self.by_samples(subject, is_whole)
@@ -111,14 +138,18 @@ class TrainingCounter:
             return self._for_dummy(terms, subject)
         self._verdicts.add(_first(terms, subject).is_sum)
         if not any(isinstance(term.count, Tensor) and not term.count.is_cpu for term in terms):
-            return _joined(terms, loss, subject)
+            return self._read(terms, loss, subject)
         self._check_prediction()
         if (count := self.rules.predict(*subject)) is not None:
             self._unchecked = HostCopy(torch.as_tensor(terms[0].count).detach()), count.items
             return count
-        count = _joined(terms, loss, subject)
+        count = self._read(terms, loss, subject)
         is_one = all(is_same_count(float(term.count or 0), count.items) for term in terms)
         self.rules.learn(*subject, count if is_one else None, terms[0])
+        return count
+
+    def _read(self, terms: list[Term], loss: Tensor, subject: Subject) -> Count:
+        self._divisors.look(terms, count := _joined(terms, loss, subject), subject)
         return count
 
     def _check_prediction(self) -> None:
@@ -225,6 +256,8 @@ def _first(terms: list[Term], subject: Subject) -> Count:
 
 def _joined(terms: list[Term], loss: Tensor, subject: Subject) -> Count:
     """The one count by which all terms can be weighted."""
+    if len(terms) > 1 and any(term.is_statistic for term in terms):
+        raise Unreadable("adds a product of statistics of the batch, as a mixture's balance is")
     if all(term.count is None for term in terms):
         return _first(terms, subject)
     if any(term.count is None for term in terms):

@@ -14,13 +14,16 @@ import torch
 from torch import Tensor
 
 from distrain.counting.nodes import (
+    DIAGONALS,
     JOINS,
     LINEAR,
     MAX_DEPTH,
     VIEWS,
     Node,
+    between_model_and,
     chain_below,
     children_of,
+    constants_of,
     descent,
     factor_of,
     input_sizes,
@@ -34,6 +37,7 @@ from distrain.counting.nodes import (
 )
 
 _NO_REDUCTION, _MEAN_REDUCTION, _SUM_REDUCTION = range(3)
+_NEGATIVES = "takes its negatives from the batch, without self.all_gather"
 
 
 class Unreadable(Exception):
@@ -60,6 +64,8 @@ class Term:
     class_weights: Tensor | None = None
     divisors: tuple[float | Tensor, ...] = field(default=(), repr=False)
     multipliers: tuple[Tensor, ...] = field(default=(), repr=False)  # of a sum: each may be 1 / n
+    share: Tensor | None = field(default=None, repr=False)  # of a mean's items that a mask keeps
+    is_assumed: bool = False  # the count is a tensor that divides a sum, and so may be a constant
     is_statistic: bool = False  # of the batch, and weighted by another, as a mixture's balance is
 
 
@@ -91,14 +97,15 @@ def terms_of(
     except AttributeError as error:  # what a node saves may change with torch's version
         raise Unreadable(f"has an operation that distrain cannot read ({error})") from error
     if len(terms) == 1 and not terms[0].divisors and terms[0].count is not None:
-        return terms
-    terms = [term for term in terms if not term.is_statistic] or terms
+        return [_masked(terms[0])]
     if num_samples > 1 and len(terms) == num_samples and all(map(reader.is_of_one_sample, terms)):
         raise Unreadable("adds up a mean for each sample, in a loop")
-    terms = [_divided(term, num_samples, counts_in_batch, len(terms) == 1) for term in terms]
+    statistics = [term for term in terms if term.is_statistic and len(terms) > 1]
+    others = [term for term in terms if not (statistics and term.is_statistic)]
+    terms = [_masked(_divided(t, num_samples, counts_in_batch, len(others) == 1)) for t in others]
     if reader.has_penalty and terms and all(term.count is None for term in terms):
         raise Unreadable("adds a penalty on the weights to a sum over the batch")
-    return terms
+    return terms + statistics
 
 
 class _Reader:
@@ -128,6 +135,7 @@ class _Reader:
             count = None if node._saved_reduction == _SUM_REDUCTION else node._saved_total_weight
             ignored = signed(node._saved_ignore_index)
             _refuse_negatives_from_the_batch(node, self._num_samples)
+            _refuse_pairs_of_samples(node, self._num_samples)
             return [Term(count, node._saved_target.shape, node, ignored, node._saved_weight)]
         if kind in ("Mul", "Div") and (terms := self._scaled(node, kind)) is not None:
             return terms
@@ -139,6 +147,7 @@ class _Reader:
         if kind in ("Mean", "Sum", "Nansum", "Dot"):
             return self._reduced(node, is_mean=kind == "Mean")
         if getattr(node, "_saved_reduction", _NO_REDUCTION) != _NO_REDUCTION:
+            _refuse_pairs_of_samples(node, self._num_samples)
             sizes = node._saved_self.shape[: 1 if kind.startswith("Multi") else None]
             is_sum = node._saved_reduction == _SUM_REDUCTION
             return [Term(None if is_sum else math.prod(sizes), sizes, node)]
@@ -193,23 +202,32 @@ class _Reader:
         if (inner := self._of_scalars(node, sizes)) is not None:
             is_by_sample = is_mean and self._are_by_sample(inner, math.prod(sizes))
             return [Term(self._num_samples)] if is_by_sample else inner
+        _refuse_pairs_of_samples(node, self._num_samples)
+        if len(below) == MAX_DEPTH and kind_of(below[-1]) == "Add":  # one total for each layer
+            below += islice(sources_of(below[-1]), 1)
         is_statistic = False
         if below and self._reduces_the_samples(below[-1], sizes):
             weighted = [each for each in below[:-1] if kind_of(each) not in LINEAR]
             if kind_of(below[-1]) in ("Var", "Std") or not all(map(is_by_a_constant, weighted)):
                 raise Unreadable("is a function of totals over the batch, as a Dice score is")
             sizes, is_mean = input_sizes(below[-1]), kind_of(below[-1]) == "Mean"
-            is_statistic = bool(weighted)
-        if is_mean:
-            return [Term(math.prod(sizes), sizes, node, is_statistic=is_statistic)]
-        terms = [Term(None, sizes, node, is_statistic=is_statistic)]
+            has_weights = any(constants_of(each) for each in weighted)
+            is_statistic = has_weights and not any(map(_is_an_error, chain_below(below[-1])))
+        terms = [
+            Term(math.prod(sizes) if is_mean else None, sizes, node, is_statistic=is_statistic)
+        ]
         for each in below:  # `(x / n).sum()` is `x.sum() / n`
             if (kind := kind_of(each)) not in ("Mul", "Div"):
                 if kind in VIEWS or kind == "Neg":
                     continue
                 break
-            if (factor := factor_of(each, "other")) is not None:
+            factor = factor_of(each, "other")
+            if factor is not None and not is_mean:
                 terms = self._with_factor(terms, factor, kind)
+            elif is_mean and (share := _share_kept(each, kind, factor)) is not None:
+                terms = [
+                    replace(t, share=share if t.share is None else t.share * share) for t in terms
+                ]
         return terms
 
     def _of_scalars(self, node: Node, sizes: tuple[int, ...]) -> list[Term] | None:
@@ -247,7 +265,10 @@ class _Reader:
         if 0 not in {signed(dim) % len(sizes) for dim in node._saved_dim}:
             return False
         # Time comes first in some models, and then the samples are still there.
-        return sizes[0] == self._num_samples or self._num_samples not in sizes_left
+        if sizes[0] == self._num_samples or self._num_samples not in sizes_left:
+            return True
+        # A router's scores for each token, with as many experts as samples.
+        return len(sizes) == 2 and any(kind_of(each) == "Softmax" for each in chain_below(node))
 
     def _are_by_sample(self, terms: list[Term], divisor: float) -> bool:
         """Whether a loop has made a mean for each sample, and not for each of as many heads."""
@@ -267,7 +288,7 @@ def _divided(
         is_rescaled = is_alone and tensors and not isinstance(term.count, Tensor)
         return replace(term, count=term.count * reduce(mul, tensors).abs()) if is_rescaled else term
     if tensors:
-        return replace(term, count=math.prod(tensors))
+        return replace(term, count=math.prod(tensors), is_assumed=True)
     if not term.divisors:
         for multiplier in term.multipliers:
             inverse = round(float(1 / multiplier), 3)
@@ -284,6 +305,29 @@ def _divided(
     raise Unreadable(
         f"is a sum divided by {term.divisors[0]:g}, which may be a count or a constant"
     )
+
+
+def _share_kept(node: Node, kind: str, factor: float | Tensor | None) -> Tensor | None:
+    """``mask.mean()``, if the items of a mean are weighted by ``mask / mask.mean()``."""
+    if kind == "Div":  # one with dimensions is for each sample, even if there is only one
+        return factor.abs() if isinstance(factor, Tensor) and not node._saved_other.ndim else None
+    weights = next((each for each in constants_of(node) if each.is_floating_point()), None)
+    if weights is None:
+        return None
+    mean, largest = weights.mean(dtype=torch.float32), weights.max()
+    is_mask = ((weights == 0) | (weights == largest)).all()
+    return torch.where(is_mask & ((mean - 1).abs() < 1e-5), 1 / largest.float(), 1.0)
+
+
+def _masked(term: Term) -> Term:
+    if term.share is None or term.count is None:
+        return term
+    return replace(term, count=term.count * term.share)
+
+
+def _is_an_error(node: Node) -> bool:
+    """Then its weights are those of classes or outputs, and do not come from the batch."""
+    return hasattr(node, "_saved_reduction") or kind_of(node) in ("Pow", "Abs")
 
 
 def _refuse_normalised_weights(reduction: Node) -> None:
@@ -309,4 +353,25 @@ def _refuse_negatives_from_the_batch(nll: Node, num_samples: int) -> None:
             continue
         may_be_head = len(sides) < 2 and nll._saved_self.shape[1] != num_samples  # a frozen one
         if not may_be_head and target.tolist() == list(range(num_samples)):
-            raise Unreadable("takes its negatives from the batch, without self.all_gather")
+            raise Unreadable(_NEGATIVES)
+
+
+def _refuse_pairs_of_samples(reduction: Node, num_samples: int) -> None:
+    """Other contrastive losses pick the right pairs from such scores with a mask, or a diagonal."""
+    nodes = list(between_model_and(reduction))
+    for product in (node for node in nodes if kind_of(node) == "Mm"):
+        size = product._saved_self_sym_sizes[0]
+        if size != product._saved_mat2_sym_sizes[1] or size == 1 or size % num_samples:
+            continue
+        if any(map(is_of_parameters, children_of(product))):
+            continue
+        masks = (mask for node in nodes if kind_of(node) != "Mm" for mask in constants_of(node))
+        has_diagonal = any(kind_of(node) in DIAGONALS for node in nodes)
+        if has_diagonal or any(_marks_pairs(mask, size) for mask in masks):
+            raise Unreadable(_NEGATIVES)
+
+
+def _marks_pairs(mask: Tensor, size: int) -> bool:
+    if mask.shape != (size, size) or not torch.equal(mask, mask.T):
+        return False
+    return bool((mask.diagonal() == mask[0, 0]).all() and (mask != mask[0, 0]).any())

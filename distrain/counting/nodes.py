@@ -7,6 +7,7 @@ import math
 import re
 from collections.abc import Iterator
 from functools import cache
+from itertools import islice
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ Node = Any
 MAX_DEPTH = 8  # below a reduction, where the model soon begins
 VIEWS = {"View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze", "Expand", "Alias", "Clone"}
 VIEWS |= {"ToCopy", "T", "Transpose", "Permute", "Slice", "Select", "Redistribute"}
+VIEWS |= {"SameValue"}
 LINEAR = VIEWS | {"Add", "Sub", "Rsub", "Neg", "Stack", "Cat", "Where", "NanToNum"}
 LINEAR |= {"CopySlices", "Copy", "BackwardHookFunction"}
 _POINTWISE = LINEAR | {"Mul", "Div", "Pow", "Abs", "Sqrt", "Exp", "Log", "Clamp", "ClampMin"}
@@ -23,6 +25,26 @@ _POINTWISE |= {"Sigmoid", "Softplus", "Relu", "Reciprocal"}
 _OF_PARAMETERS = _POINTWISE | {"Sum", "Mean", "LinalgVectorNorm", "Norm", "MseLoss", "Mm"}
 _OF_PARAMETERS |= {"Softmax", "LogSoftmax"}
 JOINS = {"Stack", "Cat", "CopySlices"}
+DIAGONALS = {"Diagonal", "Trace"}
+_OF_A_LOSS = _POINTWISE | {"Sum", "Mean", "Softmax", "LogSoftmax", "Logsumexp", "LogSigmoid"}
+_OF_A_LOSS |= {"MaskedFill", "Index", "Max", "Amax", *DIAGONALS}
+_CONSTANTS = ("self", "other", "target", "mask", "condition")
+
+
+class SameValue(torch.autograd.Function):
+    """A tensor's memory in one that is no view. Backward also comes by the ``others``, with zeros.
+
+    It is defined here since, unlike other custom functions, it hides nothing of a loss.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, *others: Tensor) -> Tensor:
+        ctx.zeros = [torch.zeros_like(other) for other in others]
+        return tensor.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, ...]:
+        return gradients[0], *ctx.zeros
 
 
 def is_squared_norm(power: Node) -> bool:
@@ -83,6 +105,21 @@ def sources_of(root: Node) -> Iterator[Node]:
     yield from pending
 
 
+def between_model_and(reduction: Node) -> Iterator[Node]:
+    """The operations that a loss is made of, nearest first, and the model's last ones."""
+    found = [reduction]
+    for node in islice(found, 4 * MAX_DEPTH):  # the list grows meanwhile
+        yield node
+        if node is reduction or kind_of(node) in _OF_A_LOSS or hasattr(node, "_saved_reduction"):
+            found += [child for child in children_of(node) if child not in found]
+
+
+def constants_of(node: Node) -> list[Tensor]:
+    """The operands without a gradient that are more than one number, such as a mask."""
+    saved = (getattr(node, f"_saved_{name}", None) for name in _CONSTANTS)
+    return [x for x in saved if type(x) is Tensor and not x.requires_grad and x.numel() > 1]
+
+
 def descent(node: Node) -> Iterator[Node]:
     for _ in range(MAX_DEPTH):
         if not (children := children_of(node)):
@@ -120,7 +157,10 @@ def input_sizes(node: Node) -> tuple[int, ...]:
 
 
 def children_of(node: Node) -> list[Node]:
-    return [child for child, _ in node.next_functions if child is not None]
+    edges = node.next_functions
+    if len(edges) > 1 and kind_of(node) == "SameValue":
+        edges = edges[:1]
+    return [child for child, _ in edges if child is not None]
 
 
 def kind_of(node: Node) -> str:
@@ -129,7 +169,7 @@ def kind_of(node: Node) -> str:
 
 @cache
 def _without_suffix(name: str) -> str:
-    return re.sub(r"Backwards?\d*$", "", name)
+    return re.sub(r"Backwards?\d*(_copy)?$", "", name)
 
 
 def signed(number: int) -> int:

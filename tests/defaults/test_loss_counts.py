@@ -39,6 +39,18 @@ def in_place(logits, labels):
     return loss
 
 
+def with_balance(logits, labels, num_experts=7, num_layers=1):
+    """A mixture's: each expert's share of the tokens, times its mean probability."""
+    scores = [(k * logits[..., :num_experts]).flatten(0, 1).softmax(1) for k in range(num_layers)]
+    shares = F.one_hot(scores[-1].argmax(1), num_experts).float().mean(0)
+    means = sum(each.sum(0) for each in scores) / (num_layers * len(scores[0]))
+    return flat(logits, labels.clamp(min=0)) + 0.01 * (shares * means[None]).sum()
+
+
+def pairs(logits):
+    return logits[:, 0] @ logits[:, 1].T / 0.1
+
+
 LOSSES = {
     "ignore_index": flat,
     "classes second": lambda x, y: F.cross_entropy(x.transpose(1, 2), y),
@@ -50,6 +62,12 @@ LOSSES = {
     "masked, by a number": lambda x, y: by_token(x, y).sum() / (y != -100).sum().item(),
     "masked, divided first": lambda x, y: (by_token(x, y) / mask(y).sum()).sum(),
     "masked, of means": lambda x, y: by_token(x, y).mean() / mask(y).mean(),
+    "masked, by weights": lambda x, y: (by_token(x, y) * (mask(y) / mask(y).mean())).mean(),
+    "masked, item by item": lambda x, y: (by_token(x, y) * mask(y) / mask(y).mean()).mean(),
+    "masked, over all positions": lambda x, y: (by_token(x, y) * mask(y)).mean(),
+    "weighted outputs": lambda x, y: (
+        x[:, 0].abs().mean() + (x[:, 1].square().mean(0) * CLASS_WEIGHTS).sum()
+    ),
     "selected": lambda x, y: by_token(x, y)[y != -100].mean(),
     "by sentence": lambda x, y: by_sentence(x, y).mean(),
     "by sentence, in a loop": lambda x, y: sum(map(F.cross_entropy, x, y)) / len(y),
@@ -89,6 +107,24 @@ WITHOUT_A_COUNT = {
         lambda x, y: F.cross_entropy(x[:, 0] @ x[:, 1].T / 0.1, torch.arange(len(y))),
         "negatives from the batch",
     ),
+    "pairs by sign": (
+        lambda x, y: -F.logsigmoid((2 * torch.eye(len(y)) - 1) * pairs(x)).sum(1).mean(),
+        "negatives from the batch",
+    ),
+    "pairs as targets": (
+        lambda x, y: F.binary_cross_entropy_with_logits(pairs(x), torch.eye(len(y))),
+        "negatives from the batch",
+    ),
+    "pairs on the diagonal": (
+        lambda x, y: -pairs(x).log_softmax(1).diag().mean(),
+        "negatives from the batch",
+    ),
+    "balance": (with_balance, "balance"),
+    "balance, an expert for each sample": (
+        lambda x, y: with_balance(x, y, min(len(y), 7)),
+        "balance",
+    ),
+    "balance, many layers": (lambda x, y: with_balance(x, y, num_layers=12), "balance"),
     "means in a loop": (
         lambda x, y: sum(map(F.cross_entropy, x[:, 0], y[:, 0])),
         "a mean for each sample",
@@ -233,6 +269,27 @@ def test_a_loss_without_a_count_is_refused_only_where_that_matters(name):
         assert split.state_dict()["position"]["global_step"] == 0
 
 
+@pytest.mark.parametrize(
+    ("divisor", "is_count"),
+    [
+        (lambda x: torch.tensor(100.0), False),
+        (lambda x: torch.tensor(7.0), False),
+        (lambda x: torch.ones(len(x), 5).sum(), True),
+        (lambda x: (x.detach() > 0).sum(), True),
+    ],
+    ids=["large", "odd", "five for each sample", "of the outputs"],
+)
+def test_a_tensor_that_divides_a_sum_is_refused_once_it_proves_constant(divisor, is_count):
+    loss = lambda x, y: by_token(x, y).sum() / divisor(x)  # noqa: E731
+    keywords = parts("criterion", batch_size=2, loss_creator=lambda _: loss)
+    with TorchTrainer(**keywords, accumulate_batches=2) as trainer:
+        if is_count:
+            assert trainer.train()["num_updates"] == 5
+            return
+        with pytest.raises(ArgumentError, match="in each batch, which is no count"):
+            trainer.train()
+
+
 def test_a_plain_backward_is_refused_too_and_a_given_count_wins(restarted):
     with pytest.raises((ArgumentError, WorkerError), match="operation on the whole batch"):
         restarted("plain", "root").train()
@@ -280,8 +337,8 @@ def test_a_criterion_is_applied_to_a_mapping(is_sequence):
         logits = model(batch["input_ids"])["logits"]
         return F.cross_entropy(logits.movedim(-1, 1), batch["labels"], CLASS_WEIGHTS)
 
-    pairs = zip(*sentences(), strict=True)
-    rows = [{"input_ids": x, "labels": y if is_sequence else y[0]} for x, y in pairs]
+    samples = zip(*sentences(), strict=True)
+    rows = [{"input_ids": x, "labels": y if is_sequence else y[0]} for x, y in samples]
     keywords = parts(
         "criterion",
         model_creator=Classifier,
