@@ -8,7 +8,7 @@ from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.utils.data import DataLoader
 
-from distrain import BATCH_SIZE, ArgumentError, RunError, TrainingOperator, WorkerError
+from distrain import BATCH_SIZE, ArgumentError, TrainingOperator, WorkerError
 from tests.parts import PlainBackward, assert_same, dataset, optimizer_creator
 from tests.sharding.parts import (
     CONFIG,
@@ -263,71 +263,6 @@ def test_a_term_of_the_weights_needs_its_full_tensor(make_trainer):
         with pytest.raises(ArgumentError, match=message):
             sharded.train(info={"mistake": mistake})
     assert sharded.train()["size"] == pytest.approx(single.train()["size"], abs=1e-5)
-    assert_weights(sharded, single.get_model())
-
-
-class Branching(Net):
-    def forward(self, inputs):
-        return self.head(self.blocks[dist.get_rank()](inputs))
-
-
-def test_workers_that_take_different_blocks_are_named(make_trainer):
-    trainer = make_trainer(**SHARDED | {"model_creator": Branching})
-    before = learned(trainer)
-    with pytest.raises(RunError, match=r"worker 0 runs `blocks.0`.*worker 1 runs `blocks.1`"):
-        trainer.train()
-    assert_same(learned(trainer), before)
-
-
-class LeavesOut(TrainingOperator):
-    """In step 3, by when the workers follow a plan, config["left_out"] has a block for each."""
-
-    def setup(self, config):
-        blocks = self.model.blocks
-
-        def forward(inputs):
-            left_out = config["left_out"][self.world_rank] if self.global_step == 3 else None
-            for index, block in enumerate(blocks):
-                inputs = inputs if index == left_out else block(inputs)
-            if config.get("has_own_collective"):
-                dist.all_reduce(torch.zeros(1))
-            return inputs
-
-        blocks.forward = forward
-
-
-def test_workers_that_part_ways_are_named_though_the_model_has_a_collective(make_trainer):
-    config = CONFIG | {"left_out": [0, 1], "has_own_collective": True}
-    trainer = make_trainer(
-        **SHARDED | {"config": config}, training_operator_cls=LeavesOut, timeout_s=30
-    )
-    with pytest.raises(RunError, match=r"worker 0 runs `blocks.1`.*worker 1 runs `blocks.0`"):
-        trainer.train(max_retries=0)
-
-
-@pytest.mark.parametrize(
-    ("left_out", "message"),
-    [
-        ([None, 0], r"worker 0 runs `blocks.0`.*worker 1 runs `blocks.1`"),
-        ([1, None], r"worker 0 .*, while worker 1 runs `blocks.1`"),
-        ([0, 1], r"worker 0 runs `blocks.1`.*worker 1 runs `blocks.0`"),
-    ],
-)
-def test_workers_that_part_ways_only_later_are_named_too(make_trainer, left_out, message):
-    config = CONFIG | {"left_out": left_out}
-    trainer = make_trainer(**SHARDED | {"config": config}, training_operator_cls=LeavesOut)
-    with pytest.raises(RunError, match=message):
-        trainer.train()
-    assert_weights(trainer, plain_run(steps=3)[0])
-
-
-@pytest.mark.parametrize("layout", [SHARDED, HSDP], ids=["FSDP", "HSDP"])
-def test_all_workers_may_leave_out_the_same_block_late_in_a_run(make_trainer, layout):
-    own = {"config": CONFIG | {"left_out": [1] * 4}, "training_operator_cls": LeavesOut}
-    sharded = make_trainer(**layout | own)
-    single = make_trainer(**REPLICATED | own | {"num_workers": 1})
-    for _ in range(3):
-        sharded.train(), single.train()
     assert_weights(sharded, single.get_model())
 
 

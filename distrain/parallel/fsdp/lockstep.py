@@ -9,7 +9,8 @@ their next exchange on the host.
 
 import struct
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from enum import IntEnum
 from typing import NamedTuple
 
 import torch
@@ -19,16 +20,34 @@ from distrain.distributed.communicator import Communicator, PeerError
 from distrain.errors import RunError
 
 _INTENT = struct.Struct("<IBd")  # a checksum of what a rank is about to do, its kind, and a number
-_DONE, _IDLE, _GATHER, _OTHER = range(4)
+_DONE, _IDLE, _TURN, _GATHER, _OTHER = range(5)
+_NO_SIZE = -1
 _END_OF_PASS = "has ended a forward or a backward pass"
 
 StandIn = Callable[[], None]  # takes part in a collective, with nothing that matters
+
+
+class Graph(IntEnum):
+    """Where the autograd graph through a block begins. That decides when it is reduced."""
+
+    FROM_INPUTS = 0
+    FROM_WEIGHTS = 1
+    NONE = 2
+
+
+class Turn(NamedTuple):
+    """The block that a rank is about to run."""
+
+    root: str
+    place: int  # among the root's blocks; their number stands for the end of its forward pass
+    graph: Graph
 
 
 class _Entry(NamedTuple):
     action: str
     size: int  # of the collective, or of what goes with an exchange on the host
     stand_in: StandIn | None = None  # an exchange has none
+    turn: Turn | None = None
 
 
 class Lockstep:
@@ -43,21 +62,42 @@ class Lockstep:
         self._next: int | None = None  # in the plan, while it is followed
         self._counts: list[float] | None = None  # of the ranks, once the batch has exchanged them
         self._is_settled = False  # what remains of the step follows from what all ranks know
+        self._agreed: str | None = None  # a gather that the latest exchange has already announced
 
     def begin_batch(self, may_plan: bool) -> None:
         """``may_plan`` says that it runs forward and backward once."""
         is_planned = may_plan and self._num_repeats >= self._num_needed
         self._next, self._counts, self._is_settled = 0 if is_planned else None, None, False
-        self._trace = [] if may_plan and not is_planned else None
+        self._trace, self._agreed = [] if may_plan and not is_planned else None, None
         self.after_collective()
 
     def after_collective(self) -> None:
         if self._trace is not None:
             self._num_collectives = self._comm.count_collectives()
 
+    def next_turn(self, own: Turn, actions: Sequence[str]) -> Turn:
+        """The earliest that any rank has come to. ``actions`` describe the root's places."""
+        if self._next is not None:
+            planned = self._plan[self._next].turn
+            if planned and planned.root == own.root and planned.place <= own.place:
+                self._next += 1
+                return planned
+        self._leave_plan(actions[own.place])
+        number = own.place * len(Graph) + own.graph
+        intents = self._exchange(actions[own.place], _TURN, number, subject=own.root)
+        numbers = [int(number) for _, kind, number in intents if kind == _TURN]
+        place, graph = divmod(min(numbers), len(Graph))
+        turn = Turn(own.root, place, Graph(graph))
+        self._agreed = actions[place] if len(numbers) == len(intents) else None
+        if self._trace is not None:
+            self._trace.append(_Entry(actions[place], _NO_SIZE, lambda: None, turn))
+        self.after_collective()
+        return turn
+
     def before_gather(self, action: str, size: int, stand_in: StandIn) -> None:
         """Ranks that are in ``wait_for_others`` count as willing."""
-        if not self._is_planned(_Entry(action, size, stand_in)):
+        agreed, self._agreed = self._agreed, None
+        if not self._is_planned(_Entry(action, size, stand_in)) and action != agreed:
             self._exchange(action, _GATHER)
 
     def before_reduce(self, action: str, size: int, stand_in: StandIn, count: float) -> list[float]:
@@ -80,6 +120,8 @@ class Lockstep:
             is_same = [entry[:2] for entry in trace] == [entry[:2] for entry in self._plan]
             self._plan, self._trace = trace, None
             self._num_repeats = self._num_repeats + 1 if is_same else 1
+            if not _has_every_block(trace):  # or one rank might later come to the missing one
+                self._num_repeats = 0
         return self._comm.all_gather_bytes(message)
 
     def all_gather_number(self, action: str, number: Tensor) -> list[float]:
@@ -104,20 +146,23 @@ class Lockstep:
             code, kind, _ = max(self._exchange(*own), key=lambda intent: intent[1])
             if kind == _GATHER:
                 by_code[code]()
-            elif kind == _DONE or not ends_call:
+            elif kind == _DONE or (kind == _IDLE and not ends_call):
                 return
 
     def _is_planned(self, entry: _Entry) -> bool:
         if self._next is not None and self._plan[self._next][:2] == entry[:2]:
             self._next += 1
             return True
-        self._depart(entry.action)
-        # The model may have collectives of its own, which a rank that departs could not play out.
-        if self._trace is not None and self._comm.count_collectives() != self._num_collectives:
-            self._trace, self._num_repeats = None, 0
+        self._leave_plan(entry.action)
         if self._trace is not None:
             self._trace.append(entry)
         return False
+
+    def _leave_plan(self, action: str) -> None:
+        self._depart(action)
+        # The model may have collectives of its own, which a rank that departs could not play out.
+        if self._trace is not None and self._comm.count_collectives() != self._num_collectives:
+            self._trace, self._num_repeats = None, 0
 
     def _depart(self, action: str) -> None:
         """Leave the plan, if it is being followed. Raise unless all ranks do, and in one way."""
@@ -151,14 +196,23 @@ class Lockstep:
     def _agree(self, action: str, number: float) -> list[float]:
         return [number for _, _, number in self._exchange(action, _OTHER, number)]
 
-    def _exchange(self, action: str, kind: int, number: float = 0) -> list[tuple[int, int, float]]:
-        messages = self._comm.all_gather_bytes(_INTENT.pack(_code(action), kind, number))
+    def _exchange(
+        self, action: str, kind: int, number: float = 0, subject: str | None = None
+    ) -> list[tuple[int, int, float]]:
+        """The ranks that are not idle must have the same action, or at least its ``subject``."""
+        self._agreed = None
+        messages = self._comm.all_gather_bytes(_INTENT.pack(_code(subject or action), kind, number))
         intents = [_INTENT.unpack(message) for message in messages]
         kinds = {kind for _, kind, _ in intents}
-        codes = {code for code, kind, _ in intents if kind >= _GATHER}
+        codes = {code for code, kind, _ in intents if kind >= _TURN}
         if len(codes) > 1 or (_OTHER in kinds and len(kinds) > 1):
             raise _out_of_step(self._comm.all_gather_object(action))
         return intents
+
+
+def _has_every_block(trace: list[_Entry]) -> bool:
+    places = {entry.turn[:2] for entry in trace if entry.turn}
+    return all((root, place - 1) in places for root, place in places if place)
 
 
 def _code(action: str) -> int:
@@ -169,7 +223,7 @@ def _out_of_step(actions: list[str]) -> RunError:
     other = next((rank for rank, action in enumerate(actions) if action != actions[0]), 1)
     return RunError(
         f"The workers are out of step: worker 0 {actions[0]}, while worker {other} "
-        f'{actions[other]}. With strategy="fsdp" all workers must run the same blocks in the same '
-        "order, and backward equally often. Base the choice of blocks on self.global_step, or "
-        "name a module that holds the choice in block_classes."
+        f'{actions[other]}. With strategy="fsdp" all workers must call the same models in the same '
+        "order, and backward equally often. Base such a choice on self.global_step. For one among "
+        "blocks, name a module that holds it in block_classes."
     )

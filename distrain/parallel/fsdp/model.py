@@ -11,6 +11,7 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 
 from distrain.containers import leaves, map_leaves
 from distrain.context import WorkerContext
+from distrain.counting.nodes import SameValue
 from distrain.distributed.shards import is_sharded, local, rows_of
 from distrain.errors import ArgumentError
 from distrain.fast_paths import hooks
@@ -19,6 +20,7 @@ from distrain.parallel import blocks, meta_init
 from distrain.parallel.data_parallel import hook_even_if_frozen
 from distrain.parallel.fsdp import collectives
 from distrain.parallel.fsdp.lockstep import Lockstep
+from distrain.parallel.fsdp.skipped_blocks import BlockOrder
 from distrain.parallel.gradients import gradient_weights
 
 _UNIT = "_distrain_unit"
@@ -34,7 +36,7 @@ class Unit:
 
     def __init__(self, context: WorkerContext, name: str, module: Any, is_root: bool) -> None:
         self.module, self.is_root, self._comm = module, is_root, context.comm
-        self.gather_action, self._name = f"runs {name}", name
+        self.gather_action, self.name = f"runs {name}", name
         self.detach()
         self.used: set[int] = set()  # the ids of the parameters that backward has reached
         self.is_prepared = self._is_helping = self._is_dry_run = False
@@ -68,7 +70,7 @@ class Unit:
 
     def attach(self, lockstep: Lockstep, weigh: Callable[["Unit"], tuple[float, bool]]) -> None:
         """Before each reduction, ``weigh`` gives this rank's ``count`` and ``is_sum``."""
-        self._lockstep, self._weigh = lockstep, weigh
+        self.lockstep, self._weigh = lockstep, weigh
 
     def detach(self) -> None:
         self.attach(Lockstep(self._comm), lambda _: (1, False))
@@ -82,7 +84,7 @@ class Unit:
             return
         if len(kinds := {str(p.dtype) for p in self.parameters if p.requires_grad}) > 1:
             raise ArgumentError(
-                f"FSDP needs one dtype for the trained weights of a block, but {self._name} has "
+                f"FSDP needs one dtype for the trained weights of a block, but {self.name} has "
                 f"{' and '.join(sorted(kinds))}."
             )
         self._is_dry_run = True
@@ -136,7 +138,7 @@ class Unit:
                 is_compared and _differs(whole, shard)
             ):
                 raise ArgumentError(
-                    f"The forward pass of {self._name} writes to `{name}`. Under FSDP that is a "
+                    f"The forward pass of {self.name} writes to `{name}`. Under FSDP that is a "
                     "copy, so the change would be lost. Make it after the optimizer's step."
                 )
 
@@ -146,20 +148,20 @@ class Unit:
             return
         if not self._is_helping:
             stand_in = self._stand_in(collectives.all_gather_scratch, output)
-            self._lockstep.before_gather(self.gather_action, output.nbytes, stand_in)
+            self.lockstep.before_gather(self.gather_action, output.nbytes, stand_in)
         collectives.all_gather(self._comm, output, own)
-        self._lockstep.after_collective()
+        self.lockstep.after_collective()
 
     def _reduce_scatter(self, output: Tensor, own: Tensor) -> None:
-        action = f"reduces the gradients of {self._name}"
+        action = f"reduces the gradients of {self.name}"
         # Ranks may differ in which weights they have frozen.
         if frozen := [name for name, p in self._named.items() if not p.requires_grad]:
             action += f", except {', '.join(frozen)}"
         count, is_sum = self._weigh(self)
         stand_in = self._stand_in(collectives.reduce_scatter_scratch, own)
-        counts = self._lockstep.before_reduce(action, own.nbytes, stand_in, count)
+        counts = self.lockstep.before_reduce(action, own.nbytes, stand_in, count)
         collectives.reduce_scatter(self._comm, output, own, gradient_weights(counts, is_sum))
-        self._lockstep.after_collective()
+        self.lockstep.after_collective()
         _limit_heap(own)
 
     def _stand_in(self, collective: Callable[..., None], like: Tensor) -> Callable[[], None]:
@@ -184,6 +186,9 @@ def shard(context: WorkerContext, model: nn.Module, number: int, broadcast: bool
             _place(context, part, broadcast)
             path = ".".join(filter(None, (prefix, name)))
             Unit(context, f"`{path}` of {owner}" if path else owner, part, is_root=part is root)
+        whole, *parts = units_of([root])
+        if parts:
+            BlockOrder(whole, parts, context.device)
         blocks.wrap_blocks(root, found, settings.activation_checkpointing, settings.compile)
         if settings.compile and not found:
             blocks.wrap_blocks(root, {"": root}, recomputes=False, compiles=True)
@@ -282,7 +287,7 @@ def _after_forward(_: nn.Module, __: Any, output: Any) -> Any:
         tensor.register_hook(_refuse_second_order)
     # An in-place operation on a view drops the hook from which FSDP gathers for backward.
     if views := {id(tensor) for tensor in outputs if tensor._base is not None}:
-        return map_leaves(lambda leaf: _NoView.apply(leaf) if id(leaf) in views else leaf, output)
+        return map_leaves(lambda leaf: SameValue.apply(leaf) if id(leaf) in views else leaf, output)
     return None
 
 
@@ -292,15 +297,3 @@ def _refuse_second_order(_: Tensor) -> None:
             'With strategy="fsdp", backward through a model cannot take create_graph=True, as '
             "a gradient penalty needs it."
         )
-
-
-class _NoView(torch.autograd.Function):
-    """The same memory, in a tensor that autograd takes for one of its own."""
-
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor) -> Tensor:
-        return tensor.detach()
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> Tensor:
-        return gradients[0]
