@@ -93,10 +93,11 @@ def main() -> None:
         results = search(args, os.path.abspath(args.out or scratch))
         if results.errors:
             raise SystemExit(f"{len(results.errors)} trials failed: {results.errors[0]}")
-        best = results.get_best_result()
-        assert best.metrics is not None and best.checkpoint is not None
-        stages = Schedule.of(best.checkpoint).stages
-    print(f"best accuracy: {best.metrics['val_accuracy']:.4f}")
+        # Of any epoch. get_best_result would compare only each trial's last.
+        kept = [pair for n in range(len(results)) for pair in results[n].best_checkpoints or ()]
+        checkpoint, metrics = max(kept, key=lambda pair: pair[1]["val_accuracy"])
+        stages = Schedule.of(checkpoint).stages
+    print(f"best accuracy: {metrics['val_accuracy']:.4f}")
     # The last config alone would not train this model: the weights have passed through them all.
     print(f"best config: {stages[0].config} at the start, and then the winner's schedule:")
     for stage in stages[1:] or stages:

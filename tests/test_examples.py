@@ -42,7 +42,7 @@ def test_the_demo_improves_its_population():
     output = run_python("-m", "integration.pbt")
     last = accuracies("\n".join(line for line in output.splitlines() if "epoch 12" in line))
     assert len(last) == 4 and min(last) > 0.8 > 0.3 > min(accuracies(output))
-    assert accuracies(output)[-1] == pytest.approx(max(last), abs=1e-3)
+    assert accuracies(output)[-1] == pytest.approx(max(accuracies(output)), abs=1e-3)
     assert "best config: {" in output
 
 

@@ -125,7 +125,7 @@ class TorchTrainable(tune.Trainable):
             logger.setLevel(max(logger.getEffectiveLevel(), logging.WARNING))
         self._spec: _TrialSpec = unpack(Packed(next(iter(stored.values()), self._packed_spec)))
         self._begin(config)
-        keywords = {"use_tqdm": False, **self._spec.keywords, "config": self._merged(config)}
+        keywords = self._keywords(config)
         token = trial_resources.set(self._resources())
         try:
             self.trainer = self._spec.trainer_cls(**keywords)
@@ -243,6 +243,9 @@ class TorchTrainable(tune.Trainable):
             )
             return False
         return True
+
+    def _keywords(self, config: Config) -> dict[str, Any]:
+        return {"use_tqdm": False, **self._spec.keywords, "config": self._merged(config)}
 
     def _merged(self, config: Config) -> Config:
         return merge(config_as_dict(self._spec.keywords.get("config")), config)

@@ -215,5 +215,5 @@ def _best_kept(trials: list[Trial], history: SweepHistory, mode: str) -> Any:
                 f"{history.length.unit} {history.best.time}, but Tune has kept no checkpoint of "
                 "that. The best that has one takes its place."
             )
-        history.best = best
+        history.crown(best)
     return best and kept[best.checkpoint]

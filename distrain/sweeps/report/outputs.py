@@ -16,7 +16,7 @@ from distrain.checkpoint.folder import are_same
 from distrain.checkpoint.format import State
 from distrain.constants import CHECKPOINT_FILE
 from distrain.errors import RunError
-from distrain.sweeps.report import best_model, page
+from distrain.sweeps.report import best_model, page, table
 from distrain.sweeps.store import salvage
 from distrain.sweeps.store.folder import BEST, PRETRAINED, SweepFolder
 from distrain.sweeps.store.recorder import as_json
@@ -104,17 +104,21 @@ def as_csv(names: list[str], rows: Iterable[Mapping[str, Any]]) -> str:
 
 
 def _rows(folder: SweepFolder) -> Iterable[dict[str, Any]]:
-    """One for each trial, best first, with the values and metrics of its best epoch."""
-    length = folder.history.length
-    for trial in folder.history.ranking():
-        best = trial.best
-        row = {
+    """One for each trial, best first, with the values and metrics of the epoch that ranks it."""
+    history, length, metric = folder.history, folder.history.length, folder.manifest["metric"]
+    for trial in history.ranking():
+        best = history.ranked_epoch(trial)
+        row: dict[str, Any] = {
             "trial": trial.index,
             "status": trial.status,
             f"{length.unit}s": length.time_of(trial.num_epochs),
             f"best_{length.unit}": best and best.time,
-            folder.manifest["metric"]: best and best.value,
+            metric: best and best.value,
         }
+        if len(history.repeats) > 1:
+            mean, spread = table.mean_and_spread(history.configs[trial.config])
+            row |= {"config": trial.config, f"mean_{metric}": mean, "spread": spread}
+        row |= {f"repeat.{name}": value for name, value in history.repeats[trial.repeat].items()}
         row |= {f"config.{name}": value for name, value in (best or trial).values.items()}
         row |= {name: v for name, v in (best.metrics if best else {}).items() if name not in row}
         yield row | {"error": trial.cause}

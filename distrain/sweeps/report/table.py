@@ -1,7 +1,10 @@
 """Show a sweep as it runs: a live table on a terminal, and plain lines in a log."""
 
+import contextlib
+import re
+import sys
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, Self
@@ -13,14 +16,16 @@ from rich.table import Table
 from rich.text import Text
 
 from distrain.errors import did_you_mean
+from distrain.sweeps.report import certainty
 from distrain.sweeps.spec.scores import number_in
 from distrain.sweeps.store.folder import SweepFolder
-from distrain.sweeps.store.history import EpochRecord, SweepHistory, TrialRecord
+from distrain.sweeps.store.history import ConfigRecord, EpochRecord, SweepHistory, TrialRecord
 from distrain.tuning.text import printable
 
 EARLY_STOPPING = ("asha", "hyperband", "median")
 
 _UNLIMITED_WIDTH = 10_000
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _GAP = 2  # between two columns
 
 
@@ -32,17 +37,25 @@ def shown(value: Any) -> str:
 
 
 def counts_of(history: SweepHistory) -> str:
-    statuses = [t.shown_status for t in history.trials] + ["queued"] * history.num_unsuggested
+    statuses = [t.shown_status for t in history.trials] + ["queued"] * (
+        history.num_unsuggested * history.repeats_in_search
+    )
     return ", ".join(f"{statuses.count(name)} {name}" for name in sorted(set(statuses))) or "none"
 
 
 def summary(manifest: dict[str, Any], history: SweepHistory) -> str:
-    best, metric = history.best, manifest["metric"]
-    if best is None:
+    winner, metric = history.winner, manifest["metric"]
+    if winner is None:
         return f"No trial has a finite {metric}. Trials: {counts_of(history)}."
+    source, time = f"trial {winner.epoch.trial}", winner.epoch.time
+    if len(winner.values) > 1:
+        source, time = (
+            f"config {history.config_of(winner).index}",
+            history.length.time_of(winner.number),
+        )
     return (
-        f"Best {metric} ({manifest['mode']}): {best.value:.6g}, from trial {best.trial} at "
-        f"{history.length.unit} {best.time}. Trials: {counts_of(history)}."
+        f"Best {metric} ({manifest['mode']}): {winner.value:.6g}, from {source} at "
+        f"{history.length.unit} {time}. Trials: {counts_of(history)}."
     )
 
 
@@ -74,7 +87,8 @@ def ranking_rows(
     folder: SweepFolder, trials: Iterable[TrialRecord], running: Iterable[int] = ()
 ) -> tuple[list[str], list[list[Any]]]:
     """Headings and rows. All after a trial's progress is from its best epoch, the values too."""
-    manifest, length = folder.manifest, folder.history.length
+    manifest, history, length = folder.manifest, folder.history, folder.history.length
+    has_repeats = len(history.repeats) > 1
     names, columns = [facts["name"] for facts in manifest["space"]], manifest["columns"]
     rows = []
     for trial in trials:
@@ -83,7 +97,8 @@ def ranking_rows(
             status = (
                 "running" if trial.index in running else status.replace("unfinished", "waiting")
             )
-        best = trial.best
+        best = history.ranked_epoch(trial)
+        repeat = [trial.config, mean_and_spread(history.configs[trial.config])[0]] * has_repeats
         rows.append(
             [
                 trial.index,
@@ -91,12 +106,47 @@ def ranking_rows(
                 length.time_of(trial.num_epochs),
                 best and best.value,
                 best and best.time,
+                *repeat,
+                *history.repeats[trial.repeat].values(),
                 *map((best or trial).values.get, names),
                 *(best and number_in(best.metrics, name) for name in columns),
             ]
         )
     progress = ["trial", "status", f"{length.unit}s"]
-    return [*progress, manifest["metric"], f"at {length.unit}", *names, *columns], rows
+    repeated = ["config", "mean"] * has_repeats + list(history.repeats[0])
+    return [*progress, manifest["metric"], f"at {length.unit}", *repeated, *names, *columns], rows
+
+
+def config_rows(folder: SweepFolder) -> tuple[list[str], list[list[Any]]]:
+    """Headings, and with ``repeat`` a row for each config, best first. ``columns`` are means."""
+    manifest, history = folder.manifest, folder.history
+    names, columns = [facts["name"] for facts in manifest["space"]], manifest["columns"]
+    rows = []
+    for config in history.config_ranking() if len(history.repeats) > 1 else ():
+        best = config.best
+        epochs = list(map(history.ranked_epoch, config.trials[: len(best.values)])) if best else []
+        numbers = [[number_in(e.metrics, name) for e in epochs if e] for name in columns]
+        rows.append(
+            [
+                config.index,
+                ", ".join(sorted({trial.shown_status for trial in config.trials})),
+                len(epochs),
+                best and best.value,
+                mean_and_spread(config)[1],
+                best and history.length.time_of(best.number),
+                *map(config.values.get, names),
+                *(_mean(own) for own in numbers),
+            ]
+        )
+    score = [manifest["metric"], "spread", f"at {history.length.unit}"]
+    return ["config", "status", "runs", *score, *names, *columns], rows
+
+
+def mean_and_spread(config: ConfigRecord) -> tuple[float | None, float | None]:
+    """Of its best score, if that is of several runs."""
+    if config.best is None or len(config.best.values) < 2:
+        return None, None
+    return config.best.value, certainty.spread_of(config.best)
 
 
 def schedule_rows(folder: SweepFolder) -> tuple[list[str], list[list[Any]]]:
@@ -115,6 +165,31 @@ def schedule_rows(folder: SweepFolder) -> tuple[list[str], list[list[Any]]]:
         for epoch in changes
     ]
     return [f"from {history.length.unit}", "in trial", *names] + ["restart"] * has_restart, rows
+
+
+@contextlib.contextmanager
+def plain_logs() -> Iterator[None]:
+    """Ray colours the lines that it passes on from trials, even for a pipe or a file."""
+    with contextlib.ExitStack() as stack:
+        if not (_console().is_terminal or _console().is_jupyter):
+            stack.enter_context(contextlib.redirect_stdout(_Colourless(sys.stdout)))
+            stack.enter_context(contextlib.redirect_stderr(_Colourless(sys.stderr)))
+        yield
+
+
+class _Colourless:
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        self._stream.write(_COLOUR.sub("", text))
+        return len(text)
+
+    def flush(self) -> None:
+        self._stream.flush()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
 
 
 def print_line(line: str) -> None:
@@ -195,6 +270,7 @@ class ProgressTable:
         if not self._live.is_started:
             columns = [(name, number_in(epoch.metrics, name)) for name in manifest["columns"]]
             pairs = [(manifest["metric"], epoch.value), *epoch.values.items(), *columns]
+            pairs += self._folder.history.repeats[trial.repeat].items()
             self.print(
                 f"trial {trial.index} {length.unit} {epoch.time}/{length.stops[-1]}: "
                 f"{', '.join(f'{name} {shown(value)}' for name, value in pairs)}; {self._left()}"
@@ -206,15 +282,24 @@ class ProgressTable:
             shrunk = f"restarts from the shrunk weights of trial {donor}"
             self.print(f"trial {trial.index} {how.get(trial.restart, shrunk)}")  # type: ignore[arg-type]
 
+    def show_pause(self, trial: TrialRecord) -> None:
+        self._log(trial, "waits")
+
+    def show_stop(self, trial: TrialRecord) -> None:
+        self._log(trial, "has ended early" if trial.is_done else "was stopped")
+
     def show_failure(self, trial: TrialRecord) -> None:
         self.print(f"trial {trial.index} failed: {trial.cause}")
 
     def show_results(self, more_warnings: Sequence[str]) -> None:
         folder, history = self._folder, self._folder.history
         if folder.manifest["command"] == "tune":
-            _print_table(*ranking_rows(folder, history.ranking()[:10]))
-            if len(history.trials) > 10:
-                self.print(f"and {len(history.trials) - 10} more.")
+            headings, rows = config_rows(folder)
+            if not rows:
+                headings, rows = ranking_rows(folder, history.ranking())
+            _print_table(headings, rows[:10])
+            if len(rows) > 10:
+                self.print(f"and {len(rows) - 10} more.")
         headings, rows = schedule_rows(folder)
         if len(rows) > 1:
             self.print("The winner's schedule:")
@@ -224,11 +309,20 @@ class ProgressTable:
                 self.show_failure(trial)
         for line in [*warnings_of(folder), *more_warnings]:
             self.print(f"warning: {line}")
-        self.print(summary(folder.manifest, history))
+        for line in (summary(folder.manifest, history), *certainty.lines(folder)):
+            self.print(line)
         self.print(f"Report: {folder.path / 'report.html'}")
 
     def print(self, line: str) -> None:
         self._console.print(printable(line), soft_wrap=True)
+
+    def _log(self, trial: TrialRecord, what: str) -> None:
+        """The live table shows it as the trial's status."""
+        if not self._is_live:
+            length = self._folder.history.length
+            self.print(
+                f"trial {trial.index} {what} at {length.unit} {length.time_of(trial.num_epochs)}"
+            )
 
     def _render(self) -> Table:
         history, running = self._folder.history, self._running
@@ -246,6 +340,10 @@ class ProgressTable:
     def _left(self) -> str:
         stops_early = self._folder.manifest["scheduler"]["name"] in EARLY_STOPPING
         return self._time_left.describe(self._folder.history.num_epochs_left, stops_early)
+
+
+def _mean(values: list[float | None]) -> float | None:
+    return sum(filter(None, values)) / len(values) if values and None not in values else None
 
 
 def _restart_of(kept: float | None) -> str | None:

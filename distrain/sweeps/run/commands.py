@@ -5,6 +5,7 @@ Ray is imported only where it is used, since ``launcher="auto"`` takes it once i
 
 import contextlib
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -70,6 +71,7 @@ class Plan:
     def __init__(
         self, parts: list[Spec], command: str, out: PathLike | None, resume: bool, overwrite: bool
     ) -> None:
+        self.began = time.monotonic()
         self.path = SweepFolder(Path("runs", parts[0].name) if out is None else out).path
         self.summary = Summary(self.path) if parts[0].label else None
         earlier, self._replaced = {}, list[str]()
@@ -124,17 +126,17 @@ def tune(
     if max_concurrent is not None:
         check_count("max_concurrent", max_concurrent, 1)
     waiting = [job for plan in plans for job in plan.jobs if job.has_work]
-    time_left = TimeLeft()
+    time_left, began = TimeLeft(), [plans[0].began]  # only the first sweep pays for Ray's start
 
     def run_job(job: Job) -> SweepResult:
         if job in waiting:
             waiting.remove(job)
         time_left.begin_sweep([other.num_epochs_left for other in waiting])
-        return job.tune(max_concurrent, time_left)
+        return job.tune(max_concurrent, time_left, began.pop() if began else None)
 
     cpus = [job.settings.num_reserved * job.settings.num_cpus_per_worker for job in waiting]
     ray = _ray(address, max(cpus)) if waiting else contextlib.nullcontext()
-    with signals.ending_cleanly(), ray:
+    with signals.ending_cleanly(), table.plain_logs(), ray:
         return [result for plan in plans for result in plan.run(run_job, on_error)]
 
 

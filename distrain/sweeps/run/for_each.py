@@ -15,11 +15,12 @@ from typing import Any
 from distrain.checkpoint import PathLike
 from distrain.errors import ArgumentError, CheckpointError, DistrainError
 from distrain.redaction import SECRET
-from distrain.sweeps.report import outputs, page, table
+from distrain.sweeps.report import certainty, outputs, page, table
 from distrain.sweeps.spec import file as specs
 from distrain.sweeps.spec import limits
 from distrain.sweeps.spec.entries import located
 from distrain.sweeps.spec.file import Spec
+from distrain.sweeps.spec.scores import number_in
 from distrain.sweeps.store import replacement
 from distrain.sweeps.store.folder import SweepFolder
 from distrain.sweeps.store.recorder import as_json
@@ -153,8 +154,16 @@ def _row(label: str, folder: SweepFolder, replaced: list[str]) -> dict[str, Any]
     if folder.manifest["run_id"] in replaced:
         return {"sweep": label, "trials": "not replaced yet"}
     history, row = folder.history, dict[str, Any](sweep=label)
-    if (best := history.best) is not None:
-        row |= {folder.manifest["metric"]: best.value, "trial": best.trial}
+    if (winner := history.winner) is not None:
+        best, metric = winner.epoch, folder.manifest["metric"]
+        row[metric] = winner.value
+        if (spread := certainty.spread_of(winner)) is not None:
+            row["spread"] = spread
+        if (
+            test := number_in(history.test_metrics or {}, certainty.name_in_test(metric))
+        ) is not None:
+            row[f"test_{metric.removeprefix('val_')}"] = test
+        row["trial"] = best.trial
         row[f"at {history.length.unit}"] = best.time
         row |= {f"config.{name}" if name in row else name: v for name, v in best.values.items()}
     return row | {"trials": table.counts_of(history)}

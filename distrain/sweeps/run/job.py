@@ -7,44 +7,58 @@ import contextlib
 import json
 import os
 import secrets
+import time
 import uuid
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from distrain.checkpoint import PathLike
-from distrain.config import Config
+from distrain.config import MISSING, Config, merge, value_at, with_values
 from distrain.constants import CHECKPOINT_FILE
 from distrain.errors import ArgumentError, CheckpointError, DistrainError, RunError
 from distrain.metrics.reduction import Result
-from distrain.sweeps.report import outputs
+from distrain.sweeps.report import certainty, outputs
 from distrain.sweeps.report.table import ProgressTable, TimeLeft
 from distrain.sweeps.run import single
-from distrain.sweeps.spec import schedulers, searchers, space
+from distrain.sweeps.run.deadline import Deadline
+from distrain.sweeps.spec import repeats, schedulers, searchers, space
 from distrain.sweeps.spec.entries import located
 from distrain.sweeps.spec.file import Spec
-from distrain.sweeps.store import extension, migration, recorder, replacement, salvage
+from distrain.sweeps.store import extension, migration, recorder, replacement, salvage, start
 from distrain.sweeps.store.folder import SweepFolder
 from distrain.trainer import checked_settings
 from distrain.tuning.schedule import Schedule
 
-_STORED_KEYS = ("config", "scheduler", "metric", "mode", "samples", "seed", "columns")
+_STORED_KEYS: tuple[str, ...] = (
+    "config",
+    "scheduler",
+    "metric",
+    "mode",
+    "samples",
+    "seed",
+    "columns",
+)
+_STORED_KEYS += ("finalists", "early_stopping", "start_from", "start", "promotes")
 
 
 @dataclass(frozen=True)
 class SweepResult:
-    """The best epoch of any trial in a sweep.
+    """The best epoch of any trial in a sweep. With ``repeat``, the last repeat's at the best mean.
 
     Attributes:
         folder: The sweep's folder.
         config: That epoch's whole config, as best/config.json holds it.
-        value: Its value of the sweep's metric.
+        value: Its value of the sweep's metric. With ``repeat``, the mean.
         metrics: All its numbers, with ``global_step``.
         trial: The trial's index, from 0.
         epoch: The epoch's number, from 1. In a sweep that counts steps, the validation's.
         failures: The cause of each failed trial, by index.
+        spread: The standard deviation over the repeats, or None if the value is of one run.
+        rivals: The searched values of each config that the repeats cannot tell from the winner.
+        test_metrics: Its numbers on the data of ``test_creator``, such as ``test_loss``.
     """
 
     folder: Path
@@ -54,6 +68,9 @@ class SweepResult:
     trial: int
     epoch: int
     failures: dict[int, str]
+    spread: float | None = None
+    rivals: list[dict[str, Any]] = field(default_factory=list)
+    test_metrics: Result | None = None
 
     @property
     def checkpoint(self) -> Path:
@@ -82,8 +99,7 @@ class Job:
         home.check_free(resume, overwrite, command)
         self._is_resumed = resume and home.holds_run
         if command == "train":
-            alone: dict[str, Any] = {"scheduler": {"name": "none"}, "searcher": {"name": "random"}}
-            spec = replace(spec, space={}, samples=1, **alone)
+            spec = _without_search(spec)
         successor = replacement.successor_of(home)
         if not (self._is_resumed and successor.holds_run):
             self._check(spec, successor if home.holds_run and overwrite else home, spare_seed)
@@ -102,13 +118,16 @@ class Job:
             folder.read()
             length = folder.history.length
             every = spec.validate_every or length.validate_every
-            spec = replace(spec, earlier_ends=length.ends, validate_every=every)
+            spec = replace(spec, earlier_ends=length.ends, validate_every=every, start=length.start)
+            spec = replace(spec, promotes=folder.manifest["promotes"])
             spare_seed = folder.manifest["seed"]
         with spec.keywords() as (keywords, _):
             self.settings = checked_settings(keywords)
             seeds = keywords.get("seed"), spare_seed, secrets.randbelow(2**31)
             spec = replace(spec, seed=(seed := next(s for s in seeds if s is not None)))
             self._drawn = space.draw(spec.space, keywords["config"], spec.samples, seed)
+        if not self._is_resumed:
+            spec = self._checked_as_new(spec)
         if self._is_resumed and spec.step_numbers is None:
             numbers = migration.step_numbers(folder, self.settings.accumulate_batches)
             spec = replace(spec, step_numbers=numbers)
@@ -117,10 +136,14 @@ class Job:
             with located("space"):
                 for config in self._drawn:
                     self.settings.checked_config(config)
+            with located("repeat"):
+                for values in repeats.combinations(spec.repeat):
+                    self.settings.checked_config(with_values({}, values))
             if command == "tune":
                 from distrain.tuning.trainable import check_trial_settings
 
                 with located("scheduler"):
+                    schedulers.check_combinations(spec)
                     schedulers.build(spec)
                 with located("searcher"):
                     searchers.check(spec)
@@ -128,13 +151,24 @@ class Job:
                     check_trial_settings(self.settings)
         self._extension = extension.plan(folder, spec, self._manifest) if self._is_resumed else None
 
+    def _checked_as_new(self, spec: Spec) -> Spec:
+        with located(spec.file):
+            with located("space"):
+                repeats.refuse_searched_luck(spec.space)
+            if spec.start_from is None:
+                return spec
+            with located("start_from"):
+                return replace(
+                    spec, start=start.position_of(spec, self.settings.accumulate_batches)
+                )
+
     @property
     def has_work(self) -> bool:
         if not self._is_resumed or self._extension is not None:
             return True
         history = self.folder.history
         # A kill may have come between an extension and the record of its new trials.
-        lacks_trials = searchers.is_random(self.spec) and len(history.trials) < len(self._drawn)
+        lacks_trials = searchers.is_random(self.spec) and len(history.configs) < len(self._drawn)
         return lacks_trials or not history.is_over
 
     @property
@@ -145,25 +179,39 @@ class Job:
         done = sum(t.num_epochs for t in self.folder.history.trials) if self._is_resumed else 0
         return self.spec.num_trials * self.spec.length.num_validations - done
 
-    def tune(self, max_concurrent: int | None, time_left: TimeLeft) -> SweepResult:
-        """Ray must be running, if it has work."""
+    def tune(
+        self, max_concurrent: int | None, time_left: TimeLeft, began: float | None = None
+    ) -> SweepResult:
+        """Ray must be running, if it has work. ``time_limit`` counts from ``began``."""
         from distrain.sweeps.run.search import Search
 
-        with self.spec.keywords() as (keywords, after_epoch):
-            search = Search(self.spec, self.folder, self._drawn, self.settings)
+        spec, began = self.spec, began or time.monotonic()
+        with spec.creators_loaded() as (keywords, after_epoch, test_creator):
+            search = Search(spec, self.folder, self._drawn, self.settings)
             if self.has_work:
                 search.check_cluster()
             with self._running(keywords, time_left) as table:
                 if self.has_work:
+                    start.keep_copy(self.folder, spec)
+                    has_test = test_creator is not None
+                    deadline = Deadline(self.folder.history, spec.time_limit, began, has_test)
                     with table:
-                        search.run(keywords, after_epoch, max_concurrent, table)
-        return result_of(self.folder)
+                        search.run(keywords, after_epoch, max_concurrent, table, deadline)
+                self._test(keywords, test_creator)
+        return best_of(self.folder)
 
     def train(self, schedule: Schedule | None) -> SweepResult:
-        with self.spec.keywords() as (keywords, after_epoch), self._running(keywords, TimeLeft()):
+        with (
+            self.spec.creators_loaded() as (keywords, after_epoch, test_creator),
+            self._running(keywords, TimeLeft()),
+        ):
             if self.has_work:
                 single.train(self.spec, keywords, after_epoch, self.folder, schedule)
-        return result_of(self.folder)
+                self.folder.read()
+            if self.folder.history.num_epochs_left:
+                raise KeyboardInterrupt  # fit has caught the original, to shut down cleanly
+            self._test(keywords, test_creator)
+        return best_of(self.folder)
 
     @contextlib.contextmanager
     def _running(self, keywords: dict[str, Any], time_left: TimeLeft) -> Iterator[ProgressTable]:
@@ -179,7 +227,7 @@ class Job:
             try:
                 if not is_new and self.has_work:
                     self._prepare_resume(table)
-                known = len(folder.history.trials)
+                known = len(folder.history.configs)
                 if searchers.is_random(self.spec) and (drawn := self._drawn[known:]):
                     values = [recorder.values_of(self.spec, config) for config in drawn]
                     folder.record("trials", values=values)
@@ -212,6 +260,18 @@ class Job:
                 replacement.take_over(self._home)
         with self._home.writing(replacement.NEW):
             replacement.discard_successor(self._home)
+
+    def _test(self, keywords: dict[str, Any], test_creator: Any) -> None:
+        """Each winner once. A resumed sweep may find another."""
+        history = self.folder.history
+        if test_creator is None or (saved := salvage.best_file(self.folder)) is None:
+            return
+        if (best := history.best) is None or history.test_metrics is not None:
+            return
+        drawn = self._drawn[history.trials[best.trial].config]
+        config = merge(keywords["config"], recorder.config_from(self.spec, best.values, drawn))
+        metrics = single.score_on_test(keywords | {"config": config}, saved, test_creator)
+        self.folder.record("test", checkpoint=best.checkpoint, metrics=metrics)
 
     def _prepare_resume(self, table: ProgressTable) -> None:
         folder, warnings = self.folder, list[str]()
@@ -255,22 +315,52 @@ class Job:
             table.print(f"The earlier run stays in {home.path}, since this one has no result.")
 
 
-def result_of(folder: SweepFolder) -> SweepResult:
-    if folder.history.num_epochs_left:
-        raise KeyboardInterrupt  # Tune or fit has caught the original, to shut down cleanly
-    return best_of(folder)
-
-
 def best_of(folder: SweepFolder) -> SweepResult:
     history = folder.history
     failures = {t.index: t.cause for t in history.trials if t.status == "failed"}
-    if failures and len(failures) == len(history.trials):
-        raise RunError(f"All trials in {folder.path} have failed. The first: {failures[0]}")
-    if (best := history.best) is None:
+    if failures and len({history.trials[index].config for index in failures}) == len(
+        history.configs
+    ):
+        what = "trials" if len(failures) == len(history.trials) else "configs"
+        raise RunError(
+            f"All {what} in {folder.path} have failed. The first: {failures[min(failures)]}"
+        )
+    if (winner := history.winner) is None and history.is_out_of_time:
+        raise RunError("time_limit has ended the sweep before any config had a score. Raise it.")
+    if winner is None:
         raise RunError(f"No trial in {folder.path} has a finite {folder.manifest['metric']}.")
-    config = json.loads((folder.path / "best/config.json").read_bytes())
+    best = winner.epoch
     return SweepResult(
-        folder.path, config, best.value, best.metrics, best.trial, best.number, failures
+        folder=folder.path,
+        config=json.loads((folder.path / "best/config.json").read_bytes()),
+        value=winner.value,
+        metrics=best.metrics,
+        trial=best.trial,
+        epoch=best.number if history.length.validate_every else best.time,
+        failures=failures,
+        spread=certainty.spread_of(winner),
+        rivals=[config.values for config in certainty.rivals_of(history)],
+        test_metrics=history.test_metrics,
+    )
+
+
+def _without_search(spec: Spec) -> Spec:
+    """For ``train``. Creators that read a repeat's key get its first value, if config has none."""
+    first = {
+        key: values[0]
+        for key, values in spec.repeat.items()
+        if key != repeats.SEED and value_at(spec.config, key, MISSING) is MISSING
+    }
+    return replace(
+        spec,
+        config=with_values(spec.config, first),
+        space={},
+        samples=1,
+        scheduler={"name": "none"},
+        searcher={"name": "random"},
+        repeat={},
+        finalists=None,
+        time_limit=None,
     )
 
 
@@ -291,6 +381,7 @@ def _manifest(spec: Spec, command: str, out: Path) -> dict[str, Any]:
             # The relative path still works if the project is moved with its runs.
             "directories": [str(spec.directory), os.path.relpath(spec.directory, out)],
             "space": space.describe(spec.space),
+            "repeat": repeats.describe(spec.repeat),
             "trainer": plain,
             "searcher": {k: v for k, v in spec.searcher.items() if k != "instance"},
             "epochs": spec.epochs,

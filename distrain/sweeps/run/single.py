@@ -1,5 +1,6 @@
 """Train one config with ``fit``, and score a folder's best weights. No Tune is needed."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -17,10 +18,11 @@ from distrain.metrics.best import numbers_in
 from distrain.metrics.reduction import Result
 from distrain.redaction import SECRET
 from distrain.sweeps.report.best_model import has_save_pretrained
-from distrain.sweeps.spec import trackers
+from distrain.sweeps.report.certainty import name_in_test
+from distrain.sweeps.spec import stopping, trackers
 from distrain.sweeps.spec.file import Spec, apply_setting
 from distrain.sweeps.spec.scores import metric_in
-from distrain.sweeps.store import salvage
+from distrain.sweeps.store import salvage, start
 from distrain.sweeps.store.folder import SweepFolder
 from distrain.sweeps.store.history import EpochRecord
 from distrain.trainer import TorchTrainer, checked_settings, controller_of
@@ -28,12 +30,17 @@ from distrain.tuning.schedule import Schedule, config_at, following, in_updates,
 
 
 class _AfterEpoch(Callback):
-    """Joins what ``after_epoch`` returns to fit's result, and ends the run if that says so."""
+    """Joins what ``after_epoch`` returns to fit's result, and ends the run if that says so.
+
+    ``early_stopping`` ends it in the same way, so that the folder shows it as stopped.
+    """
 
     def __init__(self, after_epoch: Any, folder: SweepFolder) -> None:
         self._after_epoch, self._folder = after_epoch, folder
+        self._results: list[Result] = []
 
     def on_fit_start(self, trainer: TorchTrainer, history: Sequence[Result]) -> bool:
+        self._results = [numbers_in(row) for row in history]
         return bool(history and history[-1].get("done"))
 
     def on_validation_end(self, trainer: TorchTrainer, result: Result) -> bool:
@@ -42,6 +49,10 @@ class _AfterEpoch(Callback):
             result |= own | numbers_in(own)
         metric = self._folder.manifest["metric"]
         result[metric] = metric_in(numbers_in(result), metric)  # fit knows only this spelling
+        step = result["global_step"]  # after an error, fit calls again with the same row
+        self._results = [*(r for r in self._results if r["global_step"] < step), numbers_in(result)]
+        if stopping.has_stalled(self._folder.manifest["early_stopping"], self._results):
+            result["done"] = True
         return bool(result.get("done"))
 
 
@@ -58,6 +69,13 @@ def train(
         step = (
             folder.read_checkpoint(last.name)["position"]["global_step"] if exists(str(last)) else 0
         )
+        if spec.start_from is not None and not step:
+            step = (
+                start.read(spec, checked_settings(keywords).accumulate_batches)["position"][
+                    "global_step"
+                ]
+                + 1
+            )
         config = config_at(schedule, max(0, step - 1), config)
     total = spec.length.stops[-1]  # which an earlier extension may have raised above the file's
     if (every := spec.length.validate_every) and spec.step_numbers is not None:
@@ -65,6 +83,10 @@ def train(
     with TorchTrainer(**keywords | {"config": config}) as trainer:
         if has_save_pretrained(trainer) and not folder.history.has_save_pretrained:
             folder.record("pretrained")
+        if spec.start_from is not None and not exists(str(last)):
+            controller = controller_of(trainer)
+            state = start.read(spec, controller.settings.accumulate_batches)
+            controller.load_under_config(state, spec.start_from, config)
         with folder.lent_to_fit(), following(schedule, trainer):
             trainer.fit(
                 spec.epochs and total,
@@ -95,6 +117,7 @@ def following_schedule(spec: Spec, schedule: Schedule) -> Spec:
         steps=spec.steps and schedule.num_steps,
         validate_every=spec.length.validate_every,
         step_numbers=numbers,
+        early_stopping=None,
     )
 
 
@@ -153,6 +176,27 @@ def evaluate(keywords: dict[str, Any], path: Any, changes: list[tuple[str, Any]]
         if unread := controller_of(trainer).unread(keys):
             raise ArgumentError(f"--set has no effect, since nothing reads {name_keys(unread)}.")
     return result
+
+
+def score_on_test(keywords: dict[str, Any], path: Any, test_creator: Any) -> Result:
+    """Score a checkpoint on the test data, with a trial's workers and where those would run."""
+    state = checkpoint.read(path)
+    config = from_storable(state["origin"]["config"], keywords["config"])
+    own = {"config": config, "seed": state["seed"], "use_tqdm": False}
+    own |= {"launcher": "ray"} if _trials_run_elsewhere() else {}
+    with TorchTrainer(**keywords | own) as trainer:
+        _load_for_scoring(trainer, state)
+        result = numbers_in(trainer.validate(data=test_creator))
+    return {name_in_test(name): value for name, value in result.items()}
+
+
+def _trials_run_elsewhere() -> bool:
+    """Or on GPUs, of which this process should hold none during the next sweep."""
+    if "ray" not in sys.modules or not sys.modules["ray"].is_initialized():
+        return False
+    from distrain.runtime.launchers.ray import placement
+
+    return placement.cluster_has_gpus() or not placement.is_cluster_fixed()
 
 
 def _check_secrets(state: State, config: Config) -> None:

@@ -5,17 +5,23 @@ import logging
 import math
 import sys
 import time
+from dataclasses import replace
 from typing import Any, ClassVar
 
+from distrain import checkpoint
 from distrain.checkpoint.migration import StepNumbers
-from distrain.config import Config, Key, dotted
+from distrain.config import MISSING, Config, Key, dotted, nested, value_at
+from distrain.constants import CHECKPOINT_FILE
 from distrain.errors import ArgumentError
 from distrain.metrics.best import numbers_in
 from distrain.metrics.reduction import Result
 from distrain.sweeps.report.best_model import has_save_pretrained
 from distrain.sweeps.spec.length import Length
+from distrain.sweeps.spec.repeats import SEED
 from distrain.sweeps.spec.scores import SCORE, metric_in, worst
 from distrain.trainer import controller_of
+from distrain.tuning.schedule import Stage
+from distrain.tuning.searched_keys import value_keys
 from distrain.tuning.trainable import TorchTrainable
 
 METRICS, UNREAD, READS_ON = "sweep_metrics", "sweep_unread", "sweep_may_read_later"
@@ -26,6 +32,10 @@ def report_unless_exit(unraisable: Any) -> None:
     """Ray ends an actor by raising ``SystemExit`` on SIGTERM, which may land in a finalizer."""
     if not issubclass(unraisable.exc_type, SystemExit):
         sys.__unraisablehook__(unraisable)
+
+
+def _without_seed(config: Config) -> Config:
+    return {name: value for name, value in config.items() if (name,) != SEED}
 
 
 class SweepTrainable(TorchTrainable):
@@ -51,7 +61,16 @@ class SweepTrainable(TorchTrainable):
     def load_checkpoint(self, folder: Any) -> None:
         if self._setup_error is not None:
             raise self._setup_error
-        super().load_checkpoint(folder)
+        if self.iteration:
+            super().load_checkpoint(folder)
+        else:
+            self._start_from(folder)
+
+    def reset_config(self, new_config: Config) -> bool:
+        if (seed := value_at(new_config, SEED)) is not None:
+            controller = controller_of(self._trainer)
+            controller.settings = replace(controller.settings, seed=seed)
+        return super().reset_config(new_config)
 
     def train(self) -> Result:
         """The logs join the result only here, so that Tune stores none with a checkpoint."""
@@ -62,8 +81,30 @@ class SweepTrainable(TorchTrainable):
     def _ranked_by(self) -> tuple[str, str]:
         return SCORE, self._goal[1]
 
+    def _start_from(self, folder: str) -> None:
+        """Another run's checkpoint, whose creators and config may differ in any way."""
+        own, self._next_config = self._stages[-1], self._merged(self.config)
+        super().load_checkpoint(folder)
+        self._unconfirmed = set()
+        state = checkpoint.read(f"{folder}/{CHECKPOINT_FILE}")
+        status = controller_of(self.trainer).status()
+        earlier = [s for s in self._stages if s.global_step < status.position.global_step]
+        if earlier and "stages" not in state:
+            had = {
+                k: value_at(state["origin"]["config"], k, MISSING) for k in value_keys(own.config)
+            }
+            earlier = [Stage(0, 0.0, nested({k: v for k, v in had.items() if v is not MISSING}))]
+        self._stages = [*earlier, Stage(status.position.global_step, status.progress, own.config)]
+
+    def _keywords(self, config: Config) -> dict[str, Any]:
+        seed = value_at(config, SEED)
+        return super()._keywords(config) | ({} if seed is None else {"seed": seed})
+
+    def _merged(self, config: Config) -> Config:
+        return super()._merged(_without_seed(config))
+
     def _begin(self, config: Config) -> None:
-        super()._begin(config)
+        super()._begin(_without_seed(config))
         self._unchecked = set()  # the driver judges those, since it sees all trials
 
     def _watched_keys(self) -> set[Key]:

@@ -23,6 +23,11 @@ def check(history: SweepHistory, trial: int, unread: Iterable[str], is_settled: 
         if may_get_more or offered - {_choice(t.values[name]) for t in tried}:
             return
     names = ", ".join(f"`{name}`" for name in sorted(idle))
+    if any(name in history.repeats[0] or f"config.{name}" in history.repeats[0] for name in idle):
+        raise ArgumentError(
+            f"repeat: no creator, operator or after_epoch reads {names}, so each repeat would be "
+            "the same run. Read it in data_creator, or take it out."
+        )
     raise ArgumentError(
         f"space: no creator, operator or after_epoch reads {names}, so searching it has no "
         "effect. Read it in a creator, or take it out of the space."

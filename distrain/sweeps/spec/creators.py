@@ -25,12 +25,13 @@ _NAMES = (
     "training_operator_cls",
     "initialization_hook",
     "after_epoch",
+    "test_creator",
 )
 
 
 @contextlib.contextmanager
 def loaded(reference: Any, directory: Path) -> Iterator[dict[str, Any]]:
-    """The trainer's keywords and ``after_epoch``, with ``directory`` as the working one.
+    """The trainer's keywords, ``after_epoch`` and ``test_creator``, in ``directory``.
 
     Modules from there are unloaded afterwards, since the next sweep may have its own parts.py.
     """

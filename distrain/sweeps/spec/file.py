@@ -25,7 +25,16 @@ from distrain.errors import ArgumentError
 from distrain.metrics.best import mode_of
 from distrain.session.creators import check_signature
 from distrain.settings import KEYWORDS, check_count
-from distrain.sweeps.spec import creators, documents, schedulers, searchers, space, trackers
+from distrain.sweeps.spec import (
+    creators,
+    documents,
+    repeats,
+    schedulers,
+    searchers,
+    space,
+    stopping,
+    trackers,
+)
 from distrain.sweeps.spec.entries import as_mapping, check_keys, located, one_of, path_in
 from distrain.sweeps.spec.length import MAX_VALIDATIONS, Length
 from distrain.trainer import checked_settings
@@ -44,12 +53,23 @@ KEYS = (
     "steps",
     "validate_every",
     "seed",
+    "repeat",
+    "finalists",
+    "early_stopping",
+    "time_limit",
+    "start_from",
     "for_each",
     "columns",
     "loggers",
 )
 MAX_COLUMNS = 12
-_SECTIONS = ("trainer", "scheduler", "searcher")  # --set reaches into these
+_SECTIONS = (
+    "trainer",
+    "scheduler",
+    "searcher",
+    "early_stopping",
+    "repeat",
+)  # --set reaches into these
 _WORDS = ("launcher", "use_gpu", "backend", "precision", "scheduler_step_freq", "strategy")
 
 
@@ -75,6 +95,13 @@ class Spec:
     columns: list[str]
     loggers: list[trackers.Tracker]
     for_each: dict[str, Any]
+    repeat: repeats.Repeat
+    finalists: int | None
+    early_stopping: dict[str, Any] | None
+    time_limit: float | None  # in seconds
+    start_from: str | None
+    start: int = 0  # the epochs or steps that this checkpoint has behind it
+    promotes: bool = True  # False in a folder that began when ASHA only stopped trials
     label: str = ""  # which of for_each's combinations this is
     earlier_ends: tuple[int, ...] = ()  # the lengths that it had before it was extended
     step_numbers: StepNumbers | None = None  # if its lengths count batches, as stored ones may
@@ -90,16 +117,29 @@ class Spec:
     @property
     def length(self) -> Length:
         ends = (*self.earlier_ends, self.steps or self.epochs or 0)
-        every = self.steps and (self.validate_every or math.ceil(ends[0] / 10))
-        return Length(tuple(dict.fromkeys(ends)), every, numbers=self.step_numbers)
+        every = self.steps and (self.validate_every or math.ceil((ends[0] - self.start) / 10))
+        return Length(
+            tuple(dict.fromkeys(ends)), every, numbers=self.step_numbers, start=self.start
+        )
+
+    @property
+    def num_configs(self) -> int:
+        return space.num_trials(self.space, self.samples)
 
     @property
     def num_trials(self) -> int:
-        return space.num_trials(self.space, self.samples)
+        repeated = min(self.finalists or self.num_configs, self.num_configs)
+        return self.num_configs + repeated * (repeats.count(self.repeat) - 1)
 
     @contextlib.contextmanager
     def keywords(self) -> Iterator[tuple[dict[str, Any], Any]]:
         """The trainer's keywords and ``after_epoch``, in the sweep's directory."""
+        with self.creators_loaded() as (keywords, after_epoch, _):
+            yield keywords, after_epoch
+
+    @contextlib.contextmanager
+    def creators_loaded(self) -> Iterator[tuple[dict[str, Any], Any, Any]]:
+        """As ``keywords``, and ``test_creator``."""
         with contextlib.ExitStack() as stack:
             with located(self.file):
                 with located("creators"):
@@ -107,6 +147,9 @@ class Spec:
                 after_epoch = keywords.pop("after_epoch", None)
                 if after_epoch is not None:
                     check_signature("after_epoch", after_epoch, ["trainer", "result"])
+                test_creator = keywords.pop("test_creator", None)
+                if test_creator is not None:
+                    check_signature("test_creator", test_creator, ["config"])
                 config = merge(as_mapping(keywords.get("config")), self.config)
                 keywords |= self.trainer | {"config": config}
                 keywords |= {} if self.seed is None else {"seed": self.seed}
@@ -114,7 +157,7 @@ class Spec:
                     settings = checked_settings(keywords)
                 with located("config"):
                     settings.checked_config(config)
-            yield keywords, after_epoch
+            yield keywords, after_epoch, test_creator
 
 
 def load(
@@ -153,7 +196,18 @@ def load(
             raise ArgumentError(f"for_each: {name_keys(both)} is in the space too. Keep it in one.")
         gone = overlapping(searched, [*pinned, *extra])
         searched = {key: domain for key, domain in searched.items() if key not in gone} | extra
-        return _checked(path, directory, entries, searched)
+        with located("repeat"):
+            repeat = repeats.parse(entries.get("repeat"), entries["config"])
+        repeats.check_apart(repeat, varied, "for_each")
+        repeats.check_apart(repeat, searched, "the space")
+        if repeats.SEED in repeat and "seed" in chosen:
+            raise ArgumentError("repeat: `seed` is in for_each too. Keep it in one.")
+        if fixed := overlapping(repeat, pinned):
+            repeat = {key: values for key, values in repeat.items() if key not in fixed}
+            entries["finalists"] = entries.get("finalists") if repeat else None
+        spec = _checked(path, directory, entries | {"repeat": repeat}, searched)
+        _check_combinations(spec)
+        return spec
 
 
 def _section(value: Any, directory: Path) -> dict[Any, Any]:
@@ -232,9 +286,9 @@ def apply_setting(
             entries[head] = _section(value, Path.cwd()) if head == "trainer" else value
         else:
             section = entries.get(head)
-            entries[head] = (section if isinstance(section, dict) else {"name": section}) | {
-                rest: value
-            }
+            if not isinstance(section, dict):
+                section = {"name": section} if head in ("scheduler", "searcher") else {}
+            entries[head] = section | {rest: value}
     return None
 
 
@@ -259,6 +313,14 @@ def _checked(
         raise ArgumentError(f"metric must be a name, such as val_loss, not {metric!r:.60}.")
     with located("mode"):
         mode = one_of(given["mode"], ("min", "max")) if "mode" in given else _mode_of(metric)
+    with located("early_stopping"):
+        early = stopping.parse_early_stopping(given.get("early_stopping"), metric.strip(), mode)
+    with located("time_limit"):
+        time_limit = stopping.parse_time_limit(given.get("time_limit"))
+    start_from = given.get("start_from")
+    is_path = isinstance(start_from, str | os.PathLike) and "\0" not in str(start_from)
+    if start_from is not None and not (is_path and str(start_from).strip()):
+        raise ArgumentError(f"start_from must be a checkpoint's path, not {start_from!r:.60}.")
     seed = _whole(given.get("seed", trainer.get("seed")))
     counts = _counts(given)
     if seed is not None:
@@ -279,8 +341,26 @@ def _checked(
         columns=[name for name in columns if name != metric.strip()],
         loggers=loggers,
         for_each=given["for_each"],
+        repeat=given["repeat"],
+        early_stopping=early,
+        time_limit=time_limit,
+        start_from=start_from and os.fspath(start_from),
         **counts,
     )
+
+
+def _check_combinations(spec: Spec) -> None:
+    if spec.finalists is not None and repeats.count(spec.repeat) < 2:
+        raise ArgumentError(
+            "finalists get the other repeats, and there are none. Add `repeat: {seed: [0, 1, 2]}`."
+        )
+    if spec.num_trials > space.MAX_TRIALS:
+        raise ArgumentError(f"repeat: it makes more than {space.MAX_TRIALS:,} trials, the limit.")
+    if spec.repeat and spec.start_from:
+        raise ArgumentError(
+            "repeat cannot go with start_from: that checkpoint has its seed, and has trained on "
+            "what another fold validates on. Give for_each a start_from for each."
+        )
 
 
 def _counts(given: dict[str, Any]) -> dict[str, Any]:
@@ -289,7 +369,7 @@ def _counts(given: dict[str, Any]) -> dict[str, Any]:
     if "validate_every" in given and "steps" not in given:
         raise ArgumentError("validate_every counts steps, so give steps in place of epochs.")
     counts = {"samples": 1, "epochs": None if "steps" in given else 10}
-    counts |= {"steps": None, "validate_every": None}
+    counts |= {"steps": None, "validate_every": None, "finalists": None}
     for name in filter(given.__contains__, counts):
         counts[name] = _whole(given[name])
         check_count(name, counts[name], 1)

@@ -19,11 +19,13 @@ class Length:
     validate_every: int | None = None
     own_unit: str | None = None  # for Tune's experiments, whose iterations may be anything
     numbers: StepNumbers | None = None  # if the ends and validate_every count batches
+    start: int = 0  # what the checkpoint of start_from has behind it
 
     @classmethod
     def of(cls, manifest: Mapping[str, Any]) -> "Length":
         ends, stored = (manifest["steps"] or manifest["epochs"],), manifest.get("step_numbers")
-        return cls(ends, manifest["validate_every"], numbers=stored and StepNumbers(**stored))
+        numbers, start = stored and StepNumbers(**stored), manifest.get("start", 0)
+        return cls(ends, manifest["validate_every"], numbers=numbers, start=start)
 
     @property
     def unit(self) -> str:
@@ -48,8 +50,9 @@ class Length:
         """
         every = self.validate_every
         if every is None:
-            return range(1, self.total + 1)
-        return sorted({*range(every, self.total, every), *self.ends})
+            return range(self.start + 1, self.total + 1)
+        first = (self.start // every + 1) * every
+        return sorted({*range(first, self.total, every), *self.ends})
 
     @property
     def num_validations(self) -> int:
@@ -64,7 +67,7 @@ class Length:
 
     def time_of(self, number: int) -> int:
         """The epoch or step that so many validations come to."""
-        return self.stops[min(number, len(self.stops)) - 1] if number else 0
+        return self.stops[min(number, len(self.stops)) - 1] if number else self.start
 
     def number_at(self, time: float) -> int:
         """The validation, from 1, that ends the stretch in which this epoch or step lies."""
@@ -73,4 +76,5 @@ class Length:
     def __str__(self) -> str:
         plural = "batches" if self.numbers and self.validate_every else f"{self.unit}s"
         text = f"{self.total:,} {self.unit if self.total == 1 else plural}"
+        text += f", from {self.start:,}" * bool(self.start)
         return f"{text}, validated every {self.validate_every:,}" if self.validate_every else text

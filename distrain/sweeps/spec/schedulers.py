@@ -14,6 +14,7 @@ from distrain.sweeps.spec import space as spaces
 from distrain.sweeps.spec.entries import as_mapping, check_keys, located, named, one_of, path_in
 from distrain.sweeps.spec.length import Length
 from distrain.sweeps.spec.scores import SCORE
+from distrain.tuning.asha import Rungs, milestones
 
 if TYPE_CHECKING:
     from distrain.sweeps.spec.file import Spec
@@ -25,6 +26,7 @@ hyperband = lazy_import("distrain.tuning.hyperband")
 mutation = lazy_import("distrain.tuning.mutation")
 
 POPULATIONS = ("pbt", "pb2")
+LOCKSTEP = (*POPULATIONS, "hyperband")  # their trials start at once, and advance together
 
 _SHARED = (
     "perturbation_interval",
@@ -109,7 +111,56 @@ def settings_of(given: dict[str, Any], length: Length) -> dict[str, Any]:
     return {"name": given["name"], **defaults.get(given["name"], {}), **given}
 
 
+def is_rays(spec: "Spec") -> bool:
+    """Whether a scheduler in Tune decides, and not the sweep by its journal."""
+    name = spec.scheduler["name"]
+    return name != "none" and not (name == "asha" and spec.promotes)
+
+
+def rungs(spec: "Spec") -> Rungs[int] | None:
+    """ASHA's, for the configs by their index."""
+    if spec.scheduler["name"] != "asha" or not spec.promotes:
+        return None
+    options = settings_of(spec.scheduler, spec.length)
+    end, factor = options["max_t"], options["reduction_factor"]
+    if options.get("time_attr", _CLOCKS[0]) == _CLOCKS[0]:
+        end = min(end, spec.length.at_first.num_validations)
+    times = milestones(options["grace_period"], factor, end)
+    return Rungs(times, factor, spec.mode, options.get("brackets", 1))
+
+
+def check_combinations(spec: "Spec") -> None:
+    """With the file's other keys."""
+    name = spec.scheduler["name"]
+    if name in POPULATIONS and spec.repeat:
+        raise ArgumentError(
+            f"{name} changes a trial's values as it trains, so it has no config to `repeat`. Use "
+            "asha, or give for_each the seeds or folds."
+        )
+    if name in POPULATIONS and spec.early_stopping:
+        raise ArgumentError(
+            f"{name} replaces the trials that stall, and `early_stopping` would end them first. "
+            "Leave it out, or use asha."
+        )
+    if spec.start_from and spec.scheduler.get("perturbation_interval") == "auto":
+        raise ArgumentError(
+            "perturbation_interval: auto restarts from the initial weights, which would undo "
+            "`start_from`. Give a number."
+        )
+    if spec.repeat and spec.finalists is None:
+        if name in ("hyperband", "median"):
+            raise ArgumentError(
+                f"{name} judges single runs, and cannot wait for the mean of a `repeat`. Use asha, "
+                "or add `finalists`."
+            )
+        if spec.scheduler.get("time_attr", _CLOCKS[0]) != _CLOCKS[0]:
+            raise ArgumentError(
+                "time_attr: a `repeat` is compared at the same validation. Leave it out."
+            )
+
+
 def build(spec: "Spec", max_concurrent: int | None = None) -> Any:
+    """The scheduler for Tune, or None where the sweep decides."""
     options = {"metric": SCORE, "mode": spec.mode, "time_attr": _CLOCKS[0]}
     options |= settings_of(spec.scheduler, spec.length)
     name = options.pop("name")
@@ -118,12 +169,12 @@ def build(spec: "Spec", max_concurrent: int | None = None) -> Any:
     if name == "asha":
         if options["grace_period"] > options["max_t"]:
             raise ArgumentError(f"grace_period must be at most max_t, which is {options['max_t']}.")
-        return schedulers.ASHAScheduler(**options)
+        return None if spec.promotes else schedulers.ASHAScheduler(**options)
     if name == "hyperband":
         return hyperband.LimitedHyperBand(max_concurrent or spec.num_trials, **options)
     if name == "median":
         return schedulers.MedianStoppingRule(**options)
-    return schedulers.FIFOScheduler()
+    return None
 
 
 def _population(name: str, spec: "Spec", options: dict[str, Any]) -> Any:

@@ -12,7 +12,8 @@ from distrain.config import MISSING, Config, changed_keys, dotted, name_keys, ne
 from distrain.errors import ArgumentError, require
 from distrain.sweeps.spec import space as spaces
 from distrain.sweeps.spec.entries import as_mapping, check_keys, located, named, one_of
-from distrain.sweeps.store.history import TrialRecord
+from distrain.sweeps.spec.schedulers import LOCKSTEP
+from distrain.sweeps.store.history import ConfigRecord
 
 if TYPE_CHECKING:
     from distrain.sweeps.spec.file import Spec
@@ -33,8 +34,6 @@ _OPTIONS = {
     ),
 }
 _SAMPLERS = {"tpe": "TPESampler", "gp": "GPSampler", "qmc": "QMCSampler", "random": "RandomSampler"}
-# These compare all their trials from the start, so a searcher would choose without any result.
-_NEED_ALL_TRIALS = ("pbt", "pb2", "hyperband")
 
 
 class Exhausted(Exception):
@@ -56,7 +55,7 @@ def check(spec: "Spec") -> None:
     if is_random(spec):
         return
     name, scheduler = spec.searcher["name"], spec.scheduler["name"]
-    if scheduler in _NEED_ALL_TRIALS:
+    if scheduler in LOCKSTEP:
         raise ArgumentError(
             f"{scheduler} starts all its trials before any has a result, so {name} would learn "
             "nothing. Use it with asha, median or no scheduler."
@@ -75,13 +74,14 @@ def check(spec: "Spec") -> None:
 
 
 class Proposals:
-    """Owns a Tune searcher, which learns each trial's best value, as the sweep ranks them."""
+    """Owns a Tune searcher, which learns each config's best score, as the sweep ranks them."""
 
     def __init__(self, spec: "Spec") -> None:
         self._spec = spec
         self._searcher = spec.searcher.get("instance") or _optuna(spec)
-        self._asked: dict[int, str] = {}  # the searcher's name for each trial that it waits for
+        self._asked: dict[int, str] = {}  # the searcher's name for each config that it waits for
         self._earlier: list[Config] = []
+        self._told: dict[int, float] = {}
         self._num_asked = 0
         self._can_be_told = True
         with warnings.catch_warnings(action="ignore"):  # Optuna's, of a choice among lists
@@ -92,7 +92,7 @@ class Proposals:
         self._earlier.append(config)
 
     def suggest(self, index: int) -> Config | None:
-        """The values of a new trial, or None if the searcher first needs a result."""
+        """The values of a new config, or None if the searcher first needs a result."""
         while True:
             self._num_asked += 1
             name = f"ask-{self._num_asked}"
@@ -110,30 +110,40 @@ class Proposals:
             del self._earlier[repeated]
             self._searcher.on_trial_complete(name, error=True)
 
-    def report(self, trial: TrialRecord) -> None:
-        epoch = trial.epochs[-1]
-        if trial.index in self._asked and math.isfinite(epoch.value):
-            result = self._result(epoch.metrics, epoch.value, epoch.number)
-            self._searcher.on_trial_result(self._asked[trial.index], result)
+    def report(self, record: ConfigRecord) -> None:
+        if record.index in self._asked and record.search_scores:
+            score = record.search_scores[-1]
+            if math.isfinite(score.value):
+                result = self._result(score.epoch.metrics, score.value, score.number)
+                self._searcher.on_trial_result(self._asked[record.index], result)
 
-    def conclude(self, trial: TrialRecord, config: Config) -> None:
-        """Tell it how a trial has ended, whether it was suggested in this start or an earlier."""
-        best, name = trial.best, self._asked.pop(trial.index, None)
+    def conclude(self, record: ConfigRecord, config: Config) -> None:
+        """Tell it how far a config has come, whether it was suggested in this start or an earlier.
+
+        One that waits at a rung is told too, since it may never go on. If it does, and gets better,
+        that is told as another point.
+        """
+        best, name = record.best, self._asked.pop(record.index, None)
+        is_known = record.index in self._told
         if name is not None:
-            result = best and self._result(best.metrics, best.value, trial.num_epochs)
+            number = record.trials[0].num_epochs
+            result = best and self._result(best.epoch.metrics, best.value, number)
             self._searcher.on_trial_complete(name, result, error=best is None)
-        elif best is not None and self._can_be_told:
+        elif best and self._can_be_told and self._told.get(record.index) != best.value:
             point = {"/".join(map(str, key)): value_at(config, key) for key in self._spec.space}
             try:
                 with warnings.catch_warnings(action="ignore"):
                     self._searcher.add_evaluated_point(point, best.value)
             except NotImplementedError:
                 self._can_be_told = False
+                lost = "after their first rung" if is_known else "before the sweep was resumed"
                 warnings.warn(
                     f"{self._spec.searcher['name']} has no add_evaluated_point, so it goes on "
-                    "without the results from before the sweep was resumed.",
+                    f"without the results from {lost}.",
                     stacklevel=1,
                 )
+        if best is not None:
+            self._told[record.index] = best.value
 
     def _result(self, metrics: Mapping[str, Any], value: float, number: int) -> dict[str, Any]:
         return {**metrics, self._spec.metric: value, "training_iteration": number}

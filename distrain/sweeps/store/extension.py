@@ -13,7 +13,17 @@ from distrain.errors import ArgumentError, CheckpointError
 from distrain.sweeps.spec.file import Spec
 from distrain.sweeps.store.folder import SweepFolder
 
-_FIXED_KEYS = ("command", "config", "space", "scheduler", "searcher", "metric", "mode", "seed")
+_FIXED_KEYS: tuple[str, ...] = (
+    "command",
+    "config",
+    "space",
+    "scheduler",
+    "searcher",
+    "metric",
+    "mode",
+    "seed",
+)
+_FIXED_KEYS += ("validate_every", "repeat", "finalists", "early_stopping", "start_from")
 _LENGTH_OPTIONS = ("T_max", "total_steps")  # of torch's schedulers
 _ENDLESS = ("gamma", "patience", "T_0", "decay_rate")  # options of those that have no end
 _SLACK = 1.1  # for a warm-up or a short last batch
@@ -24,10 +34,7 @@ def plan(folder: SweepFolder, spec: Spec, manifest: dict[str, Any]) -> dict[str,
     """The journal's ``extend`` event, or None if the budget is the same. Other changes raise."""
     history, length = folder.history, spec.length
     is_longer = length.total > history.length.total
-    old, new = (
-        {key: each[key] for key in _FIXED_KEYS} | {"validate_every": each["validate_every"]}
-        for each in (folder.manifest, manifest)
-    )
+    old, new = ({key: each[key] for key in _FIXED_KEYS} for each in (folder.manifest, manifest))
     changed = changed_keys(old, new) - ({("scheduler", "max_t")} if is_longer else set())
     if length.unit != history.length.unit:
         raise _refusal(folder, f"it counts {history.length.unit}s, not {length.unit}s")

@@ -23,7 +23,9 @@ from distrain.loggers import TensorBoardLogger
 from distrain.metrics.best import numbers_in
 from distrain.metrics.log_buffer import Entry
 from distrain.sweeps.spec.length import Length
+from distrain.sweeps.spec.repeats import combinations
 from distrain.sweeps.spec.scores import number_in
+from distrain.sweeps.spec.space import MAX_TRIALS
 from distrain.sweeps.store.history import SweepHistory
 from distrain.tuning.text import encodable, printable
 
@@ -51,8 +53,16 @@ _ADDED_IN_FORMAT_2: dict[str, Any] = {
     "searcher": {"name": "random"},
     "columns": [],
 }
+_ADDED_IN_FORMAT_3: dict[str, Any] = {
+    "repeat": [],
+    "finalists": None,
+    "early_stopping": None,
+    "start_from": None,
+    "start": 0,
+    "promotes": False,
+}
 _FIRST_BUDGET = ("samples", "epochs", "steps")  # the journal has what extends it
-_EVENTS_OF_A_FIT = ("trials", "extend", "pretrained")  # fit's own log has its results
+_EVENTS_OF_A_FIT = ("trials", "extend", "pretrained", "test")  # fit's own log has its results
 
 
 class SweepFolder:
@@ -145,12 +155,17 @@ class SweepFolder:
             inner = sorted(str(path.parent) for path in self.path.glob(f"*/{MANIFEST}"))
             hint = f" Did you mean {inner[0]}?" if inner else ""
             raise ArgumentError(f"{self.path} holds no sweep.{hint}")
-        self.manifest = _ADDED_IN_FORMAT_2 | json.loads((self.path / MANIFEST).read_bytes())
+        stored = json.loads((self.path / MANIFEST).read_bytes())
+        self.manifest = _ADDED_IN_FORMAT_2 | _ADDED_IN_FORMAT_3 | stored
         try:
             if self.manifest["format_version"] > FORMAT_VERSION:
                 raise CheckpointError(f"{self.path} is from a later release. Upgrade distrain.")
             length, samples = Length.of(self.manifest), self.manifest["samples"]
-            self.history = SweepHistory(self.manifest["mode"], length, samples)
+            repeat = {facts["name"]: facts["opts"] for facts in self.manifest["repeat"]}
+            if not 0 < math.prod(map(len, repeat.values())) <= MAX_TRIALS:
+                raise LookupError("repeat")
+            repeats = combinations(repeat), self.manifest["finalists"]
+            self.history = SweepHistory(self.manifest["mode"], length, samples, *repeats)
         except (LookupError, TypeError) as error:
             raise CheckpointError(f"{self.path / MANIFEST} is damaged.") from error
         self._replay(JOURNAL, self._add_event)
@@ -176,7 +191,9 @@ class SweepFolder:
         if self.history.is_salvaged:
             return
         needed = self.history.needed_checkpoints()
-        for parent in {(self.path / path).parent for path in needed}:
+        # A trial that was given up needs none, and one that has waited has several folders.
+        recorded = {epoch.checkpoint for epoch in self.history.epochs}
+        for parent in {(self.path / path).parent for path in needed | recorded}:
             for path in self.checkpoints_in(parent):
                 if self.is_in_trials(path) and self.relative(path) not in needed:
                     shutil.rmtree(path, ignore_errors=True)
@@ -199,7 +216,7 @@ class SweepFolder:
                 raise
         needed = self.history.needed_checkpoints()
         self.history.add(json.loads(line))
-        if event in ("epoch", "exploit"):  # what could not be read may yet be mended
+        if event in ("epoch", "exploit", "give_up"):  # what could not be read may yet be mended
             for path in needed - self.history.needed_checkpoints():
                 if self.is_in_trials(self.path / path):
                     shutil.rmtree(self.path / path, ignore_errors=True)

@@ -11,10 +11,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from distrain.checkpoint.format import State
 from distrain.config import dotted, same, value_at
 from distrain.constants import CHECKPOINT_FILE
 from distrain.errors import CheckpointError
 from distrain.metrics.best import sort_key
+from distrain.sweeps.spec.repeats import SEED
 from distrain.sweeps.store.folder import BEST, SweepFolder
 from distrain.sweeps.store.history import ENDED, EpochRecord, TrialRecord, Values
 from distrain.sweeps.store.recorder import as_json
@@ -28,9 +30,12 @@ class _Found(NamedTuple):
     epoch: int  # its number in the sweep
     time: int
     stages: list[tuple[float, Values]]  # the searched values, from so many epochs or steps on
+    trials: set[int]  # those with its seed and fold
 
     def is_of(self, epoch: EpochRecord) -> bool:
-        """Trials share their seed, so the same values in each epoch give the same weights."""
+        """With the same seed and fold, the same values in each epoch give the same weights."""
+        if epoch.trial not in self.trials:
+            return False
         return self.epoch == epoch.number and all(
             same(self.values_in(earlier.time), earlier.values) for earlier in epoch.lineage()
         )
@@ -95,15 +100,14 @@ def _best_of_fit(folder: SweepFolder) -> tuple[EpochRecord | None, str]:
 
 
 def _best_whole(folder: SweepFolder) -> tuple[EpochRecord | None, str]:
-    history, mode = folder.history, folder.manifest["mode"]
+    history = folder.history
     if history.best is not None and _read(folder, history.best.checkpoint):
         return history.best, history.best.checkpoint
     # Copies must say which epoch they hold: best/ may be from an earlier moment of the sweep.
     named = {epoch.checkpoint for epoch in history.epochs}
     places = [BEST, *(t.checkpoint for t in history.trials if t.checkpoint not in named)]
     copies = [facts for place in places if place and (facts := _read(folder, place))]
-    scored = [epoch for epoch in history.epochs if math.isfinite(epoch.value)]
-    for epoch in sorted(scored, key=lambda epoch: sort_key(epoch.value, mode)):
+    for epoch in (score.epoch for score in history.scores()):
         if _read(folder, epoch.checkpoint):
             return epoch, epoch.checkpoint
         if copy := next((copy for copy in copies if copy.is_of(epoch)), None):
@@ -145,6 +149,13 @@ def _read(folder: SweepFolder, place: str) -> _Found | None:
         number = length.number_at(time)
         if length.validate_every and length.numbers:
             number = bisect_left(length.stops_as_given, state["position"]["global_batch"]) + 1
-        return _Found(place, number, time, stages)
+        return _Found(place, number, time, stages, _trials_of(folder, state))
     except (CheckpointError, LookupError, TypeError, AttributeError):  # or it is not a trainer's
         return None
+
+
+def _trials_of(folder: SweepFolder, state: State) -> set[int]:
+    history, config = folder.history, state["origin"]["config"] | {SEED[0]: state["seed"]}
+    own = {f["name"]: as_json(value_at(config, tuple(f["key"]))) for f in folder.manifest["repeat"]}
+    repeats = {index for index, values in enumerate(history.repeats) if same(values, own)}
+    return {trial.index for trial in history.trials if trial.repeat in repeats}

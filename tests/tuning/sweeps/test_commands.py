@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from unittest.mock import Mock
 
 import pytest
@@ -237,7 +238,8 @@ def after_epoch(trainer, result):
 
 @pytest.mark.parametrize("name", ["asha", "median"])
 def test_a_resumed_trial_is_compared_with_the_earlier_ones(write_sweep, name):
-    scheduler = schedulers.build(spec.load(write_sweep(f"scheduler: {name}\nepochs: 5"), {}))
+    loaded = spec.load(write_sweep(f"scheduler: {name}\nepochs: 5"), {})
+    scheduler = schedulers.build(replace(loaded, promotes=False))
     earlier = {"training_iteration": 1, schedulers.SCORE: 0.1}
     # One that was let go on, though it would be stopped if it were judged now.
     lucky = [("d", {"training_iteration": n, schedulers.SCORE: 5.0}) for n in (1, 2)]

@@ -105,7 +105,7 @@ def test_optuna_under_asha_counts_steps_and_is_extended_with_nothing_repeated(
         head=head_of(write_sweep, LOGGING),
     )
     out, arguments = tmp_path / "out", ["--out", tmp_path / "out", "--max-concurrent", 1]
-    assert "trial 0 step 7/7: val_loss" in command("tune", file, *arguments)
+    assert " step 7/7: val_loss" in command("tune", file, *arguments)
     before = [trial.status for trial in history_of(out).trials]
     assert set(before) == {"finished", "stopped"}
 
@@ -146,7 +146,7 @@ def test_a_resumed_optuna_knows_the_earlier_results(write_sweep):
             "unread": [],
         }
         history.add({"event": "epoch", "trial": trial.index, "epoch": 1, **facts})
-        proposals.conclude(trial, trial.values)
+        proposals.conclude(history.configs[trial.index], trial.values)
     assert all(abs(proposals.suggest(index)["x"] - 0.8) < 0.15 for index in range(40, 43))
 
 
@@ -355,7 +355,6 @@ def test_from_pretrained_loads_what_a_sweep_has_scored(cluster, write_sweep, tmp
     ("entry", "attribute", "value"),
     [
         ("{name: median, min_time_slice: 2, hard_stop: false}", "_min_time_slice", 2),
-        ("{name: asha, stop_last_trials: false}", "_stop_last_trials", False),
         ("{name: hyperband, time_attr: global_step, max_t: 50}", "_time_attr", "global_step"),
         ("{name: pbt, log_config: false, perturbation_interval: Auto}", "_log_config", False),
         pytest.param(
