@@ -171,12 +171,9 @@ def main() -> None:
             keywords = setup | {"launcher": launcher, "timeout_s": args.timeout}
             run(keywords, -(-count // len(setups)), dice)
     _, left = psutil.wait_procs(psutil.Process().children(recursive=True), timeout=10)
-    # The fork server stays until the script ends.
-    left = [
-        process
-        for process in left
-        if "fork_server" not in " ".join(process.cmdline()) or process.ppid() != os.getpid()
-    ]
+    # The fork server stays until the script ends, and so does its importer.
+    servers = [each for each in left if "fork_server" in " ".join(each.cmdline())]
+    left = [process for process in left if process not in servers] + servers[2:]
     print(f"{len(left)} processes left; {psutil.Process().num_fds()} open files in the driver")
     if left or set(os.listdir("/dev/shm")) - shared_before:
         raise SystemExit("Something was left behind.")

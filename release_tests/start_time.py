@@ -1,5 +1,7 @@
 """Seconds from starting a two-worker script to the end of its first step, beside torchrun's.
 
+Also from the constructor to the first step, for two trainers in a row that use transformers.
+
 python -m release_tests.start_time
 """
 
@@ -11,6 +13,7 @@ import sys
 import time
 
 MAX_RATIO = 1.15
+MAX_SECOND_RATIO = 1 / 3
 
 _PARTS = """
 import time, torch
@@ -54,6 +57,37 @@ CONTENDERS = {
     "distrain": ["-c", _PARTS + _DISTRAIN.format("auto")],
     "distrain on Ray": ["-c", _PARTS + _DISTRAIN.format("ray")],
 }
+_TWO_TRAINERS = """
+import time, torch
+from distrain import TorchTrainer
+
+def make_model(config):
+    from transformers import AutoModelForCausalLM, GPT2Config
+
+    return AutoModelForCausalLM.from_config(GPT2Config(n_layer=2, n_embd=64, n_head=2))
+
+def make_loader(config):
+    samples = [dict(input_ids=ids, labels=ids) for ids in torch.randint(1000, (8, 8))]
+    return torch.utils.data.DataLoader(samples, 4)
+
+for _ in range(2):
+    start = time.perf_counter()
+    with TorchTrainer(
+        model_creator=make_model,
+        data_creator=make_loader,
+        optimizer_creator=torch.optim.AdamW,
+        num_workers=2,
+        use_gpu=False,
+    ) as trainer:
+        trainer.train(num_steps=1)
+        print("took", time.perf_counter() - start)
+"""
+
+
+def seconds_of_two_trainers() -> list[float]:
+    command = [sys.executable, "-c", _TWO_TRAINERS]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    return list(map(float, re.findall(r"took ([\d.]+)", done.stdout)))
 
 
 def seconds_to_first_step(arguments: list[str]) -> float:
@@ -65,15 +99,21 @@ def seconds_to_first_step(arguments: list[str]) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
+    num_rounds = parser.parse_args().rounds
     rounds = [
         [seconds_to_first_step(arguments) for arguments in CONTENDERS.values()]
-        for _ in range(parser.parse_args().rounds)
+        for _ in range(num_rounds)
     ]
     columns = list(zip(*rounds, strict=True))
     medians = list(map(statistics.median, columns))
     for name, median, values in zip(CONTENDERS, medians, columns, strict=True):
         spread = f"{min(values):.1f} to {max(values):.1f}"
         print(f"| {name} | {median:.1f} | {spread} | {median / medians[0]:.2f} |")
+    pairs = [seconds_of_two_trainers() for _ in range(num_rounds)]
+    first, second = map(statistics.median, zip(*pairs, strict=True))
+    print(f"\nWith transformers: the first trainer {first:.1f} s, the second {second:.1f} s")
+    if second > MAX_SECOND_RATIO * first:
+        raise SystemExit(f"A second trainer needs {second / first:.2f} of the first one's time.")
     if medians[1] > MAX_RATIO * medians[0]:
         raise SystemExit(f"distrain needs more than {MAX_RATIO} times torchrun's time.")
 

@@ -14,6 +14,7 @@ from distrain.errors import ArgumentError
 from distrain.metrics.progress import Progress
 from distrain.runtime.failures import Failure
 from distrain.runtime.hardware import GLOO_INTERFACE, interface_of
+from distrain.runtime.imports import imports_draw_nothing
 from distrain.runtime.serialization import Packed, Serializer, unpack
 from distrain.runtime.watchdog import stack_of
 from distrain.runtime.worker_setup import kernels_for, new_worker
@@ -87,7 +88,7 @@ class WorkerAgent:
 
     def run(self, command: Callable[..., Any], *args: Any) -> Any:
         self.comm.set_collective_timeout(traits_of(command).has_timeout)
-        with kernels_for(self.worker.context.settings):
+        with kernels_for(self.worker.context.settings), imports_draw_nothing():
             return command(self.worker, *args)
 
     def leave(self) -> None:

@@ -36,6 +36,12 @@ class RayNeeded(RunError):
     """Code on a local worker has imported Ray, so ``launcher="auto"`` starts over on Ray."""
 
 
+class StaleImports(RunError):
+    """Code on a local worker sets a variable or patches a function for a library, which was
+    imported before the worker was forked. The group starts over with workers that import it.
+    """
+
+
 class Kind(IntEnum):
     """In the order in which they are blamed."""
 
@@ -80,7 +86,7 @@ class Failure:
 
     @classmethod
     def from_death(cls, rank: int, reason: BaseException) -> "Failure":
-        if isinstance(reason, RayNeeded):
+        if isinstance(reason, RayNeeded | StaleImports):
             return cls(rank, Kind.RAISED, reason)
         # Ray's last line says why, and then goes on about possible causes.
         line = (str(reason).strip() or repr(reason)).splitlines()[-1]

@@ -17,7 +17,7 @@ from distrain.errors import DistrainError, ResourceError, RunError, WorkerError
 from distrain.metrics.progress import ProgressCallback
 from distrain.runtime.agent import Probe, WorkerAgent
 from distrain.runtime.calls import Call, Limits, probe_all, stacks_of
-from distrain.runtime.failures import StateLost, WorkerFailure, blame
+from distrain.runtime.failures import StaleImports, StateLost, WorkerFailure, blame
 from distrain.runtime.group import RecoveryReport, T, WorkerGroup
 from distrain.runtime.launchers.base import Launcher, Request
 from distrain.runtime.pool import WorkerPool, WorkerSlot
@@ -59,10 +59,10 @@ class Supervisor(WorkerGroup):
         self._holders: set[int] = set()  # under FSDP, the ranks that have the shards to go with it
         self._report = RecoveryReport()
         try:
-            self._pool.fill()
-            self._require(settings.min_workers)
-            num_wanted = min(settings.max_workers, launcher.capacity())
-            self._join(self._pool.await_ready(num_wanted, self.waits.optional_start_s))
+            try:
+                self._start()
+            except StaleImports:
+                self._start_over()
         except BaseException:
             self.shutdown(force=True)
             raise
@@ -90,7 +90,11 @@ class Supervisor(WorkerGroup):
                 raise
             self._replace_failed()
             self._resume_with(Worker.start, *self._pool.config_and_seed or (), set())
-        results: list[T] = self._run(self._members, command, *args, on_progress=on_progress)
+        try:
+            results: list[T] = self._run(self._members, command, *args, on_progress=on_progress)
+        except StaleImports:  # only when the creators first run
+            self._start_over()
+            results = self._run(self._members, command, *args, on_progress=on_progress)
         self._loss = None
         return results
 
@@ -163,6 +167,19 @@ class Supervisor(WorkerGroup):
                 self._pool.dismiss_all(self.waits.exit_s)
         finally:
             self._launcher.close()
+
+    def _start(self) -> None:
+        self._pool.fill()
+        self._require(self._settings.min_workers)
+        num_wanted = min(self._settings.max_workers, self._launcher.capacity())
+        self._join(self._pool.await_ready(num_wanted, self.waits.optional_start_s))
+
+    def _start_over(self) -> None:
+        self._pool.dismiss_all(self.waits.exit_s)
+        self._launcher.forgo_preimports()
+        self._failed.clear()
+        self._is_broken = False
+        self._start()
 
     def _repair(self) -> None:
         """Form a new process group, in which every worker is where the furthest one is."""

@@ -67,7 +67,8 @@ def test_an_unguarded_script_runs_once_without_ray_and_its_kill_leaves_no_proces
         finally:
             fork.kill()
     assert sorted(lines) == ["[rank 0] under way\n", "[rank 1] under way\n", "the script runs\n"]
-    assert len(family) == 5  # the fork server, two workers and their loader processes
+    # The server, perhaps its importer, the parent, two workers and their loader processes.
+    assert len(family) in (6, 7)
 
 
 @pytest.mark.slow
@@ -152,13 +153,14 @@ def test_trainers_from_several_threads_leave_no_process_thread_or_descriptor(mak
     wait_until(lambda: held() <= before)
 
 
-def test_a_worker_is_replaced_after_the_fork_server_has_died(make_trainer):
+def test_a_worker_is_replaced_after_its_parent_and_the_fork_server_have_died(make_trainer):
     trainer, plain = make_trainer(num_workers=2), PlainLoop()
     trainer.train(num_steps=3)
-    pid, server = trainer.apply_all_workers(lambda: (os.getpid(), os.getppid()))[0]
-    for victim in (server, pid):
+    pid, parent = trainer.apply_all_workers(lambda: (os.getpid(), os.getppid()))[0]
+    server = os.getsid(pid)
+    for victim in (server, parent, pid):
         os.kill(victim, signal.SIGKILL)
-    wait_until(lambda: not is_running(server))
+    wait_until(lambda: not is_running(server) and not is_running(parent))
     with pytest.warns(UserWarning, match="Worker 0 died"):
         trainer.train()
     plain.train()

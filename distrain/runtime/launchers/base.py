@@ -77,5 +77,8 @@ class Launcher(ABC):
     def on_started(self) -> None:  # noqa: B027
         """Called once the first workers have run the creators."""
 
+    def forgo_preimports(self) -> None:  # noqa: B027
+        """Have the workers that start from now on import everything themselves."""
+
     def close(self) -> None:  # noqa: B027
         """Release the resources, after the workers have been killed."""

@@ -13,6 +13,7 @@ from distrain.errors import DistrainError
 from distrain.metrics.progress import ProgressCallback
 from distrain.runtime.failures import Failure
 from distrain.runtime.group import T, TrialResources, WorkerGroup
+from distrain.runtime.imports import imports_draw_nothing
 from distrain.runtime.watchdog import reporting_stalls
 from distrain.runtime.worker_setup import kernels_for, new_worker
 from distrain.settings import Settings
@@ -37,7 +38,12 @@ class InProcessGroup(WorkerGroup):
         may_hang = traits_of(command).is_collective
         reporting = reporting_stalls(self._comm, self._timeout_s) if may_hang else nullcontext()
         context = self._worker.context
-        with reporting, _as_worker(context.device), kernels_for(context.settings):
+        with (
+            reporting,
+            _as_worker(context.device),
+            kernels_for(context.settings),
+            imports_draw_nothing(),
+        ):
             return [command(self._worker, *args)]
 
     def call_leader(self, command: Callable[..., T], *args: Any) -> T:

@@ -8,7 +8,7 @@ import atexit
 import contextlib
 import itertools
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from datetime import timedelta
 from typing import Any
@@ -25,6 +25,7 @@ from distrain.operator import TrainingOperator
 from distrain.runtime.failures import Failure, Kind, blame
 from distrain.runtime.group import RecoveryReport, T, WorkerGroup
 from distrain.runtime.hardware import set_up_rank
+from distrain.runtime.imports import imports_draw_nothing
 from distrain.runtime.launchers.job import Job
 from distrain.runtime.recovery import Action, plan_recovery, shard_holders
 from distrain.runtime.waits import Waits
@@ -88,7 +89,7 @@ class SpmdGroup(WorkerGroup):
 
     def call_leader(self, command: Callable[..., T], *args: Any) -> T:
         """Each rank knows all that such a command asks for, so one may ask without the others."""
-        with globals_preserved(self._worker.context.device), kernels_for(self._settings):
+        with self._as_worker():
             return command(self._worker, *args)
 
     def any_of(self, flag: bool) -> bool:
@@ -156,6 +157,12 @@ class SpmdGroup(WorkerGroup):
     def shutdown(self, force: bool = False) -> None:
         self._worker.close()
 
+    @contextlib.contextmanager
+    def _as_worker(self) -> Iterator[None]:
+        device = self._worker.context.device
+        with globals_preserved(device), kernels_for(self._settings), imports_draw_nothing():
+            yield
+
     def _join(self) -> None:
         with kernels_for(self._settings):
             self._comm.join_beside_default(self._backend, self._timeout, self._settings.num_shards)
@@ -194,7 +201,7 @@ class SpmdGroup(WorkerGroup):
                         f"By rank, the processes are at {calls}. Under a launcher every process "
                         "must make the same calls on its trainer."
                     )
-                with globals_preserved(self._worker.context.device), kernels_for(self._settings):
+                with self._as_worker():
                     return act()
         except Exception as error:
             blamed = self._fail(error)

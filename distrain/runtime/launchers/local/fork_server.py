@@ -1,4 +1,4 @@
-"""A clean process that imports torch once, and forks a worker whenever the driver asks.
+"""A clean process that imports torch once, and forks a ``parent`` of workers for each trainer.
 
 The driver itself cannot be forked, since it may have started OpenMP, CUDA or threads.
 ``multiprocessing``'s own server would run the user's script again, and needs a ``__main__`` guard.
@@ -15,12 +15,11 @@ import socket
 import subprocess
 import sys
 import threading
-import traceback
-from collections.abc import Sequence
-from typing import NoReturn
 
-from distrain.constants import STOP_SIGNALS
-from distrain.runtime.launchers.local import messages, worker_process
+from distrain.runtime.launchers.local import messages, parent
+from distrain.runtime.launchers.local.importer import Importer
+from distrain.runtime.launchers.local.preimports import COUNT_GPUS_BY_NVML, Conditions, Preimports
+from distrain.runtime.serialization import unpack
 from distrain.session.preload import preload_optimizers
 
 _START = f"""
@@ -35,9 +34,9 @@ _READ_AT_IMPORT = (
     *("OMP_", "MKL_", "OPENBLAS_", "KMP_", "ONEDNN_", "DNNL_", "ATEN_"),
     *("TORCH", "PYTORCH_", "PYTHON", "MALLOC_", "GLIBC_", "LD_"),
 )
-_SET_MEANWHILE = {"TORCHINDUCTOR_CACHE_DIR"}  # by torch, when the driver builds an optimizer
+# By torch when the driver builds an optimizer, and by scikit-learn when the driver imports it.
+_SET_MEANWHILE = {"TORCHINDUCTOR_CACHE_DIR", "KMP_DUPLICATE_LIB_OK", "KMP_INIT_AT_FORK"}
 _MAX_OPEN_FILES = 65536
-_DRIVER_POLL_S = 0.5
 
 
 class ForkServer:
@@ -60,15 +59,22 @@ class ForkServer:
     def is_running(self) -> bool:
         return os.getpid() == self._owner and self._process.poll() is None
 
-    def fork(self, descriptors: Sequence[int]) -> None:
-        """Ask for a worker that gets these descriptors. This does not wait for it."""
-        with contextlib.suppress(ConnectionError):  # its closed sockets will tell the same
-            socket.send_fds(self._link, [b"."], descriptors)
+    def fork_parent(self, conditions: Conditions | None) -> socket.socket:
+        """The socket on which to ask a new ``parent`` for workers. This does not wait for it.
+
+        Without conditions, those workers import everything themselves.
+        """
+        ours, theirs = socket.socketpair()
+        content = conditions and messages.SharedFile(messages.SERIALIZER.dumps(conditions))
+        messages.send(ours, 0, content=content)
+        with theirs, contextlib.suppress(ConnectionError):  # its closed socket will tell the same
+            socket.send_fds(self._link, [b"."], [theirs.fileno()])
+        return ours
 
     def stop(self) -> None:
         self._link.close()
         if self.is_running:
-            self._process.kill()  # its workers end when their sockets close
+            os.killpg(self._process.pid, signal.SIGKILL)  # workers end when their sockets close
             self._process.wait()
 
 
@@ -96,91 +102,46 @@ def worker_variables() -> dict[str, str]:
     return {"OMP_NUM_THREADS": "1"} | dict(os.environ)
 
 
-def serve(descriptor: int, driver: int) -> None:
-    """The server's main loop. It kills all workers once the driver is gone."""
+def serve(descriptor: int, driver_pid: int) -> None:
+    """The server's main loop. It ends with the driver."""
     # As under Ray. Each tensor that comes from a loader process holds a file open.
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _MAX_OPEN_FILES)), hard))
-    _leave_signals_to_the_driver()
+    parent.leave_signals_to_the_driver()
+    driver = parent.Driver(driver_pid)
     preload()
     link = socket.socket(fileno=descriptor)
-    wakeups, wake = socket.socketpair()
-    wake.setblocking(False)
-    signal.set_wakeup_fd(wake.fileno(), warn_on_full_buffer=False)
-    signal.signal(signal.SIGCHLD, lambda *_: None)
-    workers: dict[int, socket.socket] = {}  # by pid, the socket on which to announce its exit
+    importer = Importer(driver, link.close)
+
+    def close_own() -> None:
+        link.close()
+        importer.close()
+
     selector = selectors.PollSelector()
-    for source in (link, wakeups):
+    for source in (link, importer.reports):
         selector.register(source, selectors.EVENT_READ)
-    # A process that the driver has forked may hold the link open after the driver's death.
-    while os.getppid() == driver:
-        ready = [key.fileobj for key, _ in selector.select(_DRIVER_POLL_S)]
-        if wakeups in ready:
-            wakeups.recv(4096)
-        _reap(workers)
-        if link in ready:
-            descriptors = socket.recv_fds(link, 1, worker_process.NUM_DESCRIPTORS)[1]
-            if not descriptors:
-                break
-            if (pid := os.fork()) == 0:
-                _become_worker(descriptors, [link, wakeups, wake, *workers.values()])
-            os.setpgid(pid, pid)
-            workers[pid] = socket.socket(fileno=descriptors[0])
-            for other in descriptors[1:]:
-                os.close(other)
-    for pid in workers:
-        _kill_with_children(pid)
+    while not driver.is_gone():
+        ready = [key.fileobj for key, _ in selector.select(parent.DRIVER_POLL_S)]
+        parent.reap_parents()
+        if link not in ready:
+            importer.catch_up()
+            continue
+        if not (descriptors := socket.recv_fds(link, 1, 1)[1]):
+            break
+        with socket.socket(fileno=descriptors[0]) as trainer:
+            first = messages.receive(trainer)
+            conditions = unpack(first.content) if first and first.content else None
+            if conditions is None or not importer.fork_parent(conditions, trainer.fileno()):
+                reports = importer.reports_writer if conditions else None
+                parent.fork(trainer.fileno(), driver, Preimports(), reports, close_own)
+    importer.stop()
     os._exit(0)
-
-
-def _leave_signals_to_the_driver() -> None:
-    """It ends the step and saves, and this server and its workers end with it."""
-    server = os.getpid()
-
-    def ignore(number: int, _: object) -> None:
-        if server not in (os.getpid(), os.getppid()):  # a process that the user's code has forked
-            signal.signal(number, signal.SIG_DFL)
-            signal.raise_signal(number)
-
-    for number in STOP_SIGNALS:
-        signal.signal(number, ignore)  # SIG_IGN would pass on to the programs that a worker starts
 
 
 def preload() -> None:
     """Import what a worker needs for its first step, without touching CUDA or OpenMP."""
-    # With this, torch counts GPUs without starting CUDA, which a forked process could not use.
-    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+    os.environ.update(COUNT_GPUS_BY_NVML)
     preload_optimizers()
     gc.freeze()  # or the collector would copy each page of the server into each worker
     gc.enable()
-
-
-def _become_worker(descriptors: list[int], servers_own: list[socket.socket]) -> NoReturn:
-    try:
-        os.setpgid(0, 0)
-        signal.set_wakeup_fd(-1)
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        for link in servers_own:
-            link.close()
-        worker_process.main(descriptors)
-    except SystemExit as stop:
-        if isinstance(stop.code, int | None):
-            os._exit(stop.code or 0)
-        print(stop.code, file=sys.stderr)
-    except BaseException:
-        traceback.print_exc()
-    os._exit(1)
-
-
-def _reap(workers: dict[int, socket.socket]) -> None:
-    while workers and (exited := os.waitpid(-1, os.WNOHANG))[0]:
-        pid, status = exited
-        _kill_with_children(pid)  # loader processes would keep the worker's sockets open
-        with workers.pop(pid) as link, contextlib.suppress(OSError):
-            messages.send(link, messages.EXIT_NOTICE, os.waitstatus_to_exitcode(status))
-
-
-def _kill_with_children(pid: int) -> None:
-    with contextlib.suppress(ProcessLookupError):
-        os.killpg(pid, signal.SIGKILL)

@@ -17,7 +17,7 @@ import torch
 from distrain.errors import ResourceError
 from distrain.runtime.agent import Probe
 from distrain.runtime.environment import DriverEnvironment
-from distrain.runtime.failures import RayNeeded
+from distrain.runtime.failures import RayNeeded, StaleImports
 from distrain.runtime.launchers.base import Launcher, Request, WorkerHandle
 from distrain.runtime.launchers.local import fork_server
 from distrain.runtime.launchers.local.messages import (
@@ -27,8 +27,11 @@ from distrain.runtime.launchers.local.messages import (
     receive,
     send,
 )
+from distrain.runtime.launchers.local.preimports import VISIBLE_GPUS, Conditions
 from distrain.runtime.launchers.local.worker_process import (
     EXIT_NEEDS_RAY,
+    EXIT_STALE_IMPORTS,
+    IS_STARTING,
     NODE_ID,
     RayImport,
     Startup,
@@ -37,10 +40,9 @@ from distrain.runtime.launchers.terminal import OutputPipe, Printer
 from distrain.runtime.serialization import Packed, unpack
 from distrain.settings import Settings
 
-_VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
-
 _gpus_taken: dict["LocalLauncher", list[tuple[str, float]]] = {}  # each GPU and the share of it
 _gpus_lock = threading.Lock()
+_code_that_patches: set[tuple[str, ...]] = set()  # so that only one trainer with it starts twice
 
 
 class LocalLauncher(Launcher):
@@ -55,7 +57,9 @@ class LocalLauncher(Launcher):
     def __init__(self, settings: Settings) -> None:
         self._variables = fork_server.worker_variables()
         self._environment = DriverEnvironment.here()
-        self.on_ray_import = RayImport.EXIT if settings.launcher == "auto" else RayImport.ALLOW
+        self._is_auto, self._is_starting = settings.launcher == "auto", True
+        self._code = _names_of_code(settings)
+        self._parent: socket.socket | None = None
         gpus = visible_gpus()
         self.gpus_per_worker = settings.gpus_per_worker(bool(gpus))
         num_slots = settings.max_workers + settings.spare_workers
@@ -81,26 +85,67 @@ class LocalLauncher(Launcher):
     def start(self, slot: int) -> WorkerHandle | None:
         if slot >= len(self._gpus):
             return None
-        own = {_VISIBLE_GPUS: ",".join(self._gpus[slot])} if self.gpus_per_worker else {}
-        startup = Startup(slot, self._variables | own, self._environment)
-        return _ProcessHandle(self, fork_server.running_server(self._variables), startup)
+        return _ProcessHandle(self, Startup(slot, self._variables_of(slot), self._environment))
+
+    def fork(self, descriptors: list[int]) -> None:
+        """Ask for a worker that gets these descriptors. This does not wait for it."""
+        for _ in range(2):  # if a new parent is dead as well, the worker's closed sockets tell that
+            if self._parent is None:
+                server = fork_server.running_server(self._variables)
+                self._parent = server.fork_parent(self._conditions())
+            try:
+                socket.send_fds(self._parent, [b"."], descriptors)
+                return
+            except ConnectionError:
+                self._end_parent()
+
+    @property
+    def request_flags(self) -> int:
+        if self._is_starting:
+            return IS_STARTING | (RayImport.EXIT if self._is_auto else RayImport.ALLOW)
+        return RayImport.WARN if self._is_auto else RayImport.ALLOW
 
     def store(self, packed: Packed) -> SharedFile:
         return SharedFile(packed)
 
     def on_started(self) -> None:
-        if self.on_ray_import is RayImport.EXIT:
-            self.on_ray_import = RayImport.WARN
+        self._is_starting = False
+
+    def forgo_preimports(self) -> None:
+        _code_that_patches.add(self._code)
+        self._end_parent()
 
     def close(self) -> None:
         _gpus_taken.pop(self, None)
+        self._end_parent()
+
+    def _variables_of(self, slot: int) -> dict[str, str]:
+        own = {VISIBLE_GPUS: ",".join(self._gpus[slot])} if self.gpus_per_worker else {}
+        return self._variables | own
+
+    def _conditions(self) -> Conditions | None:
+        if self._code in _code_that_patches or not self._is_starting:
+            return None
+        own = frozenset([*self._environment.sources, *["ray"] * self._is_auto])
+        return Conditions(self._variables_of(0), self._environment.import_paths, own)
+
+    def _end_parent(self) -> None:
+        if (parent := self._parent) is not None:
+            self._parent = None
+            with parent, contextlib.suppress(OSError):
+                parent.shutdown(socket.SHUT_WR)  # a fork of the driver may hold it open
+
+
+def _names_of_code(settings: Settings) -> tuple[str, ...]:
+    given = filter(callable, vars(settings).values())
+    return tuple(getattr(code, "__qualname__", type(code).__qualname__) for code in given)
 
 
 def visible_gpus() -> list[str]:
     """Their names for ``CUDA_VISIBLE_DEVICES``. Counting them does not start CUDA."""
     count = torch.cuda.device_count()
-    if _VISIBLE_GPUS in os.environ:
-        return [name.strip() for name in os.environ[_VISIBLE_GPUS].split(",")][:count]
+    if VISIBLE_GPUS in os.environ:
+        return [name.strip() for name in os.environ[VISIBLE_GPUS].split(",")][:count]
     return [str(index) for index in range(count)]
 
 
@@ -120,9 +165,7 @@ def share_gpus(free: Mapping[str, float], per_worker: float, num_slots: int) -> 
 class _ProcessHandle(WorkerHandle):
     """Owns one worker's sockets, and a thread that reads its answers and its output."""
 
-    def __init__(
-        self, launcher: LocalLauncher, server: fork_server.ForkServer, startup: Startup
-    ) -> None:
+    def __init__(self, launcher: LocalLauncher, startup: Startup) -> None:
         self._launcher = launcher
         ours, theirs = zip(socket.socketpair(), socket.socketpair(), strict=True)
         readers, writers = zip(os.pipe(), os.pipe(), strict=True)
@@ -138,7 +181,7 @@ class _ProcessHandle(WorkerHandle):
         self._death: Exception | None = None
         self._lock = threading.Lock()
         send(self._requests, next(self._numbers), content=SharedFile(SERIALIZER.dumps(startup)))
-        server.fork([*(link.fileno() for link in theirs), *writers])
+        launcher.fork([*(link.fileno() for link in theirs), *writers])
         for link, writer in zip(theirs, writers, strict=True):
             link.close()
             os.close(writer)
@@ -146,7 +189,7 @@ class _ProcessHandle(WorkerHandle):
 
     def submit(self, request: Request) -> Future[Packed]:
         content = request.stored_by(self._launcher)
-        return self._send(self._requests, self._launcher.on_ray_import, content)
+        return self._send(self._requests, self._launcher.request_flags, content)
 
     def probe(self, probe: Probe) -> Future[Any]:
         return self._send(self._probes, probe, None)
@@ -217,6 +260,8 @@ class _ProcessHandle(WorkerHandle):
 def _exit_reason(code: int) -> Exception:
     if code == EXIT_NEEDS_RAY:
         return RayNeeded('A creator imports Ray. Pass launcher="ray".')
+    if code == EXIT_STALE_IMPORTS:
+        return StaleImports("A creator prepares for an import that has already happened.")
     if code >= 0:
         return ChildProcessError(f"Its process exited with status {code}.")
     hint = " The system does that when memory runs out." if code == -signal.SIGKILL else ""

@@ -21,7 +21,7 @@ from distrain.runtime.serialization import Packed, Serializer
 
 SERIALIZER = Serializer(cloudpickle)
 
-EXIT_NOTICE = -1  # the number of the message in which the fork server says that a worker has ended
+EXIT_NOTICE = -1  # the number of the message in which a worker's parent says that it has ended
 
 _HEADER = struct.Struct("qq")
 _INDEX_SIZE = struct.Struct("Q")
@@ -30,7 +30,7 @@ _ALIGNMENT = 64
 
 class Message(NamedTuple):
     number: int  # an answer has that of its request
-    argument: int  # a request's RayImport, a probe's kind, or an exit notice's exit code
+    argument: int  # a request's flags, a probe's kind, or an exit notice's exit code
     content: Packed | None
 
 

@@ -1,5 +1,6 @@
 """The life of a forked worker: take on the driver's environment, then serve its requests."""
 
+import contextlib
 import os
 import signal
 import socket
@@ -15,12 +16,15 @@ import torch
 from distrain.runtime.agent import Probe, WorkerAgent, WorkerServer
 from distrain.runtime.environment import DriverEnvironment
 from distrain.runtime.launchers.local.messages import SERIALIZER, SharedFile, receive, send
+from distrain.runtime.launchers.local.preimports import Preimports, is_installed
 from distrain.runtime.launchers.terminal import explain_breakpoints
 from distrain.runtime.serialization import unpack
 
 NUM_DESCRIPTORS = 4  # requests, probes, stdout, stderr
 NODE_ID = "local"
 EXIT_NEEDS_RAY = 97
+EXIT_STALE_IMPORTS = 98
+IS_STARTING = 4  # a flag beside a request's RayImport: the trainer can still start over
 
 
 class Startup(NamedTuple):
@@ -58,7 +62,28 @@ class _RayDetector:
         )
 
 
-def main(descriptors: list[int]) -> NoReturn:
+class _ImportReporter:
+    """An import hook, which names each installed module to the importer as its import begins."""
+
+    def __init__(self, descriptor: int | None) -> None:
+        self._descriptor, self._pid = descriptor, os.getpid()
+        self._asked_for: list[str] = []
+
+    def find_spec(self, name: str, *_: Any) -> None:
+        self.flush()
+        self._asked_for.append(name)
+
+    def flush(self) -> None:
+        """Only now does it show whether a module was imported, or was only looked up."""
+        names, self._asked_for = self._asked_for, []
+        if self._descriptor is None or os.getpid() != self._pid:
+            return
+        for name in filter(is_installed, names):
+            with contextlib.suppress(OSError):  # a full pipe must not hold up the worker
+                os.write(self._descriptor, os.fsencode(name) + b"\n")
+
+
+def main(descriptors: list[int], preimports: Preimports, reports: int | None) -> NoReturn:
     requests, probes = (socket.socket(fileno=descriptor) for descriptor in descriptors[:2])
     for link in (requests, probes):
         link.set_inheritable(False)
@@ -70,19 +95,25 @@ def main(descriptors: list[int]) -> NoReturn:
         _exit()
     slot, variables, environment = unpack(first.content)
     os.environ.clear()
-    os.environ.update(variables)
-    sys.path[:] = environment.import_paths  # the server's are those of an earlier moment
+    os.environ.update(variables | preimports.set_variables)
+    # The server's paths are those of an earlier moment.
+    sys.path[:] = preimports.import_paths(environment.import_paths)
     environment.enter()
     np.random.seed()  # or all workers would share the server's streams
     torch.default_generator.seed()
     explain_breakpoints()
     server = WorkerServer(WorkerAgent(NODE_ID, "127.0.0.1", slot), SERIALIZER)
     threading.Thread(target=_answer_probes, args=(server, probes), daemon=True).start()
-    sys.meta_path.insert(0, detector := _RayDetector())
+    detector, reporter = _RayDetector(), _ImportReporter(reports if slot == 0 else None)
+    sys.meta_path[:0] = detector, reporter
     while (message := receive(requests)) is not None and message.content is not None:
-        detector.action = RayImport(message.argument)
-        send(requests, message.number, content=SharedFile(server.serve(message.content)))
-        del message  # it may map a whole state
+        detector.action = RayImport(message.argument & ~IS_STARTING)
+        guard = preimports.guard(lambda: os._exit(EXIT_STALE_IMPORTS))
+        with guard if message.argument & IS_STARTING else contextlib.nullcontext():
+            answer = server.serve(message.content)
+        reporter.flush()
+        send(requests, message.number, content=SharedFile(answer))
+        del message, answer  # each may hold a whole state
     _exit()
 
 
