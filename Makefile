@@ -5,25 +5,40 @@ DEVICE ?= cuda
 MICROMAMBA ?= micromamba
 MINIO := minio-server=2025.01.20.14.49.07
 BIN := $(VENV)/bin
+# From the PATH, or else from conda-forge if there is a micromamba.
+ACTIONLINT ?= $(or $(shell command -v actionlint),$(if $(shell command -v $(MICROMAMBA)),$(VENV)/actionlint/bin/actionlint))
+QUICK := not slow and not gpus and not s3
 INSTALLED := $(VENV)/.installed
 EMULATOR_INSTALLED := $(EMULATOR_VENV)/.installed
 EMULATE := $(EMULATOR_VENV)/bin/python -m gpu_emulator
 
-.PHONY: install demo test test-slow test-all lint benchmark gpu-check release
+# Or each of thousands of workers compiles its modules again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: install demo test test-local test-ray test-slow test-all lint benchmark gpu-check release
 .PHONY: install-stores test-stores install-emulator test-emulated demo-emulated gpu-check-emulated
 
 install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet $(PIP_OPTIONS) --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
 demo: install
 	$(BIN)/python -m integration.pbt
 
 test: install
-	$(BIN)/python -m pytest -m 'not slow and not gpus and not s3'
+	RAY_worker_niceness=0 $(MAKE) --jobs 2 --keep-going test-local test-ray
+
+test-local: install
+	$(BIN)/python -m pytest -m '$(QUICK) and not ray'
+
+# It prints at its end, and has its own temporary folder, so that the two halves keep apart.
+test-ray: install
+	folder=$$(mktemp -d /tmp/XXXX); \
+	TMPDIR=$$folder $(BIN)/python -m pytest -m '$(QUICK) and ray' >$$folder/log 2>&1; status=$$?; \
+	echo; cat $$folder/log; rm -rf $$folder; exit $$status
 
 test-slow: install
 	$(BIN)/python -m pytest -m 'slow and not gpus and not s3'
@@ -39,11 +54,15 @@ install-stores: install $(if $(shell command -v minio),,.minio/bin/minio)
 test-stores: install-stores
 	$(BIN)/python -m pytest tests/stores -m s3
 
-lint: install
+$(VENV)/actionlint/bin/actionlint: | $(INSTALLED)
+	$(MICROMAMBA) create --quiet --yes --prefix $(abspath $(VENV))/actionlint --override-channels --channel conda-forge actionlint
+
+lint: install $(ACTIONLINT)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(or $(ACTIONLINT),@echo 'The workflow files are not checked: that needs actionlint or micromamba.')
 
 benchmark: install
 	$(BIN)/python -m release_tests.benchmark
@@ -60,7 +79,7 @@ install-emulator: $(EMULATOR_INSTALLED)
 
 $(EMULATOR_INSTALLED): pyproject.toml gpu_emulator/requirements.txt
 	$(PYTHON) -m venv $(EMULATOR_VENV)
-	$(EMULATOR_VENV)/bin/python -m pip install --quiet --requirement gpu_emulator/requirements.txt --editable .
+	$(EMULATOR_VENV)/bin/python -m pip install --quiet $(PIP_OPTIONS) --requirement gpu_emulator/requirements.txt --editable .
 	touch $@
 
 test-emulated: install-emulator

@@ -7,6 +7,8 @@ os.environ.pop("RAY_ADDRESS", None)
 os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "WANDB_ERROR_REPORTING": "false"}
 os.environ["WANDB_MODE"] = "offline"
 
+import ctypes
+import gc
 import logging
 from pathlib import Path
 
@@ -15,7 +17,31 @@ import torch
 
 from creators import fashion_mnist
 from distrain import TorchTrainer
+from distrain.session.reuse import existing_parameters
+from tests import warm_ray
 from tests.parts import PARTS, SEED
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "ray: uses the shared Ray; it is set from the fixtures")
+
+
+def pytest_itemcollected(item):
+    values = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    launchers = [value.get("launcher") if type(value) is dict else value for value in values]
+    if "cluster" in item.fixturenames or "ray" in (v for v in launchers if type(v) is str):
+        item.add_marker("ray")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _small_heap():
+    """Each trainer and each garbage collection would walk the objects of all that is imported."""
+    gc.collect()
+    parameters = list(existing_parameters().values())
+    gc.freeze()
+    for parameter in map(ctypes.py_object, parameters):  # trainers must still find these
+        ctypes.pythonapi.PyObject_GC_UnTrack(parameter)
+        ctypes.pythonapi.PyObject_GC_Track(parameter)
 
 
 @pytest.fixture(scope="session")
@@ -23,19 +49,21 @@ def cluster():
     """One Ray for all tests. Its CPUs are logical ones, and it has no GPUs."""
     import ray  # not at the top, so that the tests of one worker run without Ray
 
-    os.environ["RAY_prestart_worker_first_driver"] = "0"  # noqa: SIM112
-    # Seats let a test limit its trials, whatever CPUs they ask for.
-    ray.init(
-        "local",
-        resources={"seat": 4},
-        num_cpus=24,
-        num_gpus=0,
-        include_dashboard=False,
-        logging_level=logging.ERROR,
-    )
-    del os.environ["RAY_prestart_worker_first_driver"]  # noqa: SIM112
-    yield
-    ray.shutdown()
+    with warm_ray.serving() as variables:
+        with pytest.MonkeyPatch.context() as patch:
+            for name, value in (variables | {"RAY_prestart_worker_first_driver": "0"}).items():
+                patch.setenv(name, value)
+            # Seats let a test limit its trials, whatever CPUs they ask for.
+            ray.init(
+                "local",
+                resources={"seat": 4},
+                num_cpus=24,
+                num_gpus=0,
+                include_dashboard=False,
+                logging_level=logging.ERROR,
+            )
+        yield
+        ray.shutdown()
 
 
 @pytest.fixture

@@ -19,7 +19,7 @@ def streams(config):
     return stream(parts.dataset(101), config["blocks"]), stream(parts.dataset(20, seed=1), [20])
 
 
-def test_two_workers_use_each_row_once_and_resume_exactly(make_trainer):
+def test_two_workers_use_each_row_once_and_resume_exactly(cluster, make_trainer):
     trainer = make_trainer(
         data_creator=streams,
         config={BATCH_SIZE: 12, "blocks": [50, 7, 44]},
@@ -51,7 +51,7 @@ def test_two_workers_use_each_row_once_and_resume_exactly(make_trainer):
 
 
 @pytest.mark.slow
-def test_a_worker_without_rows_stands_in_and_one_worker_gives_the_same(make_trainer):
+def test_a_worker_without_rows_stands_in_and_one_worker_gives_the_same(cluster, make_trainer):
     for num_workers, launcher in ((2, "ray"), (1, "auto")):
         config = {BATCH_SIZE: 12 * num_workers, "blocks": [101]}
         trainer = make_trainer(

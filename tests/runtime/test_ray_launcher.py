@@ -37,6 +37,7 @@ print("ray" in sys.modules)
     assert run_python("-c", script).strip() == "False"
 
 
+@pytest.mark.slow
 def test_its_own_ray_stays_on_loopback_and_ends_with_the_trainer():
     script = """
 import ipaddress, os, psutil, ray
@@ -122,7 +123,7 @@ def test_two_trainers_start_at_once_and_leave_nothing_behind(cluster):
 
 
 def test_every_printed_line_arrives_with_its_rank_and_a_breakpoint_says_what_to_do(
-    make_trainer, capsys
+    cluster, make_trainer, capsys
 ):
     def talk():
         for number in range(500):  # Ray would merge lines that differ only in numbers
