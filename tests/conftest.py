@@ -6,6 +6,8 @@ os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 os.environ.pop("RAY_ADDRESS", None)
 os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "WANDB_ERROR_REPORTING": "false"}
 os.environ["WANDB_MODE"] = "offline"
+# Before torch is imported. On busy cores, spinning threads make a tiny kernel take 10 ms.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 import ctypes
 import gc
@@ -23,6 +25,7 @@ from tests.parts import PARTS, SEED
 
 
 def pytest_configure(config):
+    torch.set_num_threads(1)  # the models are tiny; scripts keep the default
     config.addinivalue_line("markers", "ray: uses the shared Ray; it is set from the fixtures")
 
 

@@ -94,7 +94,7 @@ def test_the_progress_bar_is_drawn_by_the_caller(make_trainer, capsys, num_worke
     assert "9/9" not in capsys.readouterr().err
 
 
-def test_one_worker_leaves_the_callers_generators_threads_and_config_alone(make_trainer):
+def test_one_worker_leaves_the_callers_generators_threads_and_config_alone(make_trainer, request):
     def meddling(config):
         config["nested"]["list"].append(1)
         config["added"] = 1
@@ -107,6 +107,8 @@ def test_one_worker_leaves_the_callers_generators_threads_and_config_alone(make_
         torch.manual_seed(0), np.random.seed(0), random.seed(0)
 
     config = {"nested": {"list": []}, "dropout": 0.5, "shuffle": True}
+    request.addfinalizer(lambda: torch.set_num_threads(1))
+    torch.set_num_threads(2)  # not a worker's one thread
     original, threads = copy.deepcopy(config), torch.get_num_threads()
     seed_all()
     expected = draws()
