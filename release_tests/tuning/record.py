@@ -2,7 +2,7 @@
 
 python -m release_tests.tuning.record
 
-Each task trains configs that are drawn from its space, all to the end. It takes 3 CPU-minutes.
+Each task trains configs that are drawn from its space, all to the end. It takes 5 CPU-minutes.
 """
 
 import json
