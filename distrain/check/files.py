@@ -8,7 +8,7 @@ from distrain.check.keys import SearchedKeys, promise_of
 from distrain.check.promises import try_promises
 from distrain.check.report import Findings, Report
 from distrain.config import MISSING, Config, Key, merge, same, value_at, with_values
-from distrain.sweeps.spec import space
+from distrain.sweeps.spec import repeats, space
 from distrain.sweeps.spec.file import Spec
 from distrain.trainer import TorchTrainer
 
@@ -30,7 +30,8 @@ def check_file(spec: Spec) -> Findings:
 
 
 def _first_config(spec: Spec, config: Config) -> Config:
-    """The file's own, with a trial's values for the searched keys that it lacks."""
+    """The file's own, in the first repeat, and with a trial's values for the keys that it lacks."""
+    config = with_values(config, {k: v[0] for k, v in spec.repeat.items() if k != repeats.SEED})
     drawn = merge(config, space.draw(spec.space, config, 1, spec.seed or 0)[0])
     lacking = [key for key in spec.space if value_at(config, key, MISSING) is MISSING]
     return with_values(config, {key: value_at(drawn, key) for key in lacking})

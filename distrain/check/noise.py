@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 _LAZY_BATCH_NORMS = (nn.LazyBatchNorm1d, nn.LazyBatchNorm2d, nn.LazyBatchNorm3d)
-_HALF = (torch.float16, torch.bfloat16)
+HALF = (torch.float16, torch.bfloat16)
 _PLACE = 0.4375  # in a draw's range. It is exact in each dtype, and no usual threshold.
 
 
@@ -31,10 +31,10 @@ class ConstantDraws(TorchDispatchMode):
         self.has_dropped = self.has_drawn = self.has_half = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        args, kwargs = _with_tensor_first(func, args), kwargs or {}
         if not (self.is_on and torch.Tag.nondeterministic_seeded in getattr(func, "tags", ())):
             result = func(*args, **kwargs)
-            self.has_half |= isinstance(result, Tensor) and result.dtype in _HALF
+            self.has_half |= isinstance(result, Tensor) and result.dtype in HALF
             return result
         name, schema = func.overloadpacket.__name__.rstrip("_"), func._schema.arguments
         given = {each.name: each.default_value for each in schema}
@@ -54,6 +54,16 @@ class ConstantDraws(TorchDispatchMode):
             return result.copy_(torch.as_tensor(_VALUES[name](given, result)))
         self.has_drawn = True
         return result
+
+
+def _with_tensor_first(func: Any, args: Any) -> Any:
+    """A number that autograd has saved as a tensor arrives here as a number again."""
+    if not args or type(args[0]) not in (int, float) or any(map(torch.is_tensor, args)):
+        return args
+    if not isinstance(func._schema.arguments[0].type, torch.TensorType):
+        return args
+    dtype = torch.int64 if type(args[0]) is int else torch.float64
+    return torch.tensor(args[0], dtype=dtype), *args[1:]
 
 
 def _bernoulli(given: dict[str, Any], result: Tensor) -> Any:

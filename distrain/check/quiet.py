@@ -5,6 +5,7 @@ once. The follower therefore measures its gradients against the leader's, and th
 step thus starts from the same weights, and its update can be compared too.
 """
 
+import math
 import random
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -306,12 +307,13 @@ def _gap(own: Tensor | None, theirs: Tensor | None, like: Any = None) -> Gap:
     """A gradient that is missing counts as 0."""
     like = own if own is not None else like
     if theirs is not None and theirs.shape != like.shape:
-        return Gap(float("inf"), _squares(_dense(theirs)), 0.0, theirs.numel())
+        return Gap(math.inf, _squares(_dense(theirs)), 0.0, theirs.numel())
     ours = _dense(local(like)) if own is not None else torch.zeros_like(_dense(local(like)))
     other = torch.zeros_like(ours) if theirs is None else _dense(_rows_of(like, theirs))
     other = other.to(ours.device)
-    error = (ours - other).masked_fill_(ours == other, 0)  # which infinities are
-    return Gap(_squares(error), _squares(other), _squares(ours), ours.numel())
+    error = _squares((ours - other).nan_to_num_(0, math.inf, -math.inf))  # as of equal infinities
+    size = _squares(other)
+    return Gap(error, size, _squares(ours) if error else size, ours.numel())
 
 
 def _rows_of(own: Tensor, whole: Tensor) -> Tensor:
@@ -323,18 +325,17 @@ def _rows_of(own: Tensor, whole: Tensor) -> Tensor:
 
 def _dense(tensor: Tensor) -> Tensor:
     tensor = tensor.detach().to_dense() if tensor.is_sparse else tensor.detach()
-    return (
-        tensor.to(torch.promote_types(torch.float32, tensor.dtype))
-        if tensor.dtype.itemsize > 1
-        else tensor.float()
-    )
+    if tensor.is_complex():
+        return torch.view_as_real(tensor.resolve_conj())
+    return tensor if tensor.dtype == torch.float64 else tensor.float()
 
 
 def _squares(tensor: Tensor) -> float:
-    """In double precision, since a gradient that has nearly vanished has no square in fp32."""
-    return float(
-        sum(part.abs().double().square().sum() for part in tensor.reshape(-1).split(2**22))
-    )
+    """In pieces that fit the cache. A gradient that has nearly vanished has no square in fp32."""
+    parts = tensor.reshape(-1).split(2**18 if tensor.is_cpu else 2**24)
+    if 1e-20 < (total := float(sum(part.square().sum() for part in parts))) < math.inf:
+        return total
+    return float(sum(part.double().square().sum() for part in parts if part.any()))
 
 
 def _copy(tensor: Tensor) -> Tensor:

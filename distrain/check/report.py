@@ -56,7 +56,7 @@ class Findings(list[Finding]):
         self.not_run: dict[str, str] = {}
 
 
-class NotRun(Exception):
+class NotRun(DistrainError):
     """An experiment cannot run, or cannot tell. The message says why."""
 
 
@@ -89,7 +89,7 @@ class Report:
             finding = Finding(name, text, broken.difference, cause, remedy, broken.is_refusal)
             self.findings.append(finding)
             self._print("FAILED", promise.text, _sentences(finding))
-        except (NotRun, DistrainError) as error:
+        except DistrainError as error:
             self.findings.not_run[promise.experiment] = reason = headline(error)
             self._print("not run", promise.text, [reason])
         else:

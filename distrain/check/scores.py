@@ -11,9 +11,10 @@ Scores = dict[str, float]
 
 # These tell how the work went, or how it was cut into batches, and not how good the model is.
 _NO_SCORE = re.compile(
-    r"^last_|batch|step|iter|time|_m?s$|sec|speed|throughput|duration|elapsed|latency|mem|fps"
+    r"^last_|(?<![a-z])((run|wall)?time|batch(es)?|steps?|iter(ation)?s?|m?s|sec(ond)?s?"
+    r"|speed|throughput|duration|elapsed|latency|mem(ory)?|fps)(?![a-z])"
 )
-_ROUNDING, _HALF_ROUNDING, _NEAR_ZERO = 5e-5, 2e-2, 1e-6
+_ROUNDING, _HALF_ROUNDING, _NEAR_ZERO = 2e-5, 2e-2, 1e-6
 
 
 def scores_in(result: Mapping[str, Any]) -> Scores:

@@ -4,20 +4,25 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 
 from distrain.check import rows, validation
 from distrain.check.job import Job, Run
+from distrain.check.noise import HALF
 from distrain.check.probe import Facts
 from distrain.check.quiet import FollowedStep, Follower, Gap, Leader, Quiet, Seen
 from distrain.check.report import Broken, Cause, NotRun, Promise, headline
 from distrain.check.scores import Scores, is_close, scores_in, unequal_scores
 from distrain.check.validation import Scored
 from distrain.check.variables import Variables, differing
+from distrain.config import Config
 from distrain.errors import DistrainError
+from distrain.settings import Creator
 
 WORKERS = Promise("workers", "Two workers give what one gives")
 
@@ -34,6 +39,7 @@ class _Limits(NamedTuple):
 
 _FULL, _HALF = _Limits(1e-4, 0.1, 1e-5), _Limits(0.1, 0.5, 2**-7)
 _SMALL = 0.03  # a gradient below this part of the model's typical one may be all rounding
+_MAX_WIDENED = 2**30  # weights. Twice the memory of more could be more than the host has.
 _UPDATE_ROUNDING = 0.05  # as of an optimizer that orthogonalises in bf16
 
 
@@ -75,6 +81,8 @@ class Comparison:
         self._keywords: dict[str, Any] = {"clip_grad_norm": None, "micro_batch_size": None}
         self._keywords |= {"fast_paths": False, "compile": False, "deterministic": False}
         self._precision: dict[str, Any] = {"precision": "fp32", "use_fp16": False}
+        if not job.settings.is_registered:
+            self._precision["model_creator"] = partial(_in_fp32, job.settings.model_creator)
         if sharding := job.settings.fsdp_args:
             self._precision["fsdp_args"] = {k: v for k, v in sharding.items() if k != "mp_policy"}
         self._is_in_eval = False
@@ -248,7 +256,7 @@ class Comparison:
         led, index = self._led, difference.step
 
         def mends(**changes: Any) -> bool:
-            with suppress(DistrainError, NotRun):
+            with suppress(DistrainError):
                 found = self._difference(self._follow(**changes), noise)
                 return found is None or found.step > index
             return False
@@ -339,6 +347,17 @@ _BY_PART = {
         "Return each batch's plain value, or use metrics_creator: distrain joins the workers.",
     ),
 }
+
+
+def _in_fp32(creator: Creator, config: Config) -> Any:
+    """Frozen weights too, which the trainer leaves in half precision."""
+    created = creator(config)
+    models = nn.ModuleList(created if isinstance(created, list | tuple) else [created])
+    tensors = (*models.parameters(), *models.buffers())
+    half = [t for t in tensors if t.dtype in HALF and type(t) in (torch.Tensor, nn.Parameter)]
+    for tensor in half if sum(t.numel() for t in half) <= _MAX_WIDENED else ():
+        tensor.data = tensor.data.float()
+    return created
 
 
 def _step(run: Run, trace: _Trace) -> None:

@@ -7,6 +7,7 @@ as a whole run again with the key's old value, and what they build is compared.
 import contextlib
 import hashlib
 import io
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -166,6 +167,8 @@ class _Describer(cloudpickle.Pickler):
             return tuple, ((tensor_digest(value), value.requires_grad),)
         if isinstance(value, TrackedConfig):
             return dict, (untracked(value),)
+        if isinstance(value, weakref.ref):  # as in the `step` that a scheduler wraps
+            return tuple, ((value(),),)
         if isinstance(value, Optimizer):  # whose own pickle leaves its attributes out
             return type(value), (), vars(value)
         return super().reducer_override(value)

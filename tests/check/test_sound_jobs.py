@@ -179,7 +179,8 @@ def test_a_sound_job_passes_every_experiment(name):
 
 @needs_fsdp
 def test_shards_pass_too():
-    findings = check(**TEXT, strategy="fsdp", num_workers=2, ema_decay=0.9)
+    in_bf16 = {"model_creator": lambda config: Encoder(config).bfloat16()}
+    findings = check(**TEXT | in_bf16, strategy="fsdp", num_workers=2, ema_decay=0.9)
     assert (findings, findings.passed) == ([], ALL)
 
 
