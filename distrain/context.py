@@ -1,6 +1,6 @@
 """What a worker and its creators offer to the code that runs inside them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -8,6 +8,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from distrain.distributed.communicator import Communicator
+from distrain.metrics.functions import MetricFunction
 from distrain.metrics.log_buffer import LogBuffer
 from distrain.metrics.step_log import StepMetricsLog
 from distrain.metrics.timers import Timers
@@ -35,7 +36,8 @@ class Components:
     optimizers: list[Optimizer]
     schedulers: list[Any]
     criterion: Any
-    metrics: dict[str, Any]
+    metrics: dict[str, Any]  # of torchmetrics
+    metric_functions: dict[str, MetricFunction] = field(default_factory=dict)
 
     def by_attribute(self) -> dict[str, Any]:
         """As an operator has them."""

@@ -33,6 +33,14 @@ class WorkerError(RunError):
         self.rank = rank
 
 
+class OutOfMemory(WorkerError):
+    """The batch may fit in smaller parts. ``purpose`` is "train", "validate" or "predict"."""
+
+    def __init__(self, message: str, rank: int | None = None, purpose: str = "train") -> None:
+        super().__init__(message, rank)
+        self.purpose = purpose
+
+
 def did_you_mean(
     name: str, known: Iterable[str], question: str = "Did you mean", cutoff: float = 0.6
 ) -> str:

@@ -13,9 +13,17 @@ from distrain.compat.raysgd import RegisteringOperator, chosen_optimizers, with_
 from distrain.config import same
 from distrain.constants import NUM_SAMPLES, SCHEDULER_STEP
 from distrain.errors import ArgumentError
-from distrain.metrics import losses, torchmetrics
+from distrain.metrics import losses, tokens, torchmetrics
 from distrain.metrics.arrays import ArrayMeans
-from distrain.metrics.meters import AverageMeterCollection, Deferred, Ratio, to_plain, with_count
+from distrain.metrics.functions import target_of
+from distrain.metrics.meters import (
+    AverageMeterCollection,
+    Deferred,
+    Ratio,
+    resolve,
+    to_plain,
+    with_count,
+)
 from distrain.optimizers import zero_grad
 
 if TYPE_CHECKING:
@@ -125,7 +133,8 @@ class TrainingOperator(RegisteringOperator):
             *args, **keywords: Unused. An override that also takes ``num_steps`` and ``epoch_idx``
                 is given them, and may pass them on.
         """
-        step, meters = self._distrain_step, AverageMeterCollection()
+        step = self._distrain_step
+        meters = step.meters = AverageMeterCollection()
         info = with_scheduler_step(self, info)
         for batch in iterator:
             position, current = step.position, step.batch
@@ -153,7 +162,7 @@ class TrainingOperator(RegisteringOperator):
         zero_grad(optimizers := chosen_optimizers(self))
         with step.channels_last(), step.gradient_views(optimizers):
             output = step.forward(self.model, self.criterion, batch)
-            metrics = {"train_loss": output.reported_loss()}
+            metrics = step.training_metrics(output, self, batch)
             step.record_metrics(metrics, step.batch.num_samples)
             step.updater.backward(output.loss, output.count, output.is_sum)
             step.broadcast_buffers()
@@ -192,6 +201,13 @@ class TrainingOperator(RegisteringOperator):
         metrics = {"val_loss": output.reported_loss()}
         if (accuracy := losses.accuracy(output, self.criterion)) is not None:
             metrics["val_accuracy"] = accuracy
+        if tokens.is_over_tokens(output, self.model):
+            metrics[tokens.LOG_PERPLEXITY] = tokens.log_perplexity(
+                output, self.model, self.criterion
+            )
+        if step.scored_set is not None and step.batch.num_samples:
+            predicted = step.as_output(losses.by_sample(output.returned))
+            step.scored_set.add(step.batch.index, predicted, target_of(batch))
         return _reported(step, metrics)
 
     def predict_batch(self, batch: Any, batch_info: dict[str, Any]) -> Any:
@@ -304,8 +320,8 @@ def _validate_batch(operator: TrainingOperator, *arguments: Any) -> Mapping[str,
     return _checked(operator.validate_batch(*arguments), "validate_batch")
 
 
-def _reported(step: "StepContext", metrics: dict[str, Deferred]) -> dict[str, Any]:
-    values = metrics if step.defers_metrics else {k: v.read() for k, v in metrics.items()}
+def _reported(step: "StepContext", metrics: dict[str, Any]) -> dict[str, Any]:
+    values = metrics if step.defers_metrics else {k: resolve(v) for k, v in metrics.items()}
     return {**values, NUM_SAMPLES: step.batch.num_samples}
 
 

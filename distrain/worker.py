@@ -29,6 +29,7 @@ from distrain.metrics.timers import Timers
 from distrain.operator import has_custom_loop
 from distrain.session import export, shapes
 from distrain.session.frozen import without_frozen
+from distrain.session.halving import Halving, Purpose
 from distrain.session.live import LiveSession
 from distrain.session.loaders import GivenData
 from distrain.session.models import copy_without_hooks, recipe_of
@@ -38,6 +39,7 @@ from distrain.session.recovery import RankProgress, Recovery, RecoveryState, Wor
 from distrain.session.schedule_length import find_long_schedule
 from distrain.session.session import Session
 from distrain.session.unread_keys import KeyReport, report_of
+from distrain.session.validation import validate
 from distrain.settings import Settings
 from distrain.state.digest import config_digests
 
@@ -137,7 +139,7 @@ class Worker:
                 cleanup.callback(loader.reader.close)
             else:
                 loader = session.validation[data]
-            result = session.validate(loader, num_steps, info, ema, num_gathered)
+            result = validate(session, loader, num_steps, info, ema, num_gathered)
             return self._profiled(result, profile)
 
     @command(has_timeout=True)
@@ -159,6 +161,10 @@ class Worker:
             if self._live.prediction is None:
                 prediction.close()
         return piece
+
+    @command(has_timeout=True)
+    def halve_micro_batches(self, purpose: Purpose) -> Halving:
+        return self.session.micro_batching.halve(purpose)
 
     def prediction_source(self, ema: bool) -> int:
         return source_checksum(self.session, self._live.capture(), ema)

@@ -19,7 +19,7 @@ from torch.utils.data import (
 )
 
 from distrain import BATCH_SIZE, ArgumentError, TorchTrainer, TrainingOperator
-from distrain.metrics.outputs import join_outputs
+from distrain.metrics.outputs import Output, join_outputs
 from distrain.runtime import prediction
 from tests.parts import PARTS, assert_same, data_creator, dataset
 
@@ -206,14 +206,14 @@ def test_outputs_keep_their_nesting():
         return {"pair": Pair(rows, None), "heads": [rows, rows], "wide": rows.expand(-1, width)}
 
     rows = torch.arange(3.0)[:, None]
-    joined = join_outputs([(output(rows[:2], 2), 2), (output(rows[2:], 4), 1)])
+    joined = join_outputs([Output(output(rows[:2], 2), 2), Output(output(rows[2:], 4), 1)])
     assert_same(joined["pair"].first, rows)
     assert joined["pair"].second is None
     assert_same(joined["heads"], [rows, rows])
     assert [row.tolist() for row in joined["wide"]] == [[0, 0], [1, 1], [2, 2, 2, 2]]
-    assert join_outputs([(("a", "b"), 2), (("c",), 1)]) == ["a", "b", "c"]
+    assert join_outputs([Output(("a", "b"), 2), Output(("c",), 1)]) == ["a", "b", "c"]
     with pytest.raises(ArgumentError, match=r"output\[1\] has shape \(1, 3, 4\) for 3 samples"):
-        join_outputs([((rows, torch.zeros(1, 3, 4)), 3)])
+        join_outputs([Output((rows, torch.zeros(1, 3, 4)), 3)])
 
 
 def test_numpy_outputs_are_written_so_that_torch_loads_them(make_trainer, tmp_path):

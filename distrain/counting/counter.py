@@ -25,10 +25,10 @@ from distrain.errors import ArgumentError
 _NUM_EQUAL_DIVISORS = 8  # a few small counts in a row may be equal by chance
 _REFUSAL = (
     "The loss {}, so it cannot be told how much this part of a step's batch weighs among the "
-    "workers' or the accumulated ones. Make it a mean or a sum over the batch; or say how many "
-    "items it is a mean over, such as len(target), and accept that it is computed for each part: "
-    "return `(loss, count)` from the criterion, return `loss_count` beside the model's `loss`, or "
-    "call `self.backward(loss, count=...)`."
+    "parts of other workers, of accumulate_batches or of micro_batch_size. Make it a mean or a "
+    "sum over the batch; or say how many items it is a mean over, such as len(target), and accept "
+    "that it is computed for each part: return `(loss, count)` from the criterion, return "
+    "`loss_count` beside the model's `loss`, or call `self.backward(loss, count=...)`."
 )
 
 

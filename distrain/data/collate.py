@@ -1,6 +1,8 @@
 """Wrap a user's ``collate_fn``: seed its generators, and count the samples that it keeps."""
 
-from collections.abc import Sequence
+import copy
+from collections.abc import MutableMapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,6 +10,8 @@ from torch.utils.data import DataLoader, default_collate
 
 from distrain.data.counting import count_collated
 from distrain.data.generators import generators_in, generators_of_samplers, seed_generators
+from distrain.data.micro_batches import Part, Parts, length_of_sample
+from distrain.data.reader import Cut
 
 
 class CountingCollate:
@@ -18,15 +22,49 @@ class CountingCollate:
         self._is_split = is_split
         self._excluded = generators_of_samplers(loader)
         self._generators: list[Any] | None = None  # found in the process that uses them
+        self.cut: Cut | None = None
 
     def __call__(self, samples: Any, *seed_path: int) -> tuple[Any, int | None]:
         """A count of None stands for all that were asked for. At 0 there may be no batch."""
+        if self._collate is not default_collate:
+            if self._generators is None:
+                self._generators = generators_in(self._collate, self._excluded)
+            # The global generator has been seeded for this batch.
+            seed_generators(self._generators, torch.initial_seed(), "collate", *seed_path)
+        if self.cut and type(samples) is list and (parts := self._in_parts(samples, self.cut)):
+            return Parts(parts), sum(part.num_samples for part in parts)
+        return self._counted(samples)
+
+    def whole(self, samples: list[Any]) -> Any:
+        """A dummy batch, for a rank whose own samples were all dropped."""
+        return self._collate(samples)
+
+    def _in_parts(self, samples: list[Any], cut: Cut) -> list[Part]:
+        """Each is collated by itself, and so is padded only to its own longest sample."""
+        lengths = list(map(length_of_sample, samples)) if cut.sorts else [1] * len(samples)
+        copied = copy.deepcopy if cut.repeats else _shallow_copy  # collators pop and pad in place
+        parts, start = [], 0
+        for rows in cut.groups(lengths) or ():
+            batch, size = self._kept([copied(samples[row]) for row in rows])
+            if size != len(rows) and cut.sorts:  # the order of the rest could not be restored
+                return self._in_parts(samples, replace(cut, sorts=False))
+            offsets = [row - place for place, row in enumerate(rows, start)]
+            start += len(rows)
+            if size:
+                parts.append(Part(batch, size, offsets if any(offsets) else None))
+        return parts
+
+    def _kept(self, samples: list[Any]) -> tuple[Any, int]:
+        if all(sample is None for sample in samples):
+            return None, 0
+        batch, size = self._counted(samples)
+        if batch is None:
+            return None, 0
+        return batch, len(samples) if size is None else size
+
+    def _counted(self, samples: Any) -> tuple[Any, int | None]:
         if self._collate is default_collate:
             return default_collate(samples), None
-        if self._generators is None:
-            self._generators = generators_in(self._collate, self._excluded)
-        # The global generator has been seeded for this batch.
-        seed_generators(self._generators, torch.initial_seed(), "collate", *seed_path)
         if not isinstance(samples, Sequence):  # from a data set's own __getitems__
             return self._collate(samples), None
         # One process would not see this: the rest of the global batch may well have samples.
@@ -38,6 +76,6 @@ class CountingCollate:
             return None, 0 if self._is_split else None
         return batch, count_collated(batch, given)
 
-    def whole(self, samples: list[Any]) -> Any:
-        """A dummy batch, for a rank whose own samples were all dropped."""
-        return self._collate(samples)
+
+def _shallow_copy(sample: Any) -> Any:
+    return copy.copy(sample) if isinstance(sample, MutableMapping) else sample

@@ -15,6 +15,7 @@ from distrain.data.counting import count_ready_made
 from distrain.data.generators import generators_in, generators_of_samplers, seed_generators
 from distrain.data.reader import (
     BatchReader,
+    Cut,
     EpochStream,
     LocalBatch,
     Position,
@@ -129,6 +130,11 @@ class IndexedReader(BatchReader):
             return None
         full, rest = divmod(max(total - position.sample, 0), self._split.size)
         return full, self._split.size, 0 if self._source.drop_last else rest
+
+    def collate_in_parts(self, cut: Cut | None) -> None:
+        if cut != self._collate.cut:
+            self._collate.cut = cut
+            self.close()  # persistent processes have their own copy
 
     def close(self) -> None:
         self._clone = clone_loader(self._clone)

@@ -1,12 +1,18 @@
 """Choose the reader that suits a loader, and check that all ranks see the same data."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import chain, islice
 from typing import Any
 
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    SequentialSampler,
+)
 
 from distrain.context import WorkerContext
 from distrain.data.agreement import have_same_samples, spans_all_ranks, without_padding
@@ -15,7 +21,7 @@ from distrain.data.indexed import IndexedReader, index_source
 from distrain.data.order import layers_of, unshuffled
 from distrain.data.presplit import PresplitReader
 from distrain.data.ray_data import RayDataReader, Stream
-from distrain.data.reader import BatchReader, LocalBatch, Position, Split, clone_loader, divide
+from distrain.data.reader import BatchReader, Cut, LocalBatch, Position, Split, clone_loader, divide
 from distrain.data.samplers import SamplerState
 from distrain.data.shield import shield
 from distrain.data.stateful import ALL_RANKS, StatefulStream, has_state
@@ -42,6 +48,7 @@ class DistributedLoader:
         shield(loader)
         self.loader = loader
         self._context, self._for_training = context, for_training
+        self._sizing = (global_batch_size, is_unevenly_sized)
         self._name = "training" if for_training else "data" if is_given else "validation"
         self._origin = "`data` is" if is_given else "data_creator returned"
         comm = context.comm
@@ -82,8 +89,12 @@ class DistributedLoader:
         if for_training and self.reader.num_batches_left(Position()) == 0:
             raise self.empty_error()
 
-    def read(self, seed: int, position: Position) -> Iterator[LocalBatch]:
-        """This rank's batches from ``position`` to the end of the epoch. Collective."""
+    def read(self, seed: int, position: Position, cut: Cut | None = None) -> Iterator[LocalBatch]:
+        """This rank's batches from ``position`` to the end of the epoch. Collective.
+
+        With a ``cut`` they are for ``micro_batches``.
+        """
+        self.reader.collate_in_parts(cut)
         samplers = self._sampler_state
         start = samplers and samplers.prepare(position, self._key)
         stream = self.reader.read(seed, position)
@@ -100,13 +111,33 @@ class DistributedLoader:
             else stream.batches
         )
 
-    def read_nonempty(self, seed: int) -> Iterator[LocalBatch]:
+    def read_nonempty(self, seed: int, cut: Cut | None = None) -> Iterator[LocalBatch]:
         """Read from the start, and raise on all ranks if none has a batch. Collective."""
-        batches = self.read(seed, Position())
+        batches = self.read(seed, Position(), cut)
         first = list(islice(batches, 1))
         if not any(self._context.comm.all_gather_object(bool(first))):
             raise self.empty_error()
         return chain(first, batches)
+
+    @property
+    def is_in_plain_order(self) -> bool:
+        """Whether it is known to give all samples in the data's order, or cannot be made to."""
+        loader = self.loader
+        if self._is_presplit or not _is_stock(loader):
+            return True
+        if not is_indexed(loader):
+            return not loader.drop_last
+        source = index_source(loader)
+        sampler = source.sampler if type(source) is BatchSampler else source
+        return type(sampler) is SequentialSampler and not getattr(source, "drop_last", False)
+
+    def in_plain_order(self) -> "DistributedLoader":
+        """For validation. With a random sampler of the user's own it is this one. Collective."""
+        with suppress(ArgumentError):
+            if not self.is_in_plain_order:
+                ordered = in_plain_order(self.loader)
+                return DistributedLoader(self._context, ordered, *self._sizing, for_training=False)
+        return self
 
     def length(self, start: Position, limit: int | None) -> int | None:
         """The batches from ``start`` to the end of the epoch or to ``limit``, if that is known."""

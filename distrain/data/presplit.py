@@ -9,7 +9,7 @@ import torch
 
 from distrain.containers import leaves
 from distrain.data.batches import fingerprint
-from distrain.data.reader import BatchReader, EpochStream, LocalBatch, Position
+from distrain.data.reader import BatchReader, Cut, EpochStream, LocalBatch, Position
 from distrain.distributed.communicator import Communicator
 from distrain.errors import ArgumentError
 
@@ -46,6 +46,9 @@ class PresplitReader(BatchReader):
             return EpochStream(local_batches, 0)
         plans = self._comm.all_gather_object(self._own.batch_sizes(start))
         return EpochStream(self._synchronized(local_batches, plans, seed, position), 0)
+
+    def collate_in_parts(self, cut: Cut | None) -> None:
+        self._own.collate_in_parts(cut)
 
     def close(self) -> None:
         self._own.close()

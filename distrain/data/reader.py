@@ -11,8 +11,17 @@ from torch.utils.data import DataLoader
 T = TypeVar("T")
 
 
+class MicroBatch(NamedTuple):
+    """Where a micro-batch stands in one rank's part of a global batch."""
+
+    number: int  # from 0
+    is_last: bool
+    share: int  # the samples of all of them together
+    offsets: list[int] | None  # how far each sample must move to be in the data's order again
+
+
 class LocalBatch(NamedTuple):
-    """One rank's part of one global batch."""
+    """One rank's part of one global batch, or a micro-batch of that."""
 
     data: Any
     num_samples: int  # 0 for a dummy batch, which joins the collectives with a weight of zero
@@ -20,6 +29,27 @@ class LocalBatch(NamedTuple):
     is_last: bool
     first_rank: int = 0  # the lowest rank whose batch is not a dummy
     stream: dict[str, Any] | None = None  # the position's, after this batch
+    micro: MicroBatch | None = None
+
+    @property
+    def begins_batch(self) -> bool:
+        return self.micro is None or not self.micro.number
+
+    @property
+    def ends_batch(self) -> bool:
+        return self.micro is None or self.micro.is_last
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cut(ABC):
+    """How a rank's samples are grouped into micro-batches."""
+
+    sorts: bool = True  # by length, where the samples are seen before they are collated
+    repeats: bool = False  # whether a sample may be in several
+
+    @abstractmethod
+    def groups(self, lengths: Sequence[int]) -> list[list[int]] | None:
+        """The places of each micro-batch's samples, or None if they stay together."""
 
 
 @dataclass(frozen=True)
@@ -98,6 +128,9 @@ class BatchReader(ABC):
     def dummy_batch(self, seed: int, epoch: int) -> LocalBatch | None:
         """A batch to run after this rank's own batches have run out."""
         return next(self.read(seed, Position(epoch)).batches, None)
+
+    def collate_in_parts(self, cut: Cut | None) -> None:  # noqa: B027
+        """If it collates: from the next ``read`` on, a batch's data may be ``Parts``."""
 
     def close(self) -> None:  # noqa: B027
         """End the loader's processes. A later ``read`` starts new ones."""

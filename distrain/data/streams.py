@@ -16,6 +16,7 @@ from distrain.data.counting import count_ready_made
 from distrain.data.generators import generators_in, seed_generators
 from distrain.data.reader import (
     BatchReader,
+    Cut,
     EpochStream,
     LocalBatch,
     Position,
@@ -39,8 +40,8 @@ class OwnStream(NamedTuple):
 class _CollateLocal:
     """Collates one rank's part of the samples of a global batch."""
 
-    def __init__(self, loader: DataLoader[Any], split: Split, rank: int) -> None:
-        self._collate = CountingCollate(loader, is_split=len(split.sizes) > 1)
+    def __init__(self, collate: CountingCollate, split: Split, rank: int) -> None:
+        self._collate = collate
         self._split, self._rank, self._num_calls = split, rank, 0
         self.checks_first = False
 
@@ -82,7 +83,8 @@ class StreamReader(BatchReader):
         self._stateful = stateful
         self.global_batch_size = split.size
         self._sampler = _SizeOnlySampler(split.size)
-        collate = _CollateLocal(loader, split, rank)
+        self._collate = CountingCollate(loader, is_split=len(split.sizes) > 1)
+        collate = _CollateLocal(self._collate, split, rank)
         collate.checks_first = stateful is not None
         self._clone = clone_loader(loader, batch_sampler=self._sampler, collate_fn=collate)
         # Processes are seeded, and copy the data set, only when they start. A stream that is
@@ -118,6 +120,11 @@ class StreamReader(BatchReader):
             for ((batch, num_own, num_all, *_), stream), is_last in marking_last(items)
         )
         return EpochStream(local_batches, first[0][0][3] if first else 0)
+
+    def collate_in_parts(self, cut: Cut | None) -> None:
+        if cut != self._collate.cut:
+            self._collate.cut = cut
+            self.close()  # persistent processes have their own copy
 
     def close(self) -> None:
         self._clone = clone_loader(self._clone)

@@ -206,6 +206,14 @@ class Communicator:
                 dist.all_gather_object(values, value, group=self._cpu_group)
         return values
 
+    def gather_object(self, value: T) -> list[T]:
+        """Every worker's value on rank 0, and nothing on the others."""
+        values = [value] * self.size if self.rank == 0 else []
+        if self.size > 1:
+            with blame_peers():
+                dist.gather_object(value, values or None, group=self._cpu_group, group_dst=0)
+        return values
+
     def broadcast_object(self, value: Any, source: int) -> Any:
         values = [value]
         if self.size > 1:

@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from distrain.callbacks import EarlyStopping
 from distrain.checkpoint.format import run_id_of
-from distrain.constants import BATCH_COUNT, NUM_SAMPLES
+from distrain.constants import BATCH_COUNT
 from distrain.data.reader import Position
 from distrain.errors import ArgumentError, ResourceError, RunError
 from distrain.fit.callback_round import CallbackRound, name_of
 from distrain.fit.console import Console
+from distrain.fit.costs import Stopwatch, training_costs
 from distrain.fit.history import as_plain_data
 from distrain.fit.interval import train_and_validate
 from distrain.fit.options import FitOptions, Limit
@@ -64,7 +65,7 @@ class Fit:
         self._bar = ProgressBar(controller.shows_progress)
         self._console = Console(self._bar, options, self._is_leader)
         self._interrupts = Interrupts()
-        self._record = Record()
+        self._record, self._stopwatch = Record(), Stopwatch()
         self._new_run_id = uuid.uuid4().hex  # the same if the run must start over
         self._saver: Saver | None = None
         self._saved: Any = None  # the record's version in the latest save
@@ -245,7 +246,7 @@ class Fit:
             self._record.calls = []
             self._save()  # a stream has turned out to end before the position
             return {}
-        return self._timed(result, calls)
+        return self._timed(result, calls) | self._stopwatch.take()
 
     def _refuse_epoch_without_steps(self, start: Position) -> None:
         """A limit in steps would never come, and all rows would have the same step."""
@@ -290,7 +291,7 @@ class Fit:
         seconds, self._call_start = time.perf_counter() - self._call_start, None
         if results:
             call = as_plain_data(results.reduced(is_final=False)) | {"seconds": seconds}
-            self._record.calls.append(call)
+            self._record.calls.append(call | results.costs())
             if self._keeps_logs:
                 self._logs.log_entries(results.step_logs())
 
@@ -307,7 +308,8 @@ class Fit:
     def _validate(self) -> Result:
         self._is_validating = True
         self._collect_logs(keep_going=True)
-        scores: Result = as_plain_data(self._trainer.validate())
+        with self._stopwatch.timing("validation_seconds"):
+            scores: Result = as_plain_data(self._trainer.validate())
         self._collect_logs(keep_going=False)
         self._is_validating = False
         return scores
@@ -332,12 +334,8 @@ class Fit:
         self._save()
 
     def _timed(self, result: Result, calls: list[Result]) -> Result:
-        seconds = sum(call["seconds"] for call in calls)
-        return result | {
-            "global_step": self._position().global_step,
-            "seconds": seconds,
-            "samples_per_second": result[NUM_SAMPLES] / seconds,
-        }
+        step = self._position().global_step
+        return result | {"global_step": step} | training_costs(result, calls)
 
     def _collect_logs(self, keep_going: bool) -> None:
         """Write down what rank 0 has logged since the call with ``keep_going``."""
@@ -351,7 +349,8 @@ class Fit:
 
     def _save(self) -> None:
         if self._saver is not None:
-            self._saver.save(self._record)
+            with self._stopwatch.timing("save_seconds"):
+                self._saver.save(self._record)
             self._saved = self._record.version
 
     def _resume(self, held: contextlib.ExitStack) -> None:

@@ -34,6 +34,7 @@ class LossOutput:
     output: Any = None
     target: Any = None
     has_classes_last: bool = False  # as a sequence's logits in a mapping do, against torch's rule
+    returned: Any = None  # by the model, of which `output` is the part that is scored
 
     def reported_loss(self) -> Deferred:
         loss = self.loss.detach()  # on a GPU it may lie in the memory of a CUDA graph
@@ -59,7 +60,10 @@ def forward(
     if criterion is None:
         raise ArgumentError(NO_LOSS)
     *inputs, target = batch
-    return _scored(criterion, model(*inputs), target, on_host[-1], num_samples)
+    returned = model(*inputs)
+    result = _scored(criterion, returned, target, on_host[-1], num_samples)
+    result.returned = returned
+    return result
 
 
 def implies_count(criterion: Any) -> bool:
@@ -85,6 +89,10 @@ def predict(model: nn.Module, batch: Any, inputs: int | list[str]) -> Any:
         output = model(**(_inputs_of(model, batch) if isinstance(inputs, list) else batch))
     else:
         output = model(batch)
+    return by_sample(output)
+
+
+def by_sample(output: Any) -> Any:
     if not isinstance(output, Mapping) or not output.keys() & _NOT_BY_SAMPLE:
         return output
     kept = {name: value for name, value in output.items() if name not in _NOT_BY_SAMPLE}
@@ -94,7 +102,7 @@ def predict(model: nn.Module, batch: Any, inputs: int | list[str]) -> Any:
 def accuracy(result: LossOutput, criterion: Any) -> Deferred | None:
     """The fraction of correct predictions, or None if the targets are not class indices."""
     output, target = result.output, result.target
-    if not _holds_classes(target) or not isinstance(output, torch.Tensor):
+    if not holds_classes(target) or not isinstance(output, torch.Tensor):
         return None
     if output.ndim < 2 or output.shape[1] < 2 or (result.has_classes_last and output.ndim > 2):
         return None
@@ -116,7 +124,7 @@ def checked_count(count: Any) -> float:
 def count_by_convention(model: Any, batch: Any) -> float | None:
     """A Hugging Face language model's labels, for a fused loss that shows nothing of itself."""
     labels = batch.get("labels") if isinstance(batch, Mapping) else None
-    if not (_generates(model) and _holds_classes(labels)):
+    if not (generates(model) and holds_classes(labels)):
         return None
     return float((_aligned(model, None, labels)[1] != -100).sum())
 
@@ -140,11 +148,11 @@ def _scored(criterion: Any, output: Any, target: Any, on_host: Any, num_samples:
 
 def _with_own_loss(model: Any, batch: Mapping[str, Any]) -> LossOutput:
     output = model(**batch)
-    loss = _checked(output if isinstance(output, torch.Tensor) else _field(output, "loss"))
-    declared = _field(output, "loss_count")
+    loss = _checked(output if isinstance(output, torch.Tensor) else field_of(output, "loss"))
+    declared = field_of(output, "loss_count")
     count = None if declared is None else checked_count(declared)
-    logits, labels = _aligned(model, _field(output, "logits"), batch.get("labels"))
-    return LossOutput(loss, count, False, logits, labels, has_classes_last=True)
+    logits, labels = _aligned(model, field_of(output, "logits"), batch.get("labels"))
+    return LossOutput(loss, count, False, logits, labels, has_classes_last=True, returned=output)
 
 
 def _with_criterion(
@@ -152,7 +160,7 @@ def _with_criterion(
 ) -> LossOutput:
     name, output = target_in(batch), model(**_inputs_of(model, batch))
     logits = (
-        output if isinstance(output, torch.Tensor) and output.ndim else _field(output, "logits")
+        output if isinstance(output, torch.Tensor) and output.ndim else field_of(output, "logits")
     )
     if name is None or logits is None:
         lacking = "the batch has no `labels`" if name is None else "the model returns no `logits`"
@@ -161,7 +169,7 @@ def _with_criterion(
             "loss, leave loss_creator out."
         )
     target, counted = batch[name], on_host[name]
-    is_sequence = _holds_classes(target) and target.ndim > 1 and logits.shape[:-1] == target.shape
+    is_sequence = holds_classes(target) and target.ndim > 1 and logits.shape[:-1] == target.shape
     if is_sequence and isinstance(criterion, _BY_CLASS):
         if not hasattr(model, "can_generate") and any(map(_is_causal, model.modules())):
             raise ArgumentError(
@@ -171,11 +179,11 @@ def _with_criterion(
         counted = _aligned(model, None, counted)[1]
         logits, target = _aligned(model, logits, target)
         result = _scored(criterion, logits.movedim(-1, 1), target, counted, num_samples)
-        result.output, result.has_classes_last = logits, True
+        result.output, result.has_classes_last, result.returned = logits, True, output
         return result
     result = _scored(criterion, logits, target, counted, num_samples)
     result.output, result.target = _aligned(model, result.output, target)
-    result.has_classes_last = is_sequence
+    result.has_classes_last, result.returned = is_sequence, output
     return result
 
 
@@ -195,17 +203,17 @@ def _required_inputs(model_class: type[nn.Module]) -> set[str]:
 
 def _aligned(model: Any, logits: Any, labels: Any) -> tuple[Any, Any]:
     """A causal language model predicts each token from the position before it."""
-    if not (_is_causal(model) and _holds_classes(labels) and labels.ndim > 1):
+    if not (_is_causal(model) and holds_classes(labels) and labels.ndim > 1):
         return logits, labels
     return None if logits is None else logits[:, :-1], labels[:, 1:]
 
 
-def _generates(model: Any) -> bool:
+def generates(model: Any) -> bool:
     return hasattr(model, "can_generate") and model.can_generate()
 
 
 def _is_causal(model: Any) -> bool:
-    return _generates(model) and not getattr(model.config, "is_encoder_decoder", False)
+    return generates(model) and not getattr(model.config, "is_encoder_decoder", False)
 
 
 def _denominator(criterion: Any, target: Any, num_samples: int) -> float:
@@ -225,11 +233,11 @@ def _denominator(criterion: Any, target: Any, num_samples: int) -> float:
     return float(weight.to(target.device)[target[counted].long()].sum())
 
 
-def _holds_classes(target: Any) -> bool:
+def holds_classes(target: Any) -> bool:
     return isinstance(target, torch.Tensor) and not target.is_floating_point()
 
 
-def _field(output: Any, name: str) -> Any:
+def field_of(output: Any, name: str) -> Any:
     return output.get(name) if isinstance(output, Mapping) else getattr(output, name, None)
 
 

@@ -18,6 +18,8 @@ _MAX_DEFERRED = 512
 
 # Set while a rank runs a dummy batch, so that users' meters skip it too.
 is_dummy_batch: ContextVar[bool] = ContextVar("is_dummy_batch", default=False)
+# Set during each micro-batch but a batch's first, so that meters count the batch once.
+continues_batch: ContextVar[bool] = ContextVar("continues_batch", default=False)
 # Called on every meter update, so that a batch's metrics survive the failure of their rank.
 listener: ContextVar[Callable[[dict[str, Any], int], None] | None] = ContextVar(
     "listener", default=None
@@ -54,6 +56,20 @@ def with_count(value: float | torch.Tensor, count: Any) -> Deferred | Ratio:
 
 def resolve(value: Any) -> Any:
     return value.read() if isinstance(value, Deferred) else value
+
+
+def join_parts(first: Any, first_samples: int, second: Any, second_samples: int) -> Any:
+    """One metric of two micro-batches together. A value on a device stays there."""
+    pairs = [(first, first_samples), (second, second_samples)]
+    (a, count_a), (b, count_b) = (
+        value if isinstance(value, Deferred) else (float(value), getattr(value, "count", samples))
+        for value, samples in pairs
+    )
+    if count_a is None or count_b is None:
+        return with_count(a + b, None)
+    if not (count_a and count_b):  # a mean over nothing is NaN
+        return with_count(a, count_a) if count_a else with_count(b, count_b)
+    return with_count((a * count_a + b * count_b) / (count_a + count_b), count_a + count_b)
 
 
 class Series:
@@ -107,6 +123,16 @@ class Series:
         found, values, _ = parts[0]._grouped([step_of[batch] for batch in rows[:, 0]], rows)
         return dict(zip(found.tolist(), values.tolist(), strict=True))
 
+    def by_batch(self) -> dict[int, tuple[int, Ratio]]:
+        """The samples and the value of each."""
+        rows = Series._all_rows([self])
+        batches, values, samples = self._grouped(rows[:, 0], rows)
+        counts = np.bincount(rows[:, 0].astype(int), rows[:, 2])
+        return {
+            int(batch): (int(n), Ratio.of(value, None if self._is_sum else counts[int(batch)]))
+            for batch, value, n in zip(batches, values, samples, strict=True)
+        }
+
     @staticmethod
     def _all_rows(parts: Sequence["Series"]) -> np.ndarray:
         return np.concatenate([np.array(part._rows) for part in parts]).reshape(-1, 4)
@@ -158,7 +184,7 @@ class AverageMeterCollection:
                 ``x_loss_count`` says how many items, such as tokens, ``x_loss`` is a mean over.
             n: The number of samples in this rank's batch.
         """
-        self._batch_count += 1
+        self._batch_count += not continues_batch.get()
         if is_dummy_batch.get() or not n:
             return
         n = n if type(n) is int else to_plain(n)

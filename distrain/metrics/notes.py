@@ -8,6 +8,7 @@ from distrain.constants import BATCH_COUNT
 from distrain.metrics.log_buffer import Entry
 from distrain.metrics.meters import Series, Summary
 from distrain.metrics.reduction import Result
+from distrain.metrics.tokens import TOKENS_PER_SAMPLE
 
 NOTES = "*notes"  # their key in a rank's result, until the controller takes them out
 
@@ -26,6 +27,8 @@ class Notes:
     non_finite: NonFinite | None = None  # the first
     skipped: frozenset[int] = frozenset()  # the batches of the steps that on_nan has left out
     has_communicated: bool = False  # whether a validation has run collectives
+    data_seconds: float = 0.0  # for which it has waited for batches
+    peak_memory: int | None = None  # in bytes on its GPU, since the process began
 
 
 def step_logs(results: Sequence[Result], notes: Notes) -> list[Entry]:
@@ -45,8 +48,27 @@ def step_logs(results: Sequence[Result], notes: Notes) -> list[Entry]:
             value.series for value in found if isinstance(value, Summary) and not value.is_last
         ]
         values = Series.by_step(parts, logged) if parts else {}
-        entries += [Entry(f"step/{name}", step, value) for step, value in values.items()]
+        if name == TOKENS_PER_SAMPLE and parts:
+            entries += _tokens_per_second(parts, logged, entries)
+        else:
+            entries += [Entry(f"step/{name}", step, value) for step, value in values.items()]
     return entries
+
+
+def _tokens_per_second(
+    parts: Sequence[Series], logged: Mapping[int, range], entries: Sequence[Entry]
+) -> list[Entry]:
+    """Over all steps since the logged one before, as the samples' speed is."""
+    starts = [1, *(batches.stop for batches in logged.values())]
+    spans = {
+        step: range(start, logged[step].stop) for step, start in zip(logged, starts, strict=False)
+    }
+    lengths = Series.by_step(parts, spans)
+    return [
+        Entry("step/tokens_per_second", step, speed * lengths[step])
+        for name, step, speed in (entry[:3] for entry in entries)
+        if name == "step/samples_per_second" and step in lengths
+    ]
 
 
 def leave_out_skipped(results: Sequence[Result], notes: Sequence[Notes]) -> None:

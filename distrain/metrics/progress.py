@@ -11,6 +11,8 @@ class Progress(NamedTuple):
     num_steps: int | None
     loss: float | None
     is_divisible: bool  # whether the call can be split into several without the operator noticing
+    tokens_per_second: float | None = None  # of all ranks, going by the lengths on rank 0
+    waiting: float = 0.0  # the share of the call's time that has gone to waiting for data
 
 
 ProgressCallback = Callable[[Progress], bool | None]  # True asks for a stop at the next step
@@ -35,8 +37,10 @@ class ProgressBar:
         bar = self._bar
         bar.total = progress.num_steps
         bar.set_description(f"epoch {progress.epoch}", refresh=False)
-        if progress.loss is not None:
-            bar.set_postfix(loss=f"{progress.loss:.4g}", refresh=False)
+        shown = {} if progress.loss is None else {"loss": f"{progress.loss:.4g}"}
+        if progress.tokens_per_second:
+            shown["tokens/s"] = f"{progress.tokens_per_second:,.0f}"
+        bar.set_postfix(shown | {"data wait": f"{progress.waiting:.0%}"}, refresh=False)
         bar.update(progress.num_steps_done - bar.n)
 
     def print(self, line: str) -> None:

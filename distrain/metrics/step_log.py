@@ -11,7 +11,14 @@ from typing import Any
 
 from torch import Tensor
 
-from distrain.metrics.meters import AverageMeterCollection, Deferred, Ratio, resolve
+from distrain.metrics.meters import (
+    AverageMeterCollection,
+    Deferred,
+    Ratio,
+    Summary,
+    join_parts,
+    resolve,
+)
 from distrain.metrics.reduction import Result
 
 Record = tuple[int, dict[str, Any]]  # a local batch's number of samples, and its metrics
@@ -36,12 +43,29 @@ class StepMetricsLog:
         self._received: list[Sequence[bytes]] = []  # not yet unpickled
         self._recent: Records = {}
         self._joined: list[bytes] = []  # older batches, with one record for all ranks
+        self._parts = _MicroBatches(-1)
         self.wants_stop = self.must_stop = False
 
     def record(self, batch: int, num_samples: int, metrics: Mapping[str, Any]) -> None:
         if self.is_kept:
             _, earlier = self._unsent.get(batch, (0, {}))
             self._unsent[batch] = (num_samples, {**earlier, **metrics})
+
+    def record_part(
+        self, batch: int, share: int, number: int, num_samples: int, metrics: Mapping[str, Any]
+    ) -> None:
+        """Record the batch's micro-batches so far, as one. All of them have ``share`` samples."""
+        if self._parts.batch != batch:
+            self._parts = _MicroBatches(batch)
+        self.record(batch, share, self._parts.joined(number, num_samples, metrics))
+
+    def record_all(self, first_batch: int, summary: Mapping[str, Any]) -> None:
+        """For a call that has kept no log and has failed: take what its meters have."""
+        self.is_kept = True
+        for name, value in summary.items():
+            if isinstance(value, Summary) and not value.is_last:
+                for number, (num_samples, ratio) in value.series.by_batch().items():
+                    self.record(first_batch + number - 1, num_samples, {name: ratio})
 
     def request_stop(self) -> None:
         self.wants_stop = True
@@ -118,6 +142,27 @@ class StepMetricsLog:
             else:
                 joined |= _joined(batch, records)
         self._joined.append(pickle.dumps(joined))
+
+
+class _MicroBatches:
+    """Owns one batch's metrics: those of its latest micro-batch, and of the earlier ones joined."""
+
+    def __init__(self, batch: int) -> None:
+        self.batch, self._number = batch, 0
+        self._earlier: Record = (0, {})
+        self._latest: Record = (0, {})
+
+    def joined(self, number: int, num_samples: int, metrics: Mapping[str, Any]) -> dict[str, Any]:
+        if number != self._number:
+            self._number, self._earlier, self._latest = number, self._all(), (0, {})
+        self._latest = (num_samples, {**self._latest[1], **metrics})
+        return self._all()[1]
+
+    def _all(self) -> Record:
+        (before, earlier), (now, latest) = self._earlier, self._latest
+        common = earlier.keys() & latest.keys()
+        both = {name: join_parts(earlier[name], before, latest[name], now) for name in common}
+        return before + now, earlier | latest | both
 
 
 def _packed(value: Any) -> Any:

@@ -105,6 +105,9 @@ class DataStrategy(Strategy):
         if self.is_syncing and not self.is_default_step:
             self._note_backward()
 
+    def may_accumulate_in_place(self) -> bool:
+        return self.is_default_step and not self._mixes_ranks()
+
     def accumulation_count(self, count: float) -> float:
         self._refuse_noise(range(len(self._parameters)))
         return count
@@ -379,7 +382,7 @@ class DataStrategy(Strategy):
     def _can_weigh_batchnorms(self) -> bool:
         settings, is_own_step = self._context.settings, not self.is_default_step
         is_plain = not settings.compile and settings.accumulate_batches == 1
-        return is_plain and is_own_step and self._info.is_batch
+        return is_plain and is_own_step and self._info.is_batch and not self._info.is_micro_batch
 
     def _refuse_unbalanced(self, weights: list[float]) -> None:
         is_unbalanced = not self._is_balanced and any(layer.training for layer in self._batchnorms)

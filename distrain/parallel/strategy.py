@@ -25,6 +25,7 @@ class StepInfo(NamedTuple):
     expected_count: int = 1  # the samples of all ranks in the update, going by the position
     first_rank: int = 0  # whose buffers all ranks take
     is_batch: bool = False  # and not the time between two
+    is_micro_batch: bool = False
 
 
 class UpcomingReduction(NamedTuple):
@@ -144,6 +145,10 @@ class Strategy:
     ) -> None:
         """For a step of several batches. The ``upcoming`` reduction of its last one may begin."""
         loss.backward()
+
+    def may_accumulate_in_place(self) -> bool:
+        """Whether a step's backward passes may add up in ``.grad``, each with its own weight."""
+        return self.is_default_step
 
     def accumulation_count(self, count: float) -> float:
         """How many items the gradients of a batch to be accumulated are a mean over."""

@@ -21,6 +21,7 @@ from distrain.metrics.log_buffer import Entry
 from distrain.metrics.meters import to_plain
 from distrain.metrics.progress import ProgressCallback
 from distrain.metrics.reduction import Result
+from distrain.metrics.tokens import with_perplexity
 from distrain.runtime import prediction
 from distrain.runtime.config_changes import config_to_resume, stored_changes
 from distrain.runtime.export import Export
@@ -159,7 +160,7 @@ class Controller:
             run = partial(self._validate_set, given or name, num_steps, profile, own, ema)
             key = None if given else (name, num_steps, self.group.num_workers, repr(self._config))
             reduced = [self._validations.reduced(run, key)] if is_reduced else None
-            by_set.append(reduced or RankResults([run(None)]).by_rank())
+            by_set.append(list(map(with_perplexity, reduced or RankResults([run(None)]).by_rank())))
         self.keys.after("validate")
         by_rank = zip(*by_set, strict=True)
         return [join_sets(dict(zip(names, own, strict=True))) for own in by_rank]

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 
 from distrain.distributed.communicator import is_link_failure
-from distrain.errors import DistrainError, RunError, WorkerError
+from distrain.errors import DistrainError, OutOfMemory, RunError, WorkerError
 from distrain.runtime.gpu_faults import gpu_fault
 from distrain.runtime.watchdog import format_stacks
 
@@ -79,6 +79,8 @@ class Failure:
         if is_remote and is_link_failure(cause):
             error = WorkerFailure(f"Worker {rank} cannot go on. {cause}", rank)
             return cls(rank, Kind.LOST_CONTACT, error)
+        if isinstance(cause, OutOfMemory):
+            return cls(rank, Kind.RAISED, cause, cause.__cause__)
         if isinstance(cause, DistrainError):
             return cls(rank, Kind.RAISED, cause)
         headline = " ".join("".join(traceback.format_exception_only(cause)).splitlines())

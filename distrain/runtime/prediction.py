@@ -9,8 +9,8 @@ from typing import Any
 from distrain.checkpoint.atomic import PathLike
 from distrain.containers import leaves
 from distrain.data.reader import Position
-from distrain.metrics.outputs import Output, join_outputs
-from distrain.runtime.group import T, WorkerGroup
+from distrain.metrics.outputs import Output, in_batch_order, join_outputs
+from distrain.runtime.group import WorkerGroup
 from distrain.runtime.prediction_folder import PredictionFolder, Written
 from distrain.runtime.retries import Retries
 from distrain.session.loaders import GivenData
@@ -73,13 +73,6 @@ class _Pass:
         first_try = (None, *given[1:]) if self.position.batch else given
         pieces = self._retries.repeat(Worker.predict, *first_try, after_failure=given)
         self.position, self._is_over = pieces[0].position, pieces[0].is_last
-        for checksum in _in_order([piece.checksums for piece in pieces]):
+        for checksum in in_batch_order([piece.checksums for piece in pieces]):
             self.checksum = zlib.crc32(checksum.to_bytes(4), self.checksum)
-        return _in_order([piece.outputs for piece in pieces])
-
-
-def _in_order(by_rank: list[dict[int, T]]) -> list[T]:
-    """By global batch, and within that by rank."""
-    return [
-        own[index] for index in sorted(set().union(*by_rank)) for own in by_rank if index in own
-    ]
+        return in_batch_order([piece.outputs for piece in pieces])

@@ -36,6 +36,12 @@ class RankResults:
     def step_logs(self) -> list[Entry]:
         return sorted(self._step_logs, key=lambda entry: entry.step)
 
+    def costs(self) -> Result:
+        """How long the slowest rank has waited for data, and the most that a GPU has held."""
+        waits = (max(notes.data_seconds for notes in by_rank) for by_rank in self._notes)
+        peak = max((notes.peak_memory or 0 for notes in itertools.chain(*self._notes)), default=0)
+        return {"data_seconds": sum(waits)} | ({"peak_memory_gb": peak / 1e9} if peak else {})
+
     def non_finite(self) -> str | None:
         found = [notes.non_finite for notes in itertools.chain(*self._notes) if notes.non_finite]
         return describe_non_finite(found) if found else None

@@ -1,4 +1,4 @@
-"""The policy for a worker failure: recover, warn, and finish the call as if unbroken."""
+"""After a worker has failed or run out of memory: go on, and finish the call as if unbroken."""
 
 import contextlib
 import warnings
@@ -7,15 +7,18 @@ from dataclasses import replace
 from typing import Any
 
 from distrain.data.reader import Position
+from distrain.errors import OutOfMemory, WorkerError
 from distrain.metrics import step_log
 from distrain.metrics.notes import NOTES
 from distrain.metrics.progress import Progress, ProgressCallback
 from distrain.metrics.reduction import Result
 from distrain.runtime.failures import StateLost, WorkerFailure
 from distrain.runtime.group import RecoveryReport, T, WorkerGroup
+from distrain.session.halving import is_out_of_memory
 from distrain.worker import Worker
 
 DEFAULT_RETRIES = 3
+_ACTIVITIES = {"train": "Training", "validate": "Validation", "predict": "Prediction"}
 
 
 class Retries:
@@ -37,6 +40,9 @@ class Retries:
                 args = after_failure or args
                 with contextlib.suppress(StateLost):  # which a command may not need
                     self._recover(error)
+            except OutOfMemory as error:
+                args = after_failure or args
+                self._halve(error)
 
     def once(self, command: Callable[..., Any], *args: Any) -> None:
         """Run a command that is not collective. After a failure, the survivors have done it."""
@@ -80,11 +86,14 @@ class Retries:
                 if is_stopped or not may_grow:
                     break
                 position = self._position()
-            except WorkerFailure as error:
-                recovery, first = self._recover(error), position.global_batch
+            except (WorkerFailure, OutOfMemory) as error:
+                is_too_large, first = isinstance(error, OutOfMemory), position.global_batch
+                recovery = group.report_of_failure() if is_too_large else self._recover(error)
                 position = self._position()
                 segments += _salvaged(recovery, range(first, position.global_batch), num_workers)
                 self._under_way = None
+                if isinstance(error, OutOfMemory):
+                    self._halve(error)
             num_done = position.global_step - start.global_step
         return segments
 
@@ -102,7 +111,7 @@ class Retries:
         batches = range(first, report.common_result[NOTES].batches.stop)
         return self._segments + _salvaged(report, batches, num_workers)
 
-    def _recover(self, error: WorkerFailure) -> RecoveryReport:
+    def _recover(self, error: WorkerError) -> RecoveryReport:
         if not self._num_left:
             raise error
         self._num_left -= 1
@@ -113,6 +122,26 @@ class Retries:
         message = f"{error}\nGoing on with {self._group.num_workers} worker(s), {where}."
         warnings.warn(message, stacklevel=1)
         return recovery
+
+    def _halve(self, error: OutOfMemory) -> None:
+        """All workers take smaller micro-batches, whichever of them has run out of memory."""
+        try:
+            size, refusal = self.repeat(Worker.halve_micro_batches, error.purpose)[0]
+        except WorkerError as second:
+            if not (second.__cause__ and is_out_of_memory(second.__cause__)):
+                raise
+            refusal = (
+                "Not even a forward pass of a few samples fits, which would show whether the loss "
+                "can be split. To try one sample at a time, pass micro_batch_size=1."
+            )
+        if refusal:
+            raise WorkerError(f"{error}\n{refusal}", error.rank) from error.__cause__
+        if self._group.is_leader:
+            print(
+                f"Worker {error.rank} has run out of memory. {_ACTIVITIES[error.purpose]} goes on "
+                f"with micro-batches of at most {size}.",
+                flush=True,
+            )
 
     def _position(self) -> Position:
         return self.repeat(Worker.status)[0].position

@@ -22,7 +22,7 @@ from distrain.fast_paths.hooks import next_hook_id
 from distrain.operator import TrainingOperator, overrides
 from distrain.parallel import create_strategy, half_weights
 from distrain.session import reuse
-from distrain.session.creators import Created, Creators
+from distrain.session.creators import Created, Creators, is_metric
 from distrain.session.frozen_parts import frozen_parts
 from distrain.session.loaders import Loaders
 from distrain.session.reuse import BuiltModels
@@ -199,10 +199,11 @@ class SessionBuilder:
         criterion = creators.criterion()
         if isinstance(criterion, nn.Module):
             criterion.to(device)
-        metrics = {name: metric.to(device) for name, metric in creators.metrics().items()}
-        return Components(
-            models.created.items, models.wrapped, optimizers.items, schedulers, criterion, metrics
-        )
+        found = creators.metrics()
+        metrics = {name: each.to(device) for name, each in found.items() if is_metric(each)}
+        functions = {name: each for name, each in found.items() if name not in metrics}
+        parts = (models.created.items, models.wrapped, optimizers.items, schedulers, criterion)
+        return Components(*parts, metrics, functions)
 
     def _create_operator(
         self, creators: Creators, models: BuiltModels, step: StepContext, tracks_setup: bool

@@ -97,11 +97,14 @@ class Creators:
             return {}
         returned = self._call("metrics")
         metrics = dict(returned.items()) if hasattr(returned, "items") else {}
-        if not metrics or not all(map(_is_metric, metrics.values())):
+        functions = {name: each for name, each in metrics.items() if not is_metric(each)}
+        if not metrics or any(isinstance(f, type) or not callable(f) for f in functions.values()):
             raise ArgumentError(
-                "metrics_creator must return a dict of torchmetrics metrics by name, but returned "
-                f"{describe(list(metrics.values()) or returned)}."
+                "metrics_creator must return a dict of torchmetrics metrics or functions by name, "
+                f"but returned {describe(list(metrics.values()) or returned)}."
             )
+        for name, function in functions.items():
+            check_signature(f"The metric `{name}`", function, ["outputs", "targets"])
         return metrics
 
     def _has(self, role: str) -> bool:
@@ -221,7 +224,7 @@ def _is_optimizer(value: Any) -> bool:
     return isinstance(value, Optimizer)
 
 
-def _is_metric(value: Any) -> bool:
+def is_metric(value: Any) -> bool:
     return _is_module(value) and all(
         hasattr(value, name) for name in ("update", "compute", "update_count")
     )

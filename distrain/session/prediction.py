@@ -1,12 +1,13 @@
 """One rank's part of ``predict``, which the driver asks for piece by piece."""
 
 import enum
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from distrain.checkpoint.format import State
 from distrain.config import to_storable
@@ -14,6 +15,7 @@ from distrain.config_reads import untracked
 from distrain.containers import map_leaves
 from distrain.data.loader import DistributedLoader
 from distrain.data.reader import LocalBatch, Position
+from distrain.metrics.outputs import Output, to_host
 from distrain.session.session import Session
 from distrain.state.digest import content_digest, digest
 from distrain.step.calls import Call
@@ -29,10 +31,10 @@ class Task(enum.Flag):
 
 
 class Piece(NamedTuple):
-    outputs: dict[int, tuple[Any, int]]  # with the number of their samples, by global batch
+    outputs: dict[int, list[Output]]  # by global batch
     position: Position
     is_last: bool
-    checksums: dict[int, int]  # of this rank's inputs, by global batch
+    checksums: dict[int, list[int]]  # of this rank's inputs, by global batch
 
 
 class Prediction:
@@ -41,10 +43,11 @@ class Prediction:
     def __init__(self, session: Session, loader: DistributedLoader, start: Position) -> None:
         self._session, self._loader, self._position = session, loader, start
         self._is_over = False
-        self._checksums: dict[int, int] | None = None
+        self._checksums: dict[int, list[int]] | None = None
         session.learn_inputs()
-        seed = session.step.seed
-        batches = loader.read(seed, start) if start.batch else loader.read_nonempty(seed)
+        seed, cut = session.step.seed, session.micro_batching.cut("predict")
+        batches = loader.read(seed, start, cut) if start.batch else loader.read_nonempty(seed, cut)
+        self._cut = cut
         self._batches = self._following(batches)
 
     def next_piece(self, limit: int, ema: bool, task: Task) -> Piece:
@@ -61,29 +64,43 @@ class Prediction:
         self._batches = iter(())
         self._loader.reader.close()
 
-    def _outputs(self, limit: int, ema: bool) -> dict[int, tuple[Any, int]]:
-        session, outputs = self._session, {}
-        call = Call(self._position, limit, None, self._batches)
-        with (
-            session.evaluating(ema),
-            session.step.evaluating(session.operator, call, "predict") as batches,
-            torch.no_grad(),
-        ):
+    def _outputs(self, limit: int, ema: bool) -> dict[int, list[Output]]:
+        outputs: dict[int, list[Output]] = {}
+        call = Call(self._position, limit, None, self._batches, self._cut)
+        with predicting(self._session, call, ema, {}) as (batches, predict):
             for batch in batches:
-                index = self._position.batch - 1
-                info = {"batch_idx": index, "global_step": session.step.position.global_step}
-                output = session.operator.predict_batch(batch, info)
-                if num_samples := session.step.batch.num_samples:
-                    outputs[index] = (map_leaves(_to_host, output), num_samples)
+                if (output := predict(batch)).num_samples:
+                    outputs.setdefault(self._session.step.batch.index, []).append(output)
         return outputs
 
     def _following(self, batches: Iterator[LocalBatch]) -> Iterator[LocalBatch]:
         for batch in batches:
             if self._checksums is not None and batch.num_samples:
-                self._checksums[self._position.batch] = content_digest(batch.data)
+                self._checksums[self._position.batch] = [content_digest(batch.data)]
             self._position, self._is_over = self._position.after(batch), batch.is_last
             yield batch
         self._is_over = True
+
+
+@contextmanager
+def predicting(
+    session: Session, call: Call, ema: bool, info: dict[str, Any]
+) -> Iterator[tuple[Iterable[Any], Callable[[Any], Output]]]:
+    """The call's batches, and a function that gives the outputs of the one at hand, on the CPU."""
+    step = session.step
+
+    def predict(batch: Any) -> Output:
+        place = {"batch_idx": step.batch.index, "global_step": step.position.global_step}
+        output = session.operator.predict_batch(batch, info | place)
+        return step.as_output(map_leaves(to_host, output))
+
+    with (
+        session.micro_batching.watching("predict"),
+        session.evaluating(ema),
+        step.evaluating(session.operator, call, "predict") as batches,
+        torch.no_grad(),
+    ):
+        yield batches, predict
 
 
 def source_checksum(session: Session, state: State, ema: bool) -> int:
@@ -105,8 +122,3 @@ def source_checksum(session: Session, state: State, ema: bool) -> int:
             [to_storable(config), digest(config), *map(digest, code)],
         ]
     )
-
-
-def _to_host(leaf: Any) -> Any:
-    """A copy, since a view would take the whole data set along, or be overwritten."""
-    return leaf.detach().to("cpu", copy=True) if isinstance(leaf, Tensor) else leaf

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,13 +18,11 @@ from distrain.context import WorkerContext
 from distrain.data import order
 from distrain.data.loader import DistributedLoader
 from distrain.data.reader import Position
-from distrain.distributed.communicator import Communicator
 from distrain.distributed.shards import local
 from distrain.errors import ArgumentError
-from distrain.metrics import torchmetrics
 from distrain.metrics.losses import NO_LOSS, inputs_in
 from distrain.metrics.meters import Summary, to_plain
-from distrain.metrics.notes import NOTES, Notes
+from distrain.metrics.notes import NOTES
 from distrain.metrics.progress import ProgressCallback
 from distrain.metrics.reduction import Result
 from distrain.operator import has_custom_loop, uses_defaults
@@ -31,6 +30,7 @@ from distrain.parallel import create_strategy
 from distrain.parallel.buffers import Buffers
 from distrain.session import reuse
 from distrain.session.build import SessionBuilder
+from distrain.session.halving import MicroBatching
 from distrain.session.loaders import GivenData, Loaders
 from distrain.session.reuse import BuiltModels
 from distrain.state.attributes import inner_optimizers
@@ -82,6 +82,7 @@ class Session:
         self._non_finite_as_built: set[str] = set()
         self._non_finite_as_built = self.non_finite_weights()  # such as a mask that holds -inf
         self._check_default_loop()
+        self.micro_batching = MicroBatching(self)
         self.extras = Extras(self.components)
         trackers = [self.trackers[role] for role in ("operator", "loss")]
         self.rank_differences = RankDifferences(context, self.inventory, trackers)
@@ -161,7 +162,7 @@ class Session:
         step, updater = self.step, self.step.updater
         self._epoch_at_call = step.position.epoch
         updater.begin_call(log_every)
-        self._set_mode(training=True)
+        self.set_mode(training=True)
         info = {
             SCHEDULER_STEP: updater.schedulers.frequency,
             NUM_STEPS: self.context.settings.batches_in(num_steps),
@@ -172,9 +173,13 @@ class Session:
         watching = self.rank_differences.watching(lambda: step.position.global_step, on_progress)
         is_own_epoch = not uses_defaults(self.operator, ["train_epoch"])
         pacing = updater.schedulers.pacing(step.transaction, info[SCHEDULER_STEP], is_own_epoch)
-        with watching as report, pacing:
-            returned, call = self.loop.train(num_steps, info, report)
-        return self.common_result() | _result("train_epoch", returned, call)
+        with self.micro_batching.watching("train"), watching as report, pacing:
+            cut = self.micro_batching.cut("train")
+            returned, call = self.loop.train(num_steps, info, report, cut)
+        result, device = self.common_result(), self.context.device
+        peak = torch.cuda.max_memory_allocated(device) if device.type == "cuda" else None
+        result[NOTES] = replace(result[NOTES], data_seconds=call.data_seconds, peak_memory=peak)
+        return result | result_of("train_epoch", returned, call)
 
     def common_result(self) -> Result:
         """The part of the latest training result that is the same on all ranks."""
@@ -189,51 +194,22 @@ class Session:
             result["skipped_steps"] = updater.num_skipped_steps
         return result
 
-    def validate(
-        self,
-        loader: DistributedLoader,
-        num_steps: int | None,
-        info: dict[str, Any],
-        ema: bool,
-        num_gathered: int | None = None,
-    ) -> Result:
-        """With ``num_gathered``, each rank scores the batches of all, which are so many."""
-        metrics, comm = self.components.metrics, self.context.comm
-        for metric in metrics.values():
-            metric.reset()
-        with self.evaluating(ema), self._as_validation_loader(loader):
-            length = num_gathered or loader.length(Position(), num_steps)
-            call = Call(Position(), num_steps, length, loader.read_nonempty(self.step.seed))
-            call.is_whole = num_gathered is not None
-            with (
-                self.step.evaluating(self.operator, call, "validate", loader) as iterator,
-                self.context.timers.record("validation"),
-                loader.observed(call.count_own_batch),
-                loader.redirected(lambda read: iter(iterator) if call.is_whole else read()),
-                self.step.updater.schedulers.validating(),
-            ):
-                num_collectives = comm.count_collectives()
-                returned = self.operator.validate(iterator, info)
-                has_communicated = comm.count_collectives() != num_collectives
-        result = _result("validate", returned, call)
-        if call.num_batches and not call.num_samples:
-            result[NUM_SAMPLES] = 0  # even if the operator counted its dummy batch
-        num_batches, num_samples = call.counts
-        synced = torchmetrics.compute(
-            metrics, Communicator() if call.is_whole else comm, num_samples > 0
-        )
-        own = {k: v for k, v in result.items() if k.removeprefix("last_") not in synced}
-        batches = range(num_batches if num_samples else 0)
-        return own | synced | {NOTES: Notes(batches, has_communicated=has_communicated)}
-
     @contextmanager
     def evaluating(self, ema: bool) -> Iterator[None]:
-        self._set_mode(training=False)
+        self.set_mode(training=False)
         try:
             with self.extras.evaluating(), self.averaged(ema):
                 yield
         finally:  # the two loaders may have the same data set
             order.set_epoch(self.training.loader, self.step.position.epoch)
+
+    def set_mode(self, training: bool) -> None:
+        for model in self.components.models:
+            model.train(training)
+        for module in self.models.always_in_eval:
+            module.training = False
+        for part in self.models.frozen_parts:
+            part.keep_in_eval()
 
     def averaged(self, ema: bool) -> AbstractContextManager[None]:
         """With ``ema``, the models hold their averaged weights in this context."""
@@ -277,25 +253,11 @@ class Session:
         """Also break the reference cycles, so that the model's memory is freed at once."""
         self.disconnect()
         self.step.updater.close()
+        self.micro_batching.close()
         self.step.given |= dict.fromkeys(("train_loader", "validation_loader"))
         vars(self).pop("state", None)
         for loader in (self.training, *self.validation.values()):
             loader.reader.close()
-
-    @contextmanager
-    def _as_validation_loader(self, loader: DistributedLoader) -> Iterator[None]:
-        """For an operator that reads ``self.validation_loader``, and not its iterator."""
-        key, own = "validation_loader", vars(self.operator)
-        holder = own if key in own else self.step.given
-        before = holder[key]
-        if loader is not next(iter(self.validation.values()), None):
-            holder[key] = loader.for_operator(self.step.whereabouts)
-        is_swapped = holder[key] is not before
-        try:
-            yield
-        finally:
-            if is_swapped:
-                holder[key] = before
 
     def _connect(self) -> None:
         """Start syncing with the other ranks. Collective."""
@@ -345,17 +307,15 @@ class Session:
                 lambda saved, _: setattr(self, "origin", _without_secrets(saved)),
             ),
             Entry("summary of the data", "data", lambda: self.data_summary, lambda *_: None),
+            Entry(
+                "size of the micro-batches",
+                "micro_batches",
+                self.micro_batching.state_dict,
+                lambda saved, _: self.micro_batching.load_state_dict(saved),
+            ),
             OperatorState(self.context, self.operator),
         ]
         return StateRegistry(step, objects, parts)
-
-    def _set_mode(self, training: bool) -> None:
-        for model in self.components.models:
-            model.train(training)
-        for module in self.models.always_in_eval:
-            module.training = False
-        for part in self.models.frozen_parts:
-            part.keep_in_eval()
 
     def _tensors(self) -> Iterator[Tensor]:
         """Those that take most of a device's memory: weights, gradients and moments."""
@@ -411,7 +371,7 @@ def _without_secrets(origin: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _result(method: str, returned: Any, call: Call) -> Result:
+def result_of(method: str, returned: Any, call: Call) -> Result:
     if not isinstance(returned, Mapping | None):
         raise ArgumentError(f"{method} must return a dict, not {type(returned).__name__}.")
     # The driver may have no GPU, so tensors move to the CPU here.

@@ -1,12 +1,13 @@
 """One call's batches: fetch them onto the device, count them, and hand them to an operator."""
 
+import time
 from collections.abc import Callable, Generator, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 from distrain.context import WorkerContext
 from distrain.data.batches import move
-from distrain.data.reader import LocalBatch, Position
+from distrain.data.reader import Cut, LocalBatch, Position
 
 
 @dataclass(slots=True)
@@ -17,12 +18,15 @@ class Call:
     limit: int | None  # for each pass: in steps if it trains, and otherwise in batches
     length: int | None  # in batches
     batches: Iterator[LocalBatch]
+    cut: Cut | None = None  # into micro-batches
     num_steps: int = 0  # in this pass
     num_batches: int = 0
     num_samples: int = 0
     num_own_batches: int = 0  # those that the operator took from its loader, and not its iterator
     num_own_samples: int = 0
     is_whole: bool = False  # whether each rank validates on the batches of all
+    data_seconds: float = 0.0  # waited for batches
+    began: float = field(default_factory=time.perf_counter)
 
     @property
     def is_over(self) -> bool:
@@ -35,9 +39,9 @@ class Call:
             return self.num_batches, self.num_samples
         return self.num_own_batches, self.num_own_samples
 
-    def count_batch(self, num_samples: int) -> None:
-        self.num_batches += 1
-        self.num_samples += num_samples
+    def count_batch(self, batch: LocalBatch) -> None:
+        self.num_batches += batch.begins_batch
+        self.num_samples += batch.num_samples
 
     def count_own_batch(self, num_samples: int) -> None:
         self.num_own_batches += 1
@@ -94,13 +98,15 @@ class BatchIterator:
 
 
 def fetch(
-    context: WorkerContext, batches: Iterator[LocalBatch]
+    context: WorkerContext, call: Call, batches: Iterator[LocalBatch]
 ) -> Iterator[tuple[LocalBatch, Any]]:
     """Yield each batch together with its data on the device."""
     while True:
         context.comm.begin_batch()
         with context.timers.record("data"):
-            if (batch := next(batches, None)) is None:
+            start, batch = time.perf_counter(), next(batches, None)
+            call.data_seconds += time.perf_counter() - start
+            if batch is None:
                 return
             data = batch.data
             if context.device.type != "cpu":

@@ -11,14 +11,17 @@ from torch.optim import Optimizer
 
 from distrain.context import Components, WorkerContext
 from distrain.data.loader import DistributedLoader
+from distrain.data.micro_batches import micro_batches
 from distrain.data.reader import LocalBatch, Position
 from distrain.data.whole_set import from_all_ranks
 from distrain.distributed.rng import derive, seed_globals
 from distrain.errors import ArgumentError
 from distrain.fast_paths.channels_last import ChannelsLast
 from distrain.fast_paths.fused_optimizer import only_reads_gradients
-from distrain.metrics import losses
-from distrain.metrics.meters import is_dummy_batch
+from distrain.metrics import losses, tokens
+from distrain.metrics.functions import ScoredSet
+from distrain.metrics.meters import AverageMeterCollection, Ratio, continues_batch, is_dummy_batch
+from distrain.metrics.outputs import Output
 from distrain.operator import TrainingOperator, uses_defaults
 from distrain.parallel import Strategy
 from distrain.step.calls import BatchIterator, Call, fetch
@@ -50,6 +53,9 @@ class StepContext:
         self.layout = ChannelsLast(components.models, context)
         self.training_inputs: Any = None  # see `losses.inputs_in`
         self.defers_metrics = False  # true only while the default loop is their sole reader
+        self.meters = AverageMeterCollection()  # of the latest default epoch
+        self.tokens_per_sample: float | None = None  # a recent mean, for the progress bar
+        self.scored_set: ScoredSet | None = None  # if the default validation is to fill one
         self._evaluation: Call | None = None
 
     @property
@@ -75,6 +81,23 @@ class StepContext:
         run = partial(losses.forward, model, criterion, data, on_host, batch.num_samples)
         with self.context.timers.record("forward"), self.updater.precision.autocast():
             return self.weighing.counted(run, model, criterion)
+
+    def training_metrics(
+        self, output: losses.LossOutput, operator: TrainingOperator, data: Any
+    ) -> dict[str, Any]:
+        metrics: dict[str, Any] = {"train_loss": output.reported_loss()}
+        batch, model = self.transaction.batch, operator.model
+        if batch.num_samples and tokens.is_over_tokens(output, model):
+            on_device, on_host = batch.device_and_host
+            count = tokens.count(on_host if data is on_device else data, model, operator.criterion)
+            length = count / batch.num_samples
+            metrics[tokens.TOKENS_PER_SAMPLE] = Ratio.of(length, batch.num_samples)
+            self.tokens_per_sample = 0.98 * (self.tokens_per_sample or length) + 0.02 * length
+        return metrics
+
+    def as_output(self, value: Any) -> Output:
+        """Of the batch that is being validated or predicted."""
+        return Output(value, self.batch.num_samples, self.batch.offsets)
 
     def channels_last(self) -> AbstractContextManager[None]:
         return self.layout.applied() if self.layout else _NOTHING
@@ -104,15 +127,24 @@ class StepContext:
                 "self.all_gather is for training: in validation a worker that runs out of samples "
                 "ends early. For a score over all samples, use metrics_creator."
             )
+        if self.batch.is_micro_batch:
+            raise ArgumentError(
+                "With micro_batch_size, self.all_gather would join only a part of the batch. For a "
+                "loss over all of it, save memory with activation_checkpointing instead."
+            )
         self.transaction.batch.has_gathered = True
         return self.strategy.all_gather(tensor, is_dummy_batch.get())
 
     def record_metrics(self, metrics: Mapping[str, Any], num_samples: int) -> None:
         """Send the batch's metrics with the next collective, so that they outlive this rank."""
-        transaction = self.transaction
-        batch = transaction.batch
-        if self.context.step_log.is_kept and batch.local is not None and batch.num_samples:
-            self.context.step_log.record(transaction.position.global_batch, num_samples, metrics)
+        log, batch = self.context.step_log, self.transaction.batch
+        if not (log.is_kept and batch.local is not None and batch.num_samples):
+            return
+        index = self.transaction.position.global_batch
+        if micro := batch.local.micro:
+            log.record_part(index, micro.share, micro.number, num_samples, metrics)
+        else:
+            log.record(index, num_samples, metrics)
 
     def end_epoch_if_done(self, step_schedulers: bool) -> None:
         transaction = self.transaction
@@ -137,6 +169,7 @@ class StepContext:
         finally:
             self.defers_metrics = False
             is_dummy_batch.set(False)
+            continues_batch.set(False)
 
     @contextmanager
     def evaluating(
@@ -153,14 +186,18 @@ class StepContext:
                 call.batches = loader.reader.read(self.seed, call.start).batches
             own: Iterator[LocalBatch] = islice(call.batches, call.limit)
             chosen = from_all_ranks(self.context.comm, own) if call.is_whole else own
-            for index, (local, data) in enumerate(fetch(self.context, chosen), call.start.batch):
+            index = call.start.batch - 1
+            for local, data in fetch(self.context, call, micro_batches(chosen, call.cut)):
+                index += local.begins_batch
                 # A loop that gets no batch at all tends to divide by zero, so it gets one dummy.
                 if not (local.num_samples or index == 0):
                     continue
-                self.reseed(method, index)
-                self.transaction.batch = Batch(local.num_samples, None, (data, local.data))
+                self.reseed(method, index, *seed_path_of(local))
+                batch = self.transaction.batch = Batch(local.num_samples, None, (data, local.data))
+                batch.index, batch.offsets = index, local.micro.offsets if local.micro else None
                 is_dummy_batch.set(local.num_samples == 0)
-                call.count_batch(local.num_samples)
+                continues_batch.set(not local.begins_batch)
+                call.count_batch(local)
                 yield data
             self.strategy.end_batches(self.components.models)
 
@@ -177,3 +214,8 @@ class StepContext:
         finally:
             self.transaction.end_batch()
             self._evaluation, self.updater.is_evaluating, call.batches = None, False, iter(())
+
+
+def seed_path_of(batch: LocalBatch) -> tuple[int, ...]:
+    """So that the micro-batches of one batch draw different dropout masks."""
+    return (batch.micro.number,) if batch.micro else ()

@@ -141,14 +141,15 @@ class DirectSteps:
     def _check_settings(self) -> None:
         if self._updater.precision.are_gradients_scaled or self._transaction.batch.awaits_step:
             raise ArgumentError(
-                "With fp16 or accumulate_batches, self.backward(loss) leaves gradients that are "
-                "not ready for use. Call self.step(optimizer) in place of optimizer.step()."
+                "With fp16, accumulate_batches or micro_batch_size, self.backward(loss) leaves "
+                "gradients that are not ready for use. Call self.step(optimizer) in place of "
+                "optimizer.step()."
             )
-        settings = self._context.settings
-        if settings.accumulate_batches > 1 and self._transaction.batch.local is not None:
+        if self._transaction.accumulates and (batch := self._transaction.batch).local is not None:
+            keyword = "micro_batch_size" if batch.is_micro_batch else "accumulate_batches"
             raise ArgumentError(
-                "The operator calls optimizer.step() itself, so accumulate_batches would have no "
-                "effect. Call self.backward(loss) and self.step(optimizer)."
+                f"The operator calls optimizer.step() itself, so {keyword} would have no "
+                "effect on the update. Call self.backward(loss) and self.step(optimizer)."
             )
         if self._updater.precision.has_trained_in_fp16 and not self.has_own_scaler:
             raise ArgumentError(

@@ -8,9 +8,10 @@ from itertools import chain
 from typing import Any
 
 from distrain.compat.raysgd import chosen_optimizers, later_arguments
-from distrain.constants import SCHEDULER_STEP
+from distrain.constants import BATCH_COUNT, SCHEDULER_STEP
 from distrain.data.loader import DistributedLoader
-from distrain.data.reader import LocalBatch, Position
+from distrain.data.micro_batches import micro_batches
+from distrain.data.reader import Cut, LocalBatch, Position
 from distrain.distributed.communicator import is_link_failure
 from distrain.errors import RunError
 from distrain.metrics import losses
@@ -26,7 +27,7 @@ from distrain.operator import TrainingOperator, has_custom_loop, overrides, uses
 from distrain.optimizers import parameters_of, zero_grad
 from distrain.parallel.strategy import StepInfo
 from distrain.step.calls import BatchIterator, Call, fetch
-from distrain.step.context import StepContext
+from distrain.step.context import StepContext, seed_path_of
 from distrain.step.own_epoch import OwnEpoch
 from distrain.step.transaction import Batch
 
@@ -63,13 +64,17 @@ class TrainLoop:
         self._next_loss_reading = 0.0
 
     def train(
-        self, num_steps: int | None, info: dict[str, Any], on_progress: ProgressCallback | None
+        self,
+        num_steps: int | None,
+        info: dict[str, Any],
+        on_progress: ProgressCallback | None,
+        cut: Cut | None,
     ) -> tuple[Any, Call]:
         """Train to the end of the epoch, or for so many steps. Return the result and the counts."""
         step, operator = self._context, self._operator
         if self._has_half_step:
             raise RunError(_HALF_STEP)
-        call = self._begin_call(num_steps, on_progress)
+        call = self._begin_call(num_steps, on_progress, cut)
         listening = listener.set(None if uses_defaults(operator, _LOOPS) else step.record_metrics)
         try:
             with step.running(operator, *_LOOPS), step.context.timers.record("train_epoch"):
@@ -107,6 +112,12 @@ class TrainLoop:
         """The next call reads anew from the position."""
         self._open_batches = None
 
+    def keep_finished_metrics(self) -> None:
+        """For a failed call that will go on. A worker that is alone has not logged them yet."""
+        step = self._context
+        if not step.context.step_log.is_kept and (summary := step.meters.summary())[BATCH_COUNT]:
+            step.context.step_log.record_all(self._call.start.global_batch, summary)
+
     def compare_replicas(self, ends_call: bool = False) -> None:
         """Collective. It follows all that may change weights, so that a save needs one rank."""
         step = self._context
@@ -115,7 +126,6 @@ class TrainLoop:
     def _step(
         self,
         batches: Iterator[tuple[LocalBatch, Any]],
-        meters: AverageMeterCollection,
         steps_schedulers: bool,
     ) -> None:
         """The default step. An operator's own goes through the same calls, a batch at a time."""
@@ -125,9 +135,10 @@ class TrainLoop:
             for local, data in batches:
                 batch = self._begin_batch(local, data)
                 output = step.forward(operator.model, operator.criterion, data)
-                batch.shown_loss = loss = output.reported_loss()
-                step.record_metrics({"train_loss": loss}, batch.num_samples)
-                meters.update({"train_loss": loss}, batch.num_samples)
+                metrics = step.training_metrics(output, operator, data)
+                batch.shown_loss = metrics["train_loss"]
+                step.record_metrics(metrics, batch.num_samples)
+                step.meters.update(metrics, batch.num_samples)
                 updater.backward(output.loss, output.count, output.is_sum)
                 del output  # before the next forward pass, since it may be large
                 step.broadcast_buffers()
@@ -143,16 +154,16 @@ class TrainLoop:
         self._commit()
 
     def _default_epoch(self, info: dict[str, Any]) -> dict[str, Any]:
-        meters, frequency = AverageMeterCollection(), info[SCHEDULER_STEP]
+        frequency = info[SCHEDULER_STEP]
         zero_grad(chosen_optimizers(self._operator))  # each update clears them for the next
-        batches = fetch(self._context.context, self._call.batches)
+        batches = fetch(self._context.context, self._call, self._call.batches)
         for first in batches:
-            self._step(chain([first], batches), meters, frequency == "batch")
+            self._step(chain([first], batches), frequency == "batch")
             if self._call.is_over:
                 break
         self._end_pass()
         self._context.end_epoch_if_done(step_schedulers=frequency == "epoch")
-        return meters.summary()
+        return self._context.meters.summary()
 
     def _own_epoch(self, info: dict[str, Any]) -> Any:
         """Run ``operator.train_epoch``. Asking for the next batch ends the one before."""
@@ -163,7 +174,7 @@ class TrainLoop:
             own.begin_pass()
             if is_replay:
                 self._rewind()
-            for local, data in fetch(self._context.context, call.batches):
+            for local, data in fetch(self._context.context, call, call.batches):
                 batch = self._begin_batch(local, data)
                 with self._context.weighing.plain_backward():
                     yield data  # the operator runs forward, then calls self.backward and self.step
@@ -196,13 +207,14 @@ class TrainLoop:
     def _begin_batch(self, local: LocalBatch, data: Any) -> Batch:
         step = self._context
         # Exact resuming needs a restart in each batch, which waits for the device.
-        step.reseed("step", restarts_rnn_dropout=step.context.settings.deterministic)
+        is_exact = step.context.settings.deterministic
+        step.reseed("step", *seed_path_of(local), restarts_rnn_dropout=is_exact)
         self._updater.last_lr = self._updater.current_lr()
         if step.training_inputs is None:
             step.training_inputs = losses.inputs_in(local.data, step.components.criterion)
         if self.on_step_start is not None and self._transaction.start is None:
             self.on_step_start()
-        self._call.count_batch(local.num_samples)
+        self._call.count_batch(local)
         return self._transaction.begin(local, data)
 
     def _end_batch(self) -> None:
@@ -292,14 +304,20 @@ class TrainLoop:
             if batch.num_updates:  # otherwise one rank alone may have looked at its loader
                 transaction.strategy.broadcast_buffers(source=0)
 
-    def _begin_call(self, num_steps: int | None, on_progress: ProgressCallback | None) -> Call:
+    def _begin_call(
+        self, num_steps: int | None, on_progress: ProgressCallback | None, cut: Cut | None
+    ) -> Call:
         step, start = self._context, self._transaction.position
+        step.meters, self._transaction.has_micro_batches = AverageMeterCollection(), cut is not None
         self.can_resume = True
         self.failed_mid_update, self._next_loss_reading, self._report = False, 0.0, on_progress
         # A fit that keeps logs also saves after an exception, with the metrics so far.
         step.context.step_log.open(step.strategy.is_syncing or self._updater.monitor.keeps_logs)
         batches, self._open_batches = self._open_batches, None
-        batches = batches or self._loader.read(step.seed, start)
+        if batches is None:
+            batches = micro_batches(
+                self._loader.read(step.seed, start, cut), cut, step.context.comm
+            )
         limit = step.context.settings.batches_in(num_steps)
         self._call = Call(start, num_steps, self._loader.length(start, limit), batches)
         return self._call
@@ -355,9 +373,16 @@ class TrainLoop:
                 self._next_loss_reading = time.monotonic() + _LOSS_READING_INTERVAL_S
             total = call.length and context.settings.steps_in(call.length)
             done = (call.start.epoch + 1, call.num_steps, total)
-            if self._report(Progress(*done, self._shown_loss, self.is_divisible)):
+            if self._report(Progress(*done, self._shown_loss, self.is_divisible, *self._speeds())):
                 log.request_stop()
         return log.must_stop or (log.wants_stop and context.comm.size == 1)
+
+    def _speeds(self) -> tuple[float | None, float]:
+        """The call's tokens a second so far, and the share of its time that it has waited."""
+        step, call = self._context, self._call
+        seconds, length = time.perf_counter() - call.began, step.tokens_per_sample
+        num_samples = step.position.sample - call.start.sample
+        return length and length * num_samples / seconds, call.data_seconds / seconds
 
     def _refuse_drift(self, ends_call: bool = False) -> None:
         self.compare_replicas(ends_call)

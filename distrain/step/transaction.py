@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from distrain.context import WorkerContext
 from distrain.data.reader import LocalBatch, Position
 from distrain.errors import RunError
-from distrain.metrics.meters import is_dummy_batch
+from distrain.metrics.meters import continues_batch, is_dummy_batch
 from distrain.parallel import Strategy
 from distrain.parallel.buffers import Buffers, SavedBuffers
 from distrain.parallel.strategy import StepInfo
@@ -33,6 +33,8 @@ class Batch:
     counted_loss: tuple[Tensor, Any] | None = None  # an operator's own, and its denominator
     has_gathered: bool = False  # whether its loss may cover the samples of all ranks
     shown_loss: Any = None
+    index: int = 0  # in validation and prediction: of the global batch
+    offsets: list[int] | None = None  # there too: see `MicroBatch`
     num_updates: int = 0
     updated: set[Optimizer] = field(default_factory=set)
     skipped: set[Optimizer] = field(default_factory=set)  # for an overflow, or by on_nan
@@ -40,6 +42,10 @@ class Batch:
     @property
     def is_for_training(self) -> bool:
         return self.local is not None or self.is_from_own_loader
+
+    @property
+    def is_micro_batch(self) -> bool:
+        return self.local is not None and self.local.micro is not None
 
 
 class StepStart(NamedTuple):
@@ -65,6 +71,7 @@ class StepTransaction:
         self.position, self.is_at_epoch_end = Position(), False
         self.buffers = Buffers([])
         self.batch = Batch()
+        self.has_micro_batches = False  # whether this call cuts the batches that are too large
         self.start: StepStart | None = None  # None between two steps
         self._pending: _PendingUpdate | None = None
 
@@ -72,6 +79,11 @@ class StepTransaction:
     def step_number(self) -> int:
         """From 1. Between two steps, that of the last."""
         return self.position.global_step + (self.start is not None)
+
+    @property
+    def accumulates(self) -> bool:
+        """Whether the batch at hand may share its step with others."""
+        return self._context.settings.accumulate_batches > 1 or self.batch.is_micro_batch
 
     @property
     def has_pending_update(self) -> bool:
@@ -84,17 +96,20 @@ class StepTransaction:
         start = self.start = self.start or StepStart(position, buffers)
         number = position.global_batch - start.position.global_batch + 1
         ends_step = local.is_last or number >= self._context.settings.accumulate_batches
+        if micro := local.micro:
+            ends_step &= micro.is_last
+            continues_batch.set(micro.number > 0)
         self.batch = Batch(size, local, (data, local.data), buffers, ends_step)
         if strategy.is_syncing:
-            self._context.step_log.record(position.global_batch, size, {})
+            self._context.step_log.record(position.global_batch, micro.share if micro else size, {})
             expected = position.sample - start.position.sample + max(local.num_consumed, 1)
-            info = StepInfo(position.global_step, size, expected, local.first_rank, is_batch=True)
-            strategy.set_step(info)
+            step, first_rank = position.global_step, local.first_rank
+            strategy.set_step(StepInfo(step, size, expected, first_rank, True, micro is not None))
         is_dummy_batch.set(size == 0)
         return self.batch
 
     def end_batch(self) -> None:
-        if (local := self.batch.local) is not None:
+        if (local := self.batch.local) is not None and local.ends_batch:
             self.position, self.is_at_epoch_end = self.position.after(local), local.is_last
         self._clear_batch()
 
@@ -137,3 +152,4 @@ class StepTransaction:
     def _clear_batch(self, num_updates: int = 0) -> None:
         self.batch = Batch(self.batch.num_samples, num_updates=num_updates)
         is_dummy_batch.set(False)
+        continues_batch.set(False)

@@ -107,8 +107,18 @@ class Updater:
                 return
             if batch.awaits_step and batch.weight != (count, is_sum):
                 raise ArgumentError(
-                    "With accumulate_batches, all calls of self.backward before a self.step must "
-                    "have the same count."
+                    "With accumulate_batches or micro_batch_size, all calls of self.backward "
+                    "before a self.step must have the same count."
+                )
+            if batch.is_accumulated and batch.is_micro_batch:
+                raise ArgumentError(
+                    "train_batch calls self.backward after self.step, which with micro_batch_size "
+                    "has not yet updated the weights. Make all backward passes first, or use "
+                    "smaller batches in place of micro_batch_size."
+                )
+            if count and transaction.has_micro_batches and strategy.may_accumulate_in_place():
+                loss = loss * self._accumulation.lend(
+                    parameters_of(self._optimizers), count, is_sum
                 )
             upcoming = None
             if batch.ends_step and strategy.is_syncing:
@@ -122,6 +132,12 @@ class Updater:
         if not self._accumulates():
             return False
         batch, strategy = self._transaction.batch, self._transaction.strategy
+        is_unweighed = batch.is_micro_batch and batch.weight is None
+        if is_unweighed and any(p.grad is not None for p in parameters_of(optimizers)):
+            raise ArgumentError(
+                "With micro_batch_size, call self.backward(loss) in place of loss.backward(), so "
+                "that each micro-batch gets its weight."
+            )
         count, is_sum = batch.weight or (batch.num_samples, False)
         count = strategy.accumulation_count(count)
         self._accumulation.add(parameters_of(optimizers), count, is_sum)
@@ -253,8 +269,7 @@ class Updater:
         self.direct_steps.close()
 
     def _accumulates(self) -> bool:
-        is_on = self._context.settings.accumulate_batches > 1
-        return is_on and self._transaction.batch.local is not None
+        return self._transaction.accumulates and self._transaction.batch.local is not None
 
     def _update(self, optimizers: Sequence[Optimizer]) -> bool:
         parameters = self.finish_gradients(optimizers)

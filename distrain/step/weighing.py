@@ -118,7 +118,7 @@ class Weighing:
     def _keeping_apart(self, count: Count) -> Iterator[None]:
         """A sum over the ranks must not take in gradients that all of them have already."""
         is_needed = count.is_sum and self._transaction.strategy.is_syncing
-        if not is_needed or self._context.settings.accumulate_batches > 1:
+        if not is_needed or self._transaction.accumulates:
             yield
             return
         parameters = parameters_of(self._components.optimizers)
@@ -135,7 +135,7 @@ class Weighing:
         subject, strategy = self._subject(), self._transaction.strategy
         if self._transaction.batch.has_gathered:  # each rank's loss then covers all samples
             return Count(subject.num_samples)
-        is_whole = not strategy.is_syncing and self._context.settings.accumulate_batches == 1
+        is_whole = not (strategy.is_syncing or self._transaction.accumulates)
         count = self._handed.count(loss, subject, run_again, is_whole)
         if count is None and (labels := count_by_convention(model, subject.data)) is not None:
             return Count(labels)

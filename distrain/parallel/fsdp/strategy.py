@@ -143,6 +143,9 @@ class FSDPStrategy(DataStrategy):
     def global_closure(self, closure: Callable[[], Any], optimizer: Optimizer) -> Callable[[], Any]:
         raise ArgumentError('With strategy="fsdp", optimizer.step() cannot take a closure.')
 
+    def may_accumulate_in_place(self) -> bool:
+        return False  # each pass is reduced to a mean over the ranks
+
     def accumulation_count(self, count: float) -> float:
         return self._total_count
 
