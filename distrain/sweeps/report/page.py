@@ -13,7 +13,7 @@ from typing import Any
 from urllib.parse import quote
 
 from distrain.redaction import redacted
-from distrain.sweeps.report import table
+from distrain.sweeps.report import certainty, table
 from distrain.sweeps.report.plots import Figure, Plots
 from distrain.sweeps.report.table import shown
 from distrain.sweeps.spec import schedulers
@@ -105,9 +105,11 @@ class _Link(str):
 def render(folder: SweepFolder) -> str:
     manifest, history = folder.manifest, folder.history
     page, plots = _Page(manifest["name"]), Plots(history, manifest["metric"])
-    page.paragraphs([table.summary(manifest, history)])
+    page.paragraphs([table.summary(manifest, history), *certainty.lines(folder)])
     page.paragraphs(table.warnings_of(folder), "warning")
     page.table([], _facts(folder))
+    if len(history.repeats) > 1:
+        _add_configs(page, folder)
     _add_trials(page, folder)
     _add_failures(page, history)
     if history.best is not None:
@@ -128,12 +130,12 @@ def render_summary(name: str, headings: list[str], rows: list[dict[str, Any]]) -
 def _facts(folder: SweepFolder) -> list[tuple[str, str]]:
     """The scheduler, the searcher, the budget and what has been used of it."""
     manifest, history, length = folder.manifest, folder.history, folder.history.length
-    count = len(history.trials) + history.num_unsuggested
+    count = len(history.trials) + history.num_unsuggested * history.repeats_in_search
     budget = f"{count:,} trial{'s' * (count != 1)} of {length}"
     if len(length.ends) > 1:
         budget += f"; extended from {length.ends[0]:,}"
     used = sum(epoch.time - length.time_of(epoch.number - 1) for epoch in history.epochs)
-    trained = f"{used:,} of {count * length.stops[-1]:,} {length.unit}s"
+    trained = f"{used:,} of {count * (length.stops[-1] - length.start):,} {length.unit}s"
     if seconds := sum(epoch.metrics.get("seconds", 0) for epoch in history.epochs):
         trained += f", in {timedelta(seconds=round(seconds))} of the trials' time"
     methods = [
@@ -148,6 +150,14 @@ def _facts(folder: SweepFolder) -> list[tuple[str, str]]:
 def _with_options(entry: dict[str, Any]) -> str:
     options = ", ".join(f"{key} {shown(value)}" for key, value in entry.items() if key != "name")
     return f"{entry['name']} ({options})" if options else str(entry["name"])
+
+
+def _add_configs(page: _Page, folder: SweepFolder) -> None:
+    headings, rows = table.config_rows(folder)
+    page.heading(
+        "Configs", "A score is the mean of the runs, and the spread their standard deviation."
+    )
+    page.table(headings, rows[:_MAX_ROWS])
 
 
 def _add_trials(page: _Page, folder: SweepFolder) -> None:
@@ -170,7 +180,7 @@ def _add_failures(page: _Page, history: SweepHistory) -> None:
     for cause, trials in sorted(by_cause.items(), key=lambda pair: -len(pair[1])):
         names = [f"{t.index}{f' (now {t.status})' * (t.status != 'failed')}" for t in trials]
         line = f"Trial{'s' * (len(trials) > 1)} {', '.join(names)}"
-        page.failure(redacted(cause), line, redacted(getattr(trials[0], "details", "")))
+        page.failure(redacted(cause), line, redacted(trials[0].details))
 
 
 def _add_curves(page: _Page, plots: Plots, folder: SweepFolder) -> None:
@@ -180,7 +190,8 @@ def _add_curves(page: _Page, plots: Plots, folder: SweepFolder) -> None:
     page.heading("Learning curves", "Drag to zoom, and double-click to zoom out.")
     page.charts(map(plots.learning_curves, known), "wide")
     if manifest["space"]:
-        note = "Each point is a trial at its best, and darker if it has trained for longer."
+        note = "Each point is a config at its best, and darker if it has trained for longer."
+        note += " A bar is one standard deviation." * (len(folder.history.repeats) > 1)
         page.heading(f"{manifest['metric']} against each key", f"{note} The winner is red.")
         page.charts(map(plots.score_against, manifest["space"]))
 

@@ -8,9 +8,10 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from distrain.sweeps.report.certainty import spread_of
 from distrain.sweeps.report.table import shown
 from distrain.sweeps.spec.scores import number_in
-from distrain.sweeps.store.history import EpochRecord, SweepHistory
+from distrain.sweeps.store.history import EpochRecord, Score, SweepHistory
 
 Figure = dict[str, Any]
 Point = tuple[Any, Any, EpochRecord]  # x, y, and the result that it stands for
@@ -62,21 +63,32 @@ class Plots:
         return _figure(traces, self._time_axis(), scores, has_legend=True)
 
     def score_against(self, facts: dict[str, Any]) -> Figure:
-        """A point for each trial, at its best. A darker one has trained for longer."""
-        trials = [trial for trial in reversed(self._ranking) if trial.best]
-        epochs = [trial.best for trial in trials if trial.best]
-        positions, axis = _placed([epoch.values[facts["name"]] for epoch in epochs], facts)
-        points = [(x, epoch.value, epoch) for x, epoch in zip(positions, epochs, strict=True)]
-        others = self._trace([points[:-1]], "markers", _OTHERS, size=7)
+        """A point for each config, at its best. A darker one has trained for longer."""
+        history = self._history
+        configs = [config for config in history.config_ranking() if config.best]
+        scores = [config.best for config in configs if config.best]
+        positions, axis = _placed([config.values[facts["name"]] for config in configs], facts)
+
+        def trace(ranks: range, colour: str, size: int) -> Figure:
+            points = [(positions[i], scores[i].value, scores[i].epoch) for i in ranks]
+            found = self._trace([points], "markers", colour, size=size)
+            if len(history.repeats) > 1:
+                found["text"] = [self._label_of(scores[i].epoch, scores[i]) for i in ranks]
+                spreads = [_finite(spread_of(scores[i])) for i in ranks]
+                found["error_y"] = {"array": spreads, "color": colour, "thickness": 1, "width": 0}
+            return found
+
+        worst_first = range(len(configs) - 1, 0, -1)
+        others = trace(worst_first, _OTHERS, 7)
         others["marker"] |= {
-            "color": [trial.num_epochs for trial in trials[:-1]],
+            "color": [max(trial.num_epochs for trial in configs[i].trials) for i in worst_first],
             "colorscale": [[0, "#c9d3de"], [1, "#23405f"]],
             "cmin": 0,
-            "cmax": self._history.length.num_validations,
+            "cmax": history.length.num_validations,
         }
-        winner = self._trace([points[-1:]], "markers", _WINNER, size=11)
-        scores = _metric_axis(self._metric, [epoch.value for epoch in epochs], [epochs[-1].value])
-        return _figure([others, winner], axis, scores)
+        values = [score.value for score in scores]
+        winner = trace(range(1), _WINNER, 11)
+        return _figure([others, winner], axis, _metric_axis(self._metric, values, values[:1]))
 
     def family_tree(self) -> Figure:
         """A row for each trial. A line that changes rows is an exploit."""
@@ -110,7 +122,7 @@ class Plots:
         line = self._lineage
         positions, axis = _placed([epoch.values[facts["name"]] for epoch in line], facts)
         trace = {
-            "x": [0, *(epoch.time for epoch in line)],
+            "x": [self._history.length.start, *(epoch.time for epoch in line)],
             "y": [positions[0], *positions],
             "mode": "lines",
             "line": {"color": _WINNER, "shape": "vh"},
@@ -137,19 +149,22 @@ class Plots:
             "marker": {"color": colour, **marker},
         }
 
-    def _label_of(self, epoch: EpochRecord) -> int:
+    def _label_of(self, epoch: EpochRecord, mean: Score | None = None) -> int:
         """A trial's epochs share one dict of values, until an exploit gives it another."""
-        key = epoch.trial, id(epoch.values)
+        key = epoch.trial, id(mean or epoch.values)
         if key not in self._label_indices:
-            self._label_indices[key] = len(self.labels)
-            pairs = list(epoch.values.items())[:_MAX_VALUES_IN_LABEL]
-            lines = [f"{_text(name)} {_text(value)}" for name, value in pairs]
-            self.labels.append("<br>".join([f"<b>trial {epoch.trial}</b>", *lines]))
+            self._label_indices[key], trial = len(self.labels), self._history.trials[epoch.trial]
+            name, values = f"trial {trial.index}", self._history.repeats[trial.repeat]
+            if mean is not None:
+                name, values = f"config {trial.config}", {"runs": len(mean.values)}
+            pairs = [*values.items(), *epoch.values.items()][:_MAX_VALUES_IN_LABEL]
+            lines = [f"{_text(word)} {_text(value)}" for word, value in pairs]
+            self.labels.append("<br>".join([f"<b>{name}</b>", *lines]))
         return self._label_indices[key]
 
     def _time_axis(self) -> Figure:
-        length = self._history.length
-        return _axis(length.unit) | _whole_ticks(max(e.time for e in self._history.epochs))
+        length, end = self._history.length, max(epoch.time for epoch in self._history.epochs)
+        return _axis(length.unit) | _whole_ticks(end - length.start)
 
 
 def _figure(traces: list[Figure], x: Figure, y: Figure, has_legend: bool = False) -> Figure:

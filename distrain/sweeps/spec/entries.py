@@ -53,7 +53,7 @@ def one_of(value: Any, choices: Collection[str]) -> str:
 def named(entry: Any, known: Mapping[str, Collection[str]]) -> dict[str, Any]:
     """A ``name`` with its options, from that mapping or the name alone. ``known`` lists both."""
     options = as_mapping(entry) if isinstance(entry, Mapping) else {"name": entry}
-    if "name" not in options:
+    if "name" not in options or (options["name"] is None and len(options) > 1):
         check_keys(options, ["name", *dict.fromkeys(chain(*known.values()))])
         raise ArgumentError(f"it needs a name, one of {', '.join(known)}.")
     name = one_of(options["name"], known)

@@ -44,6 +44,9 @@ TOO_MUCH = {
     "digits that are no number": (f"epochs: {'9' * 500_000}x", "epochs must be"),
     "a NUL in a file's name": ('space: "a\\0b.yaml"', "space: .*holds a NUL"),
     "a NUL in for_each": ('for_each: {config: ["a\\0b"]}', "config: .*holds a NUL"),
+    "a NUL in start_from": ('start_from: "a\\0b"', "start_from"),
+    "repeats": (keys(100, RANGE) + f"samples: 100\nrepeat: {{seed: {HUNDRED}}}", "values to draw"),
+    "no name": ("scheduler: {name: , grace_period: 2}", "it needs a name"),
     "escape codes": ('mode: "\\e[2J\\x9b\\r"', r"`\\u001b\[2J\\u009b\\u000d` is not one of"),
 }
 # A limit that fails must fail this test, and not take the machine with it.

@@ -115,6 +115,16 @@ def population(path, size=6):
     return sweep_of(path, first, events, scheduler={"name": "pbt"})
 
 
+def repeated(path):
+    """Each of 5 configs on 3 folds. Config 4 is best on the easy fold, and worst on average."""
+    values, events = drawn(5), []
+    for trial in range(15):
+        config, fold = divmod(trial, 3)
+        offset = [-0.3, 0.9, 0.9][fold] if config == 4 else config / 10 + fold / 10
+        events += [result(trial, epoch, offset + 1 + 1 / epoch) for epoch in range(1, 10)]
+    return sweep_of(path, values, events, repeat=[{"name": "fold", "opts": [0, 1, 2]}])
+
+
 def column(tab, name):
     index = tab.locator("#trials th").all_text_contents().index(name) + 1
     return tab.locator(f"#trials tbody tr:not([hidden]) td:nth-child({index})").all_text_contents()
@@ -196,6 +206,17 @@ def test_the_family_tree_leads_to_the_best_weights(visit, tmp_path):
     assert dots.count() == len(lineage)
     label = hover_on(tab, dots.nth(4))
     assert f"trial {lineage[4].trial}" in label and f"val_loss {lineage[4].value:.4g}" in label
+
+
+def test_with_repeats_it_shows_the_means_and_how_sure_they_are(visit, tmp_path):
+    tab = visit(report.render(repeated(tmp_path)))
+    assert "mean of 3 repeats, with a standard deviation of 0.1" in tab.text_content("body")
+    configs = tab.locator("table:has(button:text-is('spread')) tbody td:first-child")
+    assert configs.all_text_contents() == list("01234") and len(column(tab, "fold")) == 15
+    scatter = tab.locator(".chart:not(.wide)").first
+    assert scatter.locator(".point").count() == scatter.locator(".yerror").count() == 5
+    label = hover_on(tab, scatter.locator(".point").last)
+    assert "config 0" in label and "runs 3" in label and f"{1.1 + 1 / 9:.5g} at" in label
 
 
 def test_users_text_stays_text(visit, tmp_path):
