@@ -298,7 +298,7 @@ class Worker:
         self, ema: bool, left_out: Collection[WeightKey] = ()
     ) -> tuple[Config, list[Any]]:
         session, weights_of = self.session, self.session.step.strategy.model_state
-        copied = snapshot if ema else host_view
+        copied = snapshot if session.swaps_weights(ema) else host_view
         with session.averaged(ema):
             recipes = copied(
                 [

@@ -131,6 +131,8 @@ def count_by_convention(model: Any, batch: Any) -> float | None:
 
 def _scored(criterion: Any, output: Any, target: Any, on_host: Any, num_samples: int) -> LossOutput:
     as_returned = output
+    if type(criterion) in _BY_ELEMENT:
+        _refuse_all_pairs(output, target)
     is_on_gpu = isinstance(output, torch.Tensor) and output.is_cuda
     if is_on_gpu and isinstance(target, torch.Tensor) and target.is_cuda:
         output = output.to(target.device)  # from a model that ends on the worker's second GPU
@@ -144,6 +146,20 @@ def _scored(criterion: Any, output: Any, target: Any, on_host: Any, num_samples:
     is_sum = criterion.reduction == "sum"
     count = num_samples if is_sum else _denominator(criterion, on_host, num_samples)
     return LossOutput(_checked(loss), count, is_sum, output, target)
+
+
+def _refuse_all_pairs(output: Any, target: Any) -> None:
+    """torch only warns when it broadcasts a column against a row."""
+    if not (isinstance(output, torch.Tensor) and isinstance(target, torch.Tensor)):
+        return
+    if output.shape == target.shape or output.numel() != target.numel():
+        return
+    if torch.broadcast_tensors(output, target)[0].numel() > target.numel():
+        raise ArgumentError(
+            f"The model's output has shape {tuple(output.shape)} and the target "
+            f"{tuple(target.shape)}, so the loss would compare each sample's output with all "
+            "targets. Give them one shape, as with `.squeeze(-1)` at the end of forward."
+        )
 
 
 def _with_own_loss(model: Any, batch: Mapping[str, Any]) -> LossOutput:

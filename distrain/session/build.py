@@ -103,6 +103,7 @@ class SessionBuilder:
             raise
         models.ran_collectives |= context.comm.num_gathers != num_gathers
         inventory = Inventory(step.components, operator, context.device)
+        inventory.refuse_replaced(models.requires_grad)
         step.updater.schedulers.record(
             [s for name, s in inventory.schedulers.items() if name in inventory.held]
         )

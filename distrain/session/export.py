@@ -1,5 +1,6 @@
 """One rank's part of ``export``, whose weights the driver asks for piece by piece."""
 
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
@@ -54,10 +55,11 @@ def own_rows(
     own = {id(t) for model in models for t in (*model.parameters(), *model.buffers())}
     # What a hook makes from the weights needs all averages in their place.
     is_swapped = bool(averages) and any(id(tensors[key]) not in own for key, _ in spans)
+    is_swapped |= not averages and session.swaps_weights(ema=False)
     # Under a launcher the ranks' rows are pickled, and a view would take all its tensor along.
     is_copied = is_swapped or session.context.settings.num_shards > 1
     found: list[Tensor | None] = []
-    with session.averaged(is_swapped):
+    with session.averaged(ema) if is_swapped else nullcontext():
         if is_swapped:
             tensors, averages = _live_tensors(models), {}
         for key, rows in spans:

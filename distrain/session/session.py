@@ -36,8 +36,10 @@ from distrain.session.reuse import BuiltModels
 from distrain.state.attributes import inner_optimizers
 from distrain.state.by_rank import RankDifferences
 from distrain.state.digest import config_digests
+from distrain.state.evaluation import keeping_buffers
 from distrain.state.extras import Extras
 from distrain.state.inventory import set_requires_grad
+from distrain.state.modes import Modes
 from distrain.state.objects import Objects
 from distrain.state.operator import OperatorState
 from distrain.state.part import Entry, Scope
@@ -87,6 +89,7 @@ class Session:
         trackers = [self.trackers[role] for role in ("operator", "loss")]
         self.rank_differences = RankDifferences(context, self.inventory, trackers)
         self.loop.on_step_start = self.rank_differences.variables.step_hook
+        self.modes = Modes(self.inventory, config)
         self.state = self._registry()
         self._connect()
 
@@ -173,7 +176,12 @@ class Session:
         watching = self.rank_differences.watching(lambda: step.position.global_step, on_progress)
         is_own_epoch = not uses_defaults(self.operator, ["train_epoch"])
         pacing = updater.schedulers.pacing(step.transaction, info[SCHEDULER_STEP], is_own_epoch)
-        with self.micro_batching.watching("train"), watching as report, pacing:
+        with (
+            self.modes.training(),
+            self.micro_batching.watching("train"),
+            watching as report,
+            pacing,
+        ):
             cut = self.micro_batching.cut("train")
             returned, call = self.loop.train(num_steps, info, report, cut)
         result, device = self.common_result(), self.context.device
@@ -197,8 +205,12 @@ class Session:
     @contextmanager
     def evaluating(self, ema: bool) -> Iterator[None]:
         self.set_mode(training=False)
+        modules = [*self.components.models, self.extras.loss]
+        # An own `validate` may mean to write to them, as when it calibrates.
+        is_kept = uses_defaults(self.operator, ["validate"])
+        kept = keeping_buffers(modules, self.step.transaction.buffers) if is_kept else nullcontext()
         try:
-            with self.extras.evaluating(), self.averaged(ema):
+            with kept, self.extras.evaluating(), self.averaged(ema):
                 yield
         finally:  # the two loaders may have the same data set
             order.set_epoch(self.training.loader, self.step.position.epoch)
@@ -212,9 +224,13 @@ class Session:
             part.keep_in_eval()
 
     def averaged(self, ema: bool) -> AbstractContextManager[None]:
-        """With ``ema``, the models hold their averaged weights in this context."""
+        """The models hold the weights to score: ``ema``'s average, or else an optimizer's."""
         average = self.step.updater.ema
-        return average.applied() if ema and average else nullcontext()
+        return average.applied() if ema and average else self.modes.optimizers_in_eval()
+
+    def swaps_weights(self, ema: bool) -> bool:
+        """Whether ``averaged`` puts others in place of those that train."""
+        return ema or bool(self.modes.optimizers)
 
     def distribute(self, data: GivenData, is_ordered: bool) -> DistributedLoader:
         config = merge(self.config, self.loaders.written)
@@ -280,6 +296,7 @@ class Session:
                 Scope.SHARDED,
             ),
             self.extras,
+            self.modes,
             Entry("loss scale", "amp", scaler.state_dict, lambda s, _: scaler.load_state_dict(s)),
             DataPosition(step, self.loop, self.training.reader),
             Entry(

@@ -1,6 +1,6 @@
 """A name for everything in a session that training can change."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -8,8 +8,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from distrain.context import Components
+from distrain.errors import ArgumentError
 from distrain.operator import TrainingOperator, overrides
-from distrain.optimizers import is_scheduler
+from distrain.optimizers import is_scheduler, parameters_of
 from distrain.state.attributes import Attributes
 from distrain.state.optimizers import Layout, layout_of, membership
 from distrain.state.weights import plain_name
@@ -75,6 +76,19 @@ class Inventory:
     def layouts(self) -> dict[str, Layout]:
         names = self.names()
         return {name: layout_of(optimizer, names) for name, optimizer in self.optimizers.items()}
+
+    def refuse_replaced(self, created: Collection[Tensor]) -> None:
+        """``created`` has the models' parameters from which the optimizers were built."""
+        optimized = set(parameters_of(list(self.optimizers.values())))
+        if not any(p in created for p in self._unnamed):
+            return
+        for name, parameter in nn.ModuleList(self.components.models).named_parameters():
+            if parameter.requires_grad and parameter not in created and parameter not in optimized:
+                raise ArgumentError(
+                    f"`{plain_name(name).partition('.')[2]}` would never be trained: setup has "
+                    "replaced weights of the model, and the optimizer still holds the old ones. "
+                    "Resize or replace layers in model_creator."
+                )
 
     def own_state(self, module: nn.Module) -> dict[str, Any]:
         """A held module's state, without the tensors that it shares with the models."""

@@ -150,6 +150,15 @@ def test_recomputed_blocks_see_the_buffers_of_their_first_pass(make_trainer):
     assert_trained_like(trainer, by_hand(normed))
 
 
+def test_a_layer_that_setup_replaces_is_not_left_untrained(make_trainer):
+    class Resizing(TrainingOperator):
+        def setup(self, config):
+            self.model[-1] = nn.Linear(16, 3)
+
+    with pytest.raises(DistrainError, match=r"4.weight.*model_creator"):
+        make_trainer(**task(training_operator_cls=Resizing)).train()
+
+
 def test_rows_that_a_lookup_renormalises_never_differ_in_silence(make_trainer):
     class Lookup(nn.Module):
         def __init__(self, config):

@@ -2,12 +2,24 @@
 
 import pytest
 import torch
+from torch import nn
 from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset
 
-from distrain import BATCH_SIZE, TrainingOperator
+from distrain import BATCH_SIZE, DistrainError, TrainingOperator
 from tests.parts import assert_trained_like, dataset, model_creator
 from tests.reports.support import SIZE, by_hand, cross_entropy, task
+
+
+def test_a_column_against_a_flat_target_is_not_broadcast(make_trainer):
+    inputs = dataset(SIZE).tensors[0]
+    trainer = make_trainer(
+        model_creator=lambda config: nn.Linear(8, 1),
+        data_creator=lambda config: DataLoader(TensorDataset(inputs, inputs[:, 0]), 12),
+        loss_creator=nn.MSELoss,
+    )
+    with pytest.raises(DistrainError, match=r"\(12, 1\).*\(12,\)"):
+        trainer.train()
 
 
 def test_ctc_is_a_mean_over_samples_whatever_their_lengths(make_trainer):
@@ -66,6 +78,23 @@ def test_label_smoothing_shifts_the_labels_of_a_model_with_adapters(make_trainer
     )
     trainer.train()
     assert_trained_like(trainer, by_hand(adapted, DataLoader(sentences(6), 4), smoothed))
+
+
+def test_long_validation_rows_do_not_rescale_the_rotary_embedding_of_training(make_trainer):
+    def stretching(config):
+        rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 10.0}
+        return tiny_llama(max_position_embeddings=6, rope_parameters=rope, initializer_range=0.5)
+
+    trainer = make_trainer(
+        model_creator=stretching,
+        data_creator=lambda config: (DataLoader(sentences(6), 4), DataLoader(sentences(24), 4)),
+        loss_creator=None,
+    )
+    trainer.train(num_steps=1)
+    trainer.validate()
+    trainer.train()
+    plain = by_hand(stretching, DataLoader(sentences(6), 4), lambda m, batch: m(**batch).loss)
+    assert_trained_like(trainer, plain)
 
 
 def test_a_metric_that_training_updates_scores_only_the_validation_set(make_trainer):

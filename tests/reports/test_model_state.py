@@ -19,6 +19,14 @@ def quantised(config):
     return nn.Sequential(FakeQuantize(), by_channel, nn.Linear(8, 3))
 
 
+def test_an_observer_learns_nothing_from_validation(make_trainer):
+    trainer = make_trainer(**task(model_creator=quantised))
+    for _ in range(2):
+        trainer.validate()
+        trainer.train(num_steps=2)
+    assert_trained_like(trainer, by_hand(quantised))
+
+
 @pytest.mark.xfail(raises=AssertionError, strict=True, reason="all take rank 0's buffers")
 def test_an_observer_sees_the_samples_of_all_workers(make_trainer):
     trainer = make_trainer(**task(model_creator=quantised, num_workers=2))
@@ -69,6 +77,38 @@ def test_a_hidden_state_that_the_operator_carries_resumes_on_each_worker(make_tr
 
     keywords = task(model_creator=Recurrent, training_operator_cls=Carrying, num_workers=2)
     assert_trained_like(assert_resumes(make_trainer, tmp_path, **keywords), by_hand(Recurrent))
+
+
+def test_a_layer_that_training_puts_in_eval_mode_stays_there(make_trainer, tmp_path):
+    def freeze(model, step):
+        if step == 1:
+            model[1].eval()
+
+    class Freezing(TrainingOperator):
+        def train_batch(self, batch, batch_info):
+            freeze(self.model, self.global_step)
+            return super().train_batch(batch, batch_info)
+
+    keywords = task(training_operator_cls=Freezing, config={"batch_norm": True})
+    trainer = assert_resumes(make_trainer, tmp_path, validates=True, **keywords)
+    assert_trained_like(trainer, by_hand(lambda _: model_creator(keywords["config"]), each=freeze))
+
+
+def test_such_a_mode_ends_with_the_epoch_or_a_change_of_config(make_trainer):
+    class Freezing(TrainingOperator):
+        def train_batch(self, batch, batch_info):
+            if self.config["is_frozen"] and self.global_step < 4:
+                self.model[1].eval()
+            return super().train_batch(batch, batch_info)
+
+    keywords = task(training_operator_cls=Freezing, config={"batch_norm": True, "is_frozen": True})
+    waiting, changed = make_trainer(**keywords), make_trainer(**keywords)
+    waiting.fit(2)
+    changed.train(num_steps=1)
+    changed.reconfigure({"is_frozen": False})
+    changed.train()
+    counts = [each.get_model()[1].num_batches_tracked.item() for each in (waiting, changed)]
+    assert counts == [4, 3]
 
 
 @pytest.mark.parametrize("by_hook", [False, True])

@@ -4,16 +4,20 @@ import functools
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn
 from torch.optim import lr_scheduler
 
 from distrain import TrainingOperator
 from tests.parts import (
     PlainLoop,
+    assert_same,
     assert_trained_like,
+    dataset,
     model_creator,
 )
 from tests.reports.support import (
+    SIZE,
     assert_resumes,
     batches,
     by_hand,
@@ -54,6 +58,56 @@ def test_a_rate_in_a_tensor_follows_a_sequence_of_schedules(make_trainer, tmp_pa
     )
     trainer.train()
     assert_trained_like(trainer, by_hand(model_creator, batches(2), make_optimizer=scheduled))
+
+
+class ScheduleFree(torch.optim.Optimizer):
+    """Trains at a point between the iterate and its average, and is scored at the average."""
+
+    def __init__(self, model, config):
+        super().__init__(model.parameters(), {"lr": 0.5, "steps": 0, "is_training": True})
+
+    def train(self):
+        self._move(True, 0.5)
+
+    def eval(self):
+        self._move(False, -1.0)
+
+    @torch.no_grad()
+    def _move(self, is_training, share):
+        (group,) = self.param_groups
+        if group["is_training"] != is_training:
+            for parameter, state in self.state.items():
+                parameter.lerp_(state["iterate"], share)
+            group["is_training"] = is_training
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        (group,) = self.param_groups
+        assert group["is_training"]
+        group["steps"] += 1
+        for parameter in group["params"]:
+            iterate = self.state[parameter].setdefault("iterate", parameter.clone())
+            average = 2 * parameter - iterate
+            iterate -= group["lr"] * parameter.grad
+            parameter.copy_((average.lerp(iterate, 1 / group["steps"]) + iterate) / 2)
+
+
+def test_a_schedule_free_optimizer_is_scored_and_exported_at_its_average(make_trainer, tmp_path):
+    keywords = task(optimizer_creator=lambda model, config: ScheduleFree(model, config))
+    trainer = assert_resumes(make_trainer, tmp_path, validates=True, **keywords)
+    made = []
+    plain = by_hand(
+        model_creator, make_optimizer=lambda *args: made.append(ScheduleFree(*args)) or made[0]
+    )
+    made[0].eval()
+    loss = cross_entropy(plain, dataset(SIZE, seed=1).tensors)
+    assert trainer.validate()["val_loss"] == pytest.approx(loss.item(), rel=1e-5)
+    assert_same(trainer.get_model().state_dict(), plain.state_dict(), atol=1e-5)
+    before = trainer.state_dict()["models"]
+    trainer.export(tmp_path / "export")
+    (file,) = (tmp_path / "export").glob("*.safetensors")
+    assert_same(load_file(file), plain.state_dict(), atol=1e-5)
+    assert_same(trainer.state_dict()["models"], before)
 
 
 def test_a_schedule_by_epochs_resumes_between_two_validations(make_trainer, tmp_path):
