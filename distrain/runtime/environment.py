@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from distrain.runtime.torch_flags import Flags, current_flags, set_flags
+
 _MAX_FILE_BYTES = 2**20
 _MAX_TOTAL_BYTES = 2**22
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
@@ -24,18 +26,20 @@ class _Source(NamedTuple):
 
 @dataclass(frozen=True)
 class DriverEnvironment:
-    """The script's working directory, its import paths, and the source of its own modules."""
+    """The script's working directory, import paths and torch flags, and its own modules."""
 
     directory: str
     import_paths: tuple[str, ...]
     sources: dict[str, _Source]  # of the local modules, since another node may not have them
+    flags: Flags | None = None  # an experiment that an earlier release has stored has none
 
     @classmethod
     def here(cls) -> "DriverEnvironment":
         paths = tuple(map(os.path.abspath, sys.path))
-        return cls(os.getcwd(), paths, _local_sources() | _importer.sources)
+        return cls(os.getcwd(), paths, _local_sources() | _importer.sources, current_flags())
 
     def enter(self) -> None:
+        set_flags(self.flags or {})
         if os.path.isdir(self.directory):
             os.chdir(self.directory)
         sys.path += [path for path in self.import_paths if path not in sys.path]

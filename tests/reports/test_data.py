@@ -111,3 +111,29 @@ def test_validation_with_drop_last_scores_the_same_samples_on_two_workers(make_t
     result = make_trainer(data_creator=dropping, num_workers=2).validate()
     loss = cross_entropy(by_hand(model_creator, []), dataset(31)[:24])
     assert (result["num_samples"], result["val_loss"]) == (24, pytest.approx(loss.item()))
+
+
+def test_workers_compute_under_the_flags_that_the_script_has_set(make_trainer):
+    def flags(operator=None):
+        return (
+            torch.get_default_dtype(),
+            torch.get_float32_matmul_precision(),
+            torch.are_deterministic_algorithms_enabled(),
+            torch.backends.cudnn.allow_tf32,
+        )
+
+    def set_flags(dtype, precision, is_deterministic, allows_tf32):
+        torch.set_default_dtype(dtype)
+        torch.set_float32_matmul_precision(precision)
+        torch.use_deterministic_algorithms(is_deterministic)
+        torch.backends.cudnn.allow_tf32 = allows_tf32
+
+    before, chosen = flags(), (torch.float64, "high", True, False)
+    set_flags(*chosen)
+    try:
+        trainer = make_trainer(**task(num_workers=2))
+        trainer.train()
+        assert trainer.apply_all_operators(flags) == [chosen] * 2
+        assert_trained_like(trainer, by_hand(model_creator), atol=1e-12)
+    finally:
+        set_flags(*before)
