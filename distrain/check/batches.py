@@ -59,6 +59,13 @@ def is_random(loader: Any, seed: int) -> bool:
     """Whether a sample's values are drawn, as by augmentation or masking. Its place may be."""
     if not isinstance(loader, DataLoader):
         return False  # each worker reads all of it, with the same seeds
+    try:
+        return _draws(loader, seed)
+    except Exception:  # it loads only in its own processes, as after a worker_init_fn
+        return True
+
+
+def _draws(loader: DataLoader[Any], seed: int) -> bool:
     indices = first_indices(loader, seed, 1)
     if not is_indexed(loader):
         stream: Any = loader.dataset

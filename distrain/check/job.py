@@ -4,7 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -32,10 +32,12 @@ class Run:
 
     def __init__(self, trainer: TorchTrainer) -> None:
         self.trainer, self.controller = trainer, controller_of(trainer)
+        self._probe: tuple[Any, ...] = ()
 
     def attach(self, kind: type[probe.Probe], *arguments: Any) -> None:
         """Call it again after a load, which may replace what the probe watches."""
-        self.controller.group.call_all(probe.attach, kind, *arguments)
+        self._probe = (kind, *arguments)
+        self.controller.group.call_all(probe.attach, *self._probe)
 
     def ask(self, method: Callable[..., T], *arguments: Any) -> list[T]:
         """Call a method of each rank's probe."""
@@ -44,6 +46,17 @@ class Run:
     def step(self) -> list[Result]:
         """A worker that dies is not replaced, since its probe would be lost."""
         return self.trainer.train(num_steps=1, reduce_results=False, max_retries=0)
+
+    def validate_briefly(self) -> Result:
+        """Some scores need the whole set: an AUROC fails on samples of one class."""
+        if not self.controller.has_validation:
+            return {}
+        with suppress(DistrainError):
+            return self.trainer.validate(num_steps=2)
+        result = self.trainer.validate()
+        if self._probe:  # the workers have connected anew
+            self.attach(*self._probe)
+        return result
 
 
 class Job:

@@ -47,12 +47,13 @@ def attached() -> "Probe":
 
 
 class Facts(NamedTuple):
-    """Of one rank's training data."""
+    """Of one rank's training data, and of what it trains."""
 
     batch_size: int | None  # None if its batches stay whole
     is_random: bool
     is_presplit: bool
     is_from_ray: bool
+    num_optimizers: int
 
 
 class Probe:
@@ -82,6 +83,7 @@ class Probe:
             is_random(loader, session.step.seed),
             is_presplit(session.context, loader),
             isinstance(loader, Stream),
+            len(session.inventory.optimizers),
         )
 
     def variables(self) -> Variables:

@@ -7,8 +7,8 @@ step thus starts from the same weights, and its update can be compared too.
 
 import math
 import random
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
@@ -65,8 +65,7 @@ class Quiet(Probe):
         self._batch_norm: str | None = None
         self._generators, self._seeded = self._held_generators(), _host_generators()
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
-        wrap(self.session, "train", partial(self._quietly, True))
-        wrap(self.session, "validate", partial(self._quietly, False))
+        wrap(self.session.step, "running", self._quietly)
         wrap(self.session.step, "reseed", self._reseed)
         wrap(worker.context.comm, "begin_batch", self._fetching)
         for name, module in self.modules():
@@ -110,11 +109,12 @@ class Quiet(Probe):
     def shapes_in(self, data: Callable[[Config], Any]) -> list[dict[str, tuple[int, ...]]]:
         return [shapes_of(batch) for batch in data({})]
 
-    def _quietly(self, is_training: bool, call: Callable[..., Any], *arguments: Any) -> Any:
+    @contextmanager
+    def _quietly(self, running: Callable[..., Any], operator: Any, *methods: str) -> Iterator[None]:
         """Dropout and BatchNorm's batches belong to training. In validation they are a fault."""
-        self._draws.is_on, self._draws.stops_dropout = False, is_training
-        with self._draws:
-            return call(*arguments)
+        self._draws.is_on, self._draws.stops_dropout = False, "train_batch" in methods
+        with self._draws, running(operator, *methods):
+            yield
 
     def _fetching(self, begin_batch: Callable[[], None]) -> None:
         """Shuffling, augmentation and masking stay as they are."""
@@ -162,7 +162,7 @@ def validation_loader(name: str | None, indices: list[list[Any]], config: Config
     """One of data_creator's, with just these batches. It is the ``data`` of ``validate``."""
     loader = attached().session.loaders.validation[name]
     flat = [index for batch in indices for index in batch]
-    return clone_loader(loader, batch_sampler=indices, sampler=flat, num_workers=0)
+    return clone_loader(loader, batch_sampler=indices, sampler=flat)
 
 
 @dataclass

@@ -196,8 +196,7 @@ def up_to_save(
     run.attach(kind)
     trace = _begin_trace(run, variables)
     train_to_update(run, trace.steps, 0)
-    if run.controller.has_validation:
-        trace.scores = scores_in(run.trainer.validate(num_steps=2))
+    trace.scores = scores_in(run.validate_briefly())
     run.ask(Checksums.end_epoch)
     train_to_update(run, trace.steps, max(trace.steps))
     return trace

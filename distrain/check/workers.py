@@ -124,6 +124,11 @@ class Comparison:
             return self._summary(followed)
         if not is_repeatable:
             raise NotRun(f"{difference.text} But two runs with one seed do not agree either.")
+        if self._facts.batch_size is None and self._facts.num_optimizers > 1:
+            raise NotRun(
+                "Its batches stay whole, so one worker must accumulate two. With several "
+                "optimizers that changes the order of the updates."
+            )
         if followed.has_drawn and difference.part not in ("samples", "options", "scores"):
             if self._is_in_eval:
                 raise NotRun("The step draws random numbers that cannot be held constant.")
@@ -193,8 +198,7 @@ class Comparison:
                 with self._job.start(2, **self._job.with_even_batch()) as run:
                     for _ in range(_NUM_UPDATES):
                         run.step()
-                    if run.controller.has_validation:
-                        run.trainer.validate(num_steps=2)
+                    run.validate_briefly()
             except DistrainError as plain:
                 if not self._job.is_lack_of_hardware(plain):
                     return Broken.by_error("On two workers", plain)

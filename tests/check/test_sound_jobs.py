@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 
 from distrain import BATCH_SIZE, ArgumentError, WorkerError
 from tests.check.parts import (
@@ -123,6 +123,18 @@ def sized(config):
     return [DataLoader(points(), config[BATCH_SIZE]) for _ in range(2)]
 
 
+def presplit(config):
+    samples = points()
+    return DataLoader(samples, 8, sampler=DistributedSampler(samples)), loaders(config)[1]
+
+
+class ScoresOnlyAll(Step):
+    def validate(self, batches, info):
+        result = super().validate(batches, info)
+        assert len(batches) > 2, "too few samples"
+        return result
+
+
 class RoundsByBatch(nn.Module):
     """As a kernel that is chosen by the batch's size: it puts one unit on either side of 0."""
 
@@ -166,6 +178,7 @@ SOUND = {
         "num_workers": 8,
         "use_gpu": True,
     },
+    "a DistributedSampler": {"data_creator": presplit, "num_workers": 2},
     "a closure": {"optimizer_creator": torch.optim.LBFGS, "config": {"max_iter": 3, "lr": 0.1}},
     "a ReLU that rounding decides": {"model_creator": lambda config: mlp(config, RoundsByBatch())},
 }
@@ -192,6 +205,11 @@ def test_it_prints_a_line_for_each_experiment_and_leaves_nothing(tmp_path, monke
     assert list(filter(None, verdicts)) == ["passed", "passed", "not run", "passed"]
     assert list(findings.not_run) == ["validation"]
     assert not list(tmp_path.iterdir())
+
+
+def test_a_score_that_needs_the_whole_set_is_no_finding():
+    findings = check(training_operator_cls=ScoresOnlyAll, num_workers=2)
+    assert (findings, list(findings.not_run)) == ([], ["validation"])
 
 
 def test_gradients_of_zero_are_not_shown_as_equal():
