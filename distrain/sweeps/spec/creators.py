@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import importlib.util
+import os
 import sys
 import uuid
 from collections.abc import Iterator, Mapping
@@ -57,7 +58,7 @@ def _members(reference: Any, directory: Path) -> Mapping[str, Any]:
         return {"trainer_keywords": reference, **reference}
     if isinstance(reference, ModuleType):
         return vars(reference)
-    path = directory / Path(reference).expanduser()
+    path = directory / os.path.expanduser(reference)
     is_module = all(map(str.isidentifier, str(reference).split("."))) and path.suffix != ".py"
     if not is_module and not path.is_file():
         raise missing_file(path)

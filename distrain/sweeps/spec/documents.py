@@ -101,7 +101,7 @@ def parse_value(text: str) -> Any:
     try:
         value = _from_yaml(text)
     except ValueError as error:
-        raise ArgumentError(f"Cannot read `{text}`: {error}.") from None
+        raise ArgumentError(f"Cannot read `{text:.60}`: {error}.") from None
     return text if text.startswith("-") and not isinstance(value, int | float) else value
 
 

@@ -212,7 +212,7 @@ def load(
 
 def _section(value: Any, directory: Path) -> dict[Any, Any]:
     if isinstance(value, str | os.PathLike):
-        value = documents.read(directory / Path(value).expanduser())
+        value = documents.read(directory / os.path.expanduser(value))
     copied: dict[Any, Any] = copy_config(as_mapping(value))
     return copied
 

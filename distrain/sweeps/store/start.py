@@ -1,7 +1,6 @@
 """The checkpoint of ``start_from``. The folder keeps a copy, so the original may change or go."""
 
 import os
-from pathlib import Path
 
 from distrain import checkpoint
 from distrain.checkpoint import folder as folders
@@ -19,7 +18,7 @@ def source_of(spec: Spec) -> str:
     assert spec.start_from is not None
     if "://" in spec.start_from:
         return spec.start_from
-    path = spec.directory / Path(spec.start_from).expanduser()
+    path = spec.directory / os.path.expanduser(spec.start_from)
     if path.is_dir() and not folders.exists(str(path)):
         inside = (CHECKPOINT_FILE, "last.pt", "best.pt", f"{BEST}/{CHECKPOINT_FILE}")
         found = [os.path.join(spec.start_from, n) for n in inside if (path / n).exists()]

@@ -46,6 +46,7 @@ TOO_MUCH = {
     "a NUL in for_each": ('for_each: {config: ["a\\0b"]}', "config: .*holds a NUL"),
     "a NUL in start_from": ('start_from: "a\\0b"', "start_from"),
     "repeats": (keys(100, RANGE) + f"samples: 100\nrepeat: {{seed: {HUNDRED}}}", "values to draw"),
+    "an unknown home": ("space: ~nobody-has-this-name/a.yaml", "does not exist"),
     "no name": ("scheduler: {name: , grace_period: 2}", "it needs a name"),
     "escape codes": ('mode: "\\e[2J\\x9b\\r"', r"`\\u001b\[2J\\u009b\\u000d` is not one of"),
 }

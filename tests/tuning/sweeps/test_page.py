@@ -33,7 +33,7 @@ def browser():
 @pytest.fixture
 def visit(browser, tmp_path):
     """Opens a page with the network off. Any request, error or dialog fails the test."""
-    context = browser.new_context(offline=True, viewport={"width": 1200, "height": 3200})
+    context = browser.new_context(offline=True, viewport={"width": 1200, "height": 4000})
     context.set_default_timeout(120_000)
     tab, file, complaints = context.new_page(), tmp_path / "report.html", []
     tab.on("request", lambda sent: sent.url == file.as_uri() or complaints.append(sent.url))
