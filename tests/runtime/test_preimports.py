@@ -88,6 +88,22 @@ def test_the_users_module_is_read_anew_and_the_library_that_it_imports_is_not(si
     assert look(library) == (True, None)
 
 
+def test_an_optional_import_that_fails_costs_a_library_nothing(site, look):
+    optional = Library(site, "import colorsys, only_on_windows")
+    code = f"""
+        with open(__file__ + ".log", "a") as log:
+            log.write("x")
+        try:
+            import {optional.name}
+        except ImportError:
+            VALUE = "without"
+        """
+    library = Library(site, code)
+    (log := site / f"{library.name}.py.log").touch()
+    assert [look(library), look(library)] == [(False, "without"), (True, "without")]
+    assert log.read_text() == "xx"  # by the first worker, and once for all later ones
+
+
 @pytest.mark.parametrize("change", ["upgrade", "install", "shadow", "variable", "any variable"])
 def test_a_library_is_imported_anew_if_that_would_differ(site, look, monkeypatch, change):
     extra = f"extra_{uuid.uuid4().hex}"

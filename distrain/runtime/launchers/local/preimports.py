@@ -149,7 +149,8 @@ class Preimports:
                 owner._has_listed_variables = True
                 return super().__iter__()
 
-        with _environ_as(Recorded):
+        # A worker also reports the optional imports that a library has tried in vain.
+        with _environ_as(Recorded), contextlib.suppress(ImportError):
             importlib.import_module(name)
         self.set_variables |= dict(os.environ.items() - variables.items())
         self.added_paths += [path for path in sys.path if path not in paths]
