@@ -4,7 +4,7 @@ All take the Trainer's default update: AdamW at 5e-5 with a linear decay, and a 
 """
 
 import json
-import resource
+import re
 import sys
 import tempfile
 import time
@@ -43,7 +43,8 @@ class Job:
         self._start, self._num_seen = time.perf_counter(), 0
 
     def end(self) -> None:
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        status = Path("/proc/self/status").read_text()  # getrusage would count the parent's peak
+        peak = int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) * 1024
         peak = torch.cuda.max_memory_allocated() if self.is_on_gpu else peak
         batch = self.collate([{"input_ids": s["input_ids"][:16]} for s in self.samples[:8]])
         with torch.no_grad():

@@ -4,6 +4,7 @@ import ast
 import random
 import sysconfig
 from pathlib import Path
+from typing import Any
 
 BATCH_SIZE, MAX_TOKENS = 16, 192
 MAX_WARM_UP_TOKENS = 8 * BATCH_SIZE
@@ -20,15 +21,19 @@ def docstrings(count: int) -> list[str]:
 def orders(tokens: list[list[int]], num_steps: int) -> dict[str, list[list[int]]]:
     """The samples of a short run that stands for a long one, after a batch to warm up with.
 
-    The Trainer hardly groups a small set. So these are evenly spaced batches of what it makes
-    of a large one. "shuffled" has the same samples.
+    The Trainer hardly groups a small set. So "grouped" has evenly spaced batches of what it makes
+    of a large one, and "shuffled" has evenly spaced samples, and so the same spread of lengths.
     """
     by_length = sorted((ids[:MAX_TOKENS] for ids in tokens), key=len, reverse=True)
-    starts = [int((i + 0.5) / num_steps * GROUPED_BATCHES) * BATCH_SIZE for i in range(num_steps)]
-    grouped = [ids for start in starts for ids in by_length[start : start + BATCH_SIZE]]
+    batches = [by_length[i : i + BATCH_SIZE] for i in range(0, len(by_length), BATCH_SIZE)]
+    samples = _evenly_spaced(by_length, num_steps * BATCH_SIZE)
     warm_up = [ids[: 4 + i % 4] for i, ids in enumerate(by_length[:BATCH_SIZE])]
     return {
-        "grouped": warm_up + grouped,
-        "shuffled": warm_up + random.Random(0).sample(grouped, len(grouped)),
+        "grouped": warm_up + [ids for batch in _evenly_spaced(batches, num_steps) for ids in batch],
+        "shuffled": warm_up + random.Random(0).sample(samples, len(samples)),
         "one length": [ids[:32] for ids in by_length[: BATCH_SIZE * (num_steps + 1)]],
     }
+
+
+def _evenly_spaced(items: list[Any], count: int) -> list[Any]:
+    return [items[int((i + 0.5) / count * len(items))] for i in range(count)]
