@@ -2,7 +2,7 @@
 
 python -m release_tests.benchmark.fine_tuning [--steps N] [--device cuda]
 
-The contenders take turns step by step, so that a slow minute hits all alike. It needs about 16 GB.
+The contenders take turns step by step, so that a slow minute hits all alike. It needs about 20 GB.
 lora_with_trainer.py and lora_with_distrain.py are one job, written for each.
 """
 
