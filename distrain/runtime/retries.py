@@ -18,6 +18,10 @@ from distrain.session.halving import is_out_of_memory
 from distrain.worker import Worker
 
 DEFAULT_RETRIES = 3
+_NO_ROOM_TO_PROBE: str | None = (
+    "Not even a forward pass of two samples fits, which would show whether the loss can be split. "
+    "To try one sample at a time, pass micro_batch_size=1."
+)
 _ACTIVITIES = {"train": "Training", "validate": "Validation", "predict": "Prediction"}
 
 
@@ -125,15 +129,14 @@ class Retries:
 
     def _halve(self, error: OutOfMemory) -> None:
         """All workers take smaller micro-batches, whichever of them has run out of memory."""
-        try:
-            size, refusal = self.repeat(Worker.halve_micro_batches, error.purpose)[0]
-        except WorkerError as second:
-            if not (second.__cause__ and is_out_of_memory(second.__cause__)):
-                raise
-            refusal = (
-                "Not even a forward pass of a few samples fits, which would show whether the loss "
-                "can be split. To try one sample at a time, pass micro_batch_size=1."
-            )
+        size, refusal = None, _NO_ROOM_TO_PROBE
+        for _ in range(2):  # the probe may run out too, and then takes fewer samples
+            try:
+                size, refusal = self.repeat(Worker.halve_micro_batches, error.purpose)[0]
+                break
+            except WorkerError as second:
+                if not (second.__cause__ and is_out_of_memory(second.__cause__)):
+                    raise
         if refusal:
             raise WorkerError(f"{error}\n{refusal}", error.rank) from error.__cause__
         if self._group.is_leader:
