@@ -1,7 +1,9 @@
 """The ``distrain`` command."""
 
 import argparse
+import contextlib
 import json
+import os
 import sys
 import traceback
 from collections.abc import Sequence
@@ -11,6 +13,7 @@ from typing import Any
 
 from distrain.errors import ArgumentError, DistrainError
 from distrain.pipes import ignoring_closed_pipes
+from distrain.sweeps.run.head_start import early_ray
 from distrain.tuning.text import printable
 
 BAD_INPUT, FAILED, INTERRUPTED = 2, 1, 130
@@ -19,8 +22,10 @@ BAD_INPUT, FAILED, INTERRUPTED = 2, 1, 130
 @ignoring_closed_pipes()
 def main(arguments: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(arguments)
+    is_own_sweep = arguments is None and args.run is _tune and all(map(os.path.isfile, args.files))
     try:
-        status: int = args.run(args)
+        with early_ray(args.address) if is_own_sweep else contextlib.nullcontext():
+            status: int = args.run(args)
     except DistrainError as error:
         return _complain(error)
     except KeyboardInterrupt:

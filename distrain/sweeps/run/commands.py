@@ -18,7 +18,7 @@ from distrain.pipes import ignoring_closed_pipes
 from distrain.settings import check_count
 from distrain.sweeps.report import outputs, table
 from distrain.sweeps.report.table import ProgressTable, TimeLeft
-from distrain.sweeps.run import for_each, signals, single
+from distrain.sweeps.run import for_each, head_start, signals, single
 from distrain.sweeps.run.for_each import Summary
 from distrain.sweeps.run.job import Job, SweepResult
 from distrain.sweeps.spec import file as specs
@@ -178,6 +178,7 @@ def evaluate(path: PathLike, changes: list[tuple[str, Any]]) -> Result:
 def _ray(address: str | None, min_cpus: float) -> Iterator[None]:
     from distrain.runtime.launchers.ray.cluster import RayLease
 
+    head_start.drop_unless_it_fits(min_cpus)
     with signals.shielding_children():
         lease = RayLease(address, min_cpus)
     try:

@@ -1,6 +1,7 @@
 """A sweep's Trainable. It runs in each trial's actor, so it imports little."""
 
 import contextlib
+import gc
 import logging
 import math
 import sys
@@ -8,21 +9,24 @@ import time
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from distrain import checkpoint
-from distrain.checkpoint.migration import StepNumbers
-from distrain.config import MISSING, Config, Key, dotted, nested, value_at
-from distrain.constants import CHECKPOINT_FILE
-from distrain.errors import ArgumentError
-from distrain.metrics.best import numbers_in
-from distrain.metrics.reduction import Result
-from distrain.sweeps.report.best_model import has_save_pretrained
-from distrain.sweeps.spec.length import Length
-from distrain.sweeps.spec.repeats import SEED
-from distrain.sweeps.spec.scores import SCORE, metric_in, worst
-from distrain.trainer import controller_of
-from distrain.tuning.schedule import Stage
-from distrain.tuning.searched_keys import value_keys
-from distrain.tuning.trainable import TorchTrainable
+from distrain.sweeps.run.head_start import collector_paused
+
+with collector_paused():
+    from distrain import checkpoint
+    from distrain.checkpoint.migration import StepNumbers
+    from distrain.config import MISSING, Config, Key, dotted, nested, value_at
+    from distrain.constants import CHECKPOINT_FILE
+    from distrain.errors import ArgumentError
+    from distrain.metrics.best import numbers_in
+    from distrain.metrics.reduction import Result
+    from distrain.sweeps.report.best_model import has_save_pretrained
+    from distrain.sweeps.spec.length import Length
+    from distrain.sweeps.spec.repeats import SEED
+    from distrain.sweeps.spec.scores import SCORE, metric_in, worst
+    from distrain.trainer import controller_of
+    from distrain.tuning.schedule import Stage
+    from distrain.tuning.searched_keys import value_keys
+    from distrain.tuning.trainable import TorchTrainable
 
 METRICS, UNREAD, READS_ON = "sweep_metrics", "sweep_unread", "sweep_may_read_later"
 LOGS, PRETRAINED = "sweep_logs", "sweep_has_save_pretrained"
@@ -49,6 +53,7 @@ class SweepTrainable(TorchTrainable):
     def __init__(self, *args: Any, **keywords: Any) -> None:
         logging.getLogger("ray").setLevel(logging.ERROR)  # or each restore prints two lines
         sys.unraisablehook = report_unless_exit
+        gc.freeze()  # the modules, which each collection would walk again. No model exists yet.
         super().__init__(*args, **keywords)
 
     def setup(self, config: Config, **stored: bytes) -> None:
