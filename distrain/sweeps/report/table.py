@@ -1,6 +1,7 @@
 """Show a sweep as it runs: a live table on a terminal, and plain lines in a log."""
 
 import contextlib
+import math
 import re
 import sys
 import time
@@ -210,9 +211,9 @@ class TimeLeft:
         self._start_up_s = 0.0
         self.begin_sweep([])
 
-    def begin_sweep(self, later: list[int]) -> None:
-        """``later`` has the epochs of each sweep after this one."""
-        self._later, self._began = later, time.monotonic()
+    def begin_sweep(self, later: list[int], ends_by: float = math.inf) -> None:
+        """``later`` has the epochs of each sweep after this one. ``ends_by`` is its time limit."""
+        self._later, self._began, self._ends_by = later, time.monotonic(), ends_by
         self._first: float | None = None
         self._num_epochs = 0
 
@@ -227,7 +228,8 @@ class TimeLeft:
     def describe(self, num_epochs: int, is_upper_bound: bool) -> str:
         if self._pace_s is None:
             return "time left not known yet"
-        seconds = (num_epochs + sum(self._later)) * self._pace_s
+        own = min(num_epochs * self._pace_s, max(0.0, self._ends_by - time.monotonic()))
+        seconds = own + sum(self._later) * self._pace_s
         left = timedelta(seconds=round(seconds + len(self._later) * self._start_up_s))
         others = f", with {len(self._later)} more to sweep" if self._later else ""
         return f"{'at most' if is_upper_bound else 'about'} {left} left{others}"

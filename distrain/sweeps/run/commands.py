@@ -4,6 +4,7 @@ Ray is imported only where it is used, since ``launcher="auto"`` takes it once i
 """
 
 import contextlib
+import math
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -126,13 +127,15 @@ def tune(
     if max_concurrent is not None:
         check_count("max_concurrent", max_concurrent, 1)
     waiting = [job for plan in plans for job in plan.jobs if job.has_work]
-    time_left, began = TimeLeft(), [plans[0].began]  # only the first sweep pays for Ray's start
+    time_left, starts = TimeLeft(), [plans[0].began]  # only the first sweep pays for Ray's start
 
     def run_job(job: Job) -> SweepResult:
         if job in waiting:
             waiting.remove(job)
-        time_left.begin_sweep([other.num_epochs_left for other in waiting])
-        return job.tune(max_concurrent, time_left, began.pop() if began else None)
+        began = starts.pop() if starts else time.monotonic()
+        ends_by = began + (job.spec.time_limit or math.inf)
+        time_left.begin_sweep([other.num_epochs_left for other in waiting], ends_by)
+        return job.tune(max_concurrent, time_left, began)
 
     cpus = [job.settings.num_reserved * job.settings.num_cpus_per_worker for job in waiting]
     ray = _ray(address, max(cpus)) if waiting else contextlib.nullcontext()

@@ -10,7 +10,7 @@ from distrain.sweeps.store.history import SweepHistory, TrialRecord
 
 _MARGIN = 1.25  # on each estimate
 _CLOSING_S = 15.0  # to end an actor that is still training, and to write the results
-_MAX_START_UP_S = 120.0  # any longer was a wait for nodes
+_MAX_CLOSING_S = 60.0
 
 
 class Deadline:
@@ -43,7 +43,7 @@ class Deadline:
         now = self._clock()
         since = self._since.pop(trial.index, now)
         if self.start_up_s is None:
-            self.start_up_s = min(since - self._began, _MAX_START_UP_S)
+            self.start_up_s = since - self._began
         if self._limit_s < math.inf:
             self._seconds[trial.config].append(now - since)
             self._paces[trial.config] = fmean(self._seconds[trial.config])
@@ -51,14 +51,14 @@ class Deadline:
     def left(self) -> float:
         """The seconds that may still go into training.
 
-        Ending takes about as long as starting, on a slow machine too, and so does the test.
+        A slow start shows a slow machine, where ending takes longer too. The test starts anew.
         """
         if self._limit_s == math.inf:
             return math.inf
         closing = min(_CLOSING_S, self._limit_s / 4)
         start_up = closing if self.start_up_s is None else self.start_up_s
         test = (start_up + self.pace()) * self._has_test
-        reserve = max(closing, start_up) + test + self._limit_s / 100
+        reserve = max(closing, min(start_up / 3, _MAX_CLOSING_S)) + test + self._limit_s / 100
         return self._began + self._limit_s - self._clock() - reserve
 
     def pace(self, config: int | None = None) -> float:

@@ -17,8 +17,8 @@ from ray.tune.experiment import Trial
 from ray.tune.schedulers import ASHAScheduler, FIFOScheduler, MedianStoppingRule
 from ray.tune.search import BasicVariantGenerator
 
-from distrain.config import Config, merge, with_values
-from distrain.errors import DistrainError, RunError
+from distrain.config import Config, Key, merge, value_at, with_values
+from distrain.errors import ArgumentError, DistrainError, RunError
 from distrain.metrics.log_buffer import Entry
 from distrain.metrics.reduction import Result
 from distrain.runtime.launchers.ray.placement import is_cluster_fixed, num_that_fit
@@ -27,7 +27,15 @@ from distrain.sweeps.report.table import ProgressTable
 from distrain.sweeps.run import signals, unread_keys
 from distrain.sweeps.run.deadline import Deadline
 from distrain.sweeps.run.dispatch import Dispatcher
-from distrain.sweeps.run.trial import LOGS, METRICS, PRETRAINED, READS_ON, UNREAD, SweepTrainable
+from distrain.sweeps.run.trial import (
+    LOGS,
+    METRICS,
+    PRETRAINED,
+    READS_ON,
+    UNREAD,
+    CannotStart,
+    SweepTrainable,
+)
 from distrain.sweeps.spec import repeats, schedulers, searchers, space
 from distrain.sweeps.spec.file import Spec
 from distrain.sweeps.spec.scores import SCORE, worst
@@ -36,7 +44,7 @@ from distrain.sweeps.store import recorder, start
 from distrain.sweeps.store.folder import SweepFolder
 from distrain.sweeps.store.history import ENDED, EpochRecord, TrialRecord
 from distrain.trainer import TorchTrainer
-from distrain.tuning import _tune_internals
+from distrain.tuning import _tune_internals, mutation
 from distrain.tuning._tune_internals import CheckpointRegistry
 from distrain.tuning.hyperband import LimitedHyperBand
 from distrain.tuning.population import Population, unsupported_ray
@@ -45,6 +53,7 @@ from distrain.tuning.storage import check_shared
 from distrain.tuning.trainable import make_trainable
 
 _CHECK_EVERY_S = 5.0
+_MAX_TRIED = 4  # values of a key, to see whether start_from fits them
 _SAVE_WAIT_S = 20.0  # after a signal; SLURM kills 30 s after its own
 _ENVIRONMENT = {
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
@@ -112,6 +121,7 @@ class Search(tune.Callback):
             "_goal": (spec.metric, spec.mode, isinstance(scheduler, Population)),
             "_searched": space.keys_to_read(spec.space) | spec.repeat.keys() - {repeats.SEED},
             "_length": spec.length,
+            "_other_values": self._other_values() if spec.start_from else {},
         }
         base = type("TorchTrainable", (SweepTrainable,), facts)
         trainable = make_trainable(TorchTrainer, keywords, None, None, base, after_epoch, self._id)
@@ -220,6 +230,10 @@ class Search(tune.Callback):
         index, details = _index_of(trial.trial_id), _tune_internals.error_text(trial)
         cause = _tune_internals.cause_of(trial)
         self._logs.pop(index, None)
+        if isinstance(
+            error := getattr(_tune_internals.error_of(trial), "cause", None), CannotStart
+        ):
+            self._fatal = self._fatal or ArgumentError(str(error))
         is_own = self._signal is None  # or else the same signal has most likely ended it
         if is_own and self._write(
             self._folder.record, "error", trial=index, cause=cause, details=details
@@ -307,6 +321,17 @@ class Search(tune.Callback):
             scalars = epoch.metrics | recorder.searched_numbers(epoch.values)
             if (step := scalars.pop("global_step", None)) is not None:  # format 1 has none
                 self._runs.log_scalars(trial.index, scalars, step)
+
+    def _other_values(self) -> dict[Key, list[Any]]:
+        """For each searched key: a few values that lie far apart."""
+        found = {}
+        for key, domain in self._spec.space.items():
+            drawn = [value_at(config, key) for config in self._drawn]
+            if mutation.is_mutable(domain):
+                found[key] = mutation.far_apart(drawn[0], domain)
+            else:  # a grid, or sample_from
+                found[key] = list({repr(value): value for value in drawn}.values())[:_MAX_TRIED]
+        return found
 
     def _room(self) -> int:
         return min(self._num_slots, self._max_concurrent or self._num_slots)

@@ -14,9 +14,9 @@ from distrain.sweeps.run.head_start import collector_paused
 with collector_paused():
     from distrain import checkpoint
     from distrain.checkpoint.migration import StepNumbers
-    from distrain.config import MISSING, Config, Key, dotted, nested, value_at
+    from distrain.config import MISSING, Config, Key, dotted, name_keys, nested, value_at
     from distrain.constants import CHECKPOINT_FILE
-    from distrain.errors import ArgumentError
+    from distrain.errors import ArgumentError, CheckpointError
     from distrain.metrics.best import numbers_in
     from distrain.metrics.reduction import Result
     from distrain.sweeps.report.best_model import has_save_pretrained
@@ -38,6 +38,10 @@ def report_unless_exit(unraisable: Any) -> None:
         sys.__unraisablehook__(unraisable)
 
 
+class CannotStart(ArgumentError):
+    """The checkpoint of ``start_from`` does not fit. That is the file's mistake, not a trial's."""
+
+
 def _without_seed(config: Config) -> Config:
     return {name: value for name, value in config.items() if (name,) != SEED}
 
@@ -48,6 +52,7 @@ class SweepTrainable(TorchTrainable):
     _goal: ClassVar[tuple[str, str, bool]]  # the metric, the mode, and whether NaN may stay
     _searched: ClassVar[set[Key]]
     _length: ClassVar[Length]
+    _other_values: dict[Key, list[Any]]  # of searched keys, which start_from must fit too
     _setup_error: Exception | None = None
 
     def __init__(self, *args: Any, **keywords: Any) -> None:
@@ -88,8 +93,17 @@ class SweepTrainable(TorchTrainable):
 
     def _start_from(self, folder: str) -> None:
         """Another run's checkpoint, whose creators and config may differ in any way."""
+        others, self._other_values = self._other_values, {}  # once in each actor
+        if others and (keys := self.keys_that_change_shapes(others)):
+            raise CannotStart(
+                f"start_from: trained weights fit only one value of {name_keys(keys)}. Move that "
+                "from the space to config."
+            )
         own, self._next_config = self._stages[-1], self._merged(self.config)
-        super().load_checkpoint(folder)
+        try:
+            super().load_checkpoint(folder)
+        except (ArgumentError, CheckpointError) as error:
+            raise CannotStart(f"start_from: {error}") from None
         self._unconfirmed = set()
         state = checkpoint.read(f"{folder}/{CHECKPOINT_FILE}")
         status = controller_of(self.trainer).status()

@@ -131,6 +131,17 @@ def test_a_trial_from_start_from_has_the_bits_of_its_own_unbroken_run(
 
 
 @pytest.mark.slow
+def test_a_searched_key_that_start_from_cannot_fit_is_refused_before_training(
+    cluster, tmp_path, make_trainer
+):
+    make_trainer(config={"width": 4}).save(tmp_path / "start.pt")
+    entries = {"creators": PARTS, "start_from": tmp_path / "start.pt", "out": tmp_path / "out"}
+    with pytest.raises(ArgumentError, match=r"start_from: .* only one value of `width`"):
+        sweep(**entries, space={"width": [4, 8], "lr": "uniform(0.1, 0.2)"}, max_concurrent=1)
+    assert not (tmp_path / "out/sweep.json").exists()
+
+
+@pytest.mark.slow
 def test_a_population_that_runs_out_of_time_lets_its_best_finish_and_resumes(
     cluster, tmp_path, monkeypatch
 ):
