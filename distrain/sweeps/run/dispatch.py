@@ -67,14 +67,18 @@ class Dispatcher:
         """Whether it has ended, has failed, or waits at a rung."""
         return config.index in self._failed or self._waits(config) or not self._unended(config)
 
-    def next(self) -> TrialRecord | None:
+    def has_next(self) -> bool:
+        """Whether a trial can start now. If so, it is chosen."""
         if not self._ready and self.is_searching:
             self._ready += self._from_search()
             if not (self._ready or self.live or schedulers.is_rays(self._spec)):
                 self.is_searching = False
         if not (self._ready or self.is_searching or self._is_winding_down):
             self._ready += self._from_finals()
-        if not self._ready:
+        return bool(self._ready)
+
+    def next(self) -> TrialRecord | None:
+        if not self.has_next():
             return None
         self.live.add(self._ready[0].index)
         return self._ready.popleft()
@@ -128,18 +132,13 @@ class Dispatcher:
             or deadline.fits(deadline.to_finish(going_on), slots=self.num_slots)
         )
 
-    def end_search(self, winds_down: bool) -> bool:
-        """After one of Ray's schedulers has ended. Returns whether any trial is left to run."""
+    def end_search(self, winds_down: bool) -> None:
+        """After one of Ray's schedulers has ended."""
         self.is_searching, self._is_winding_down = False, winds_down
         self.live.clear()
         self._ready.clear()
-        if self._deadline.left() <= 0:
-            return False
-        if winds_down and self._history.winner is not None:
+        if winds_down and self._history.winner is not None and self._deadline.left() > 0:
             self._ready += self._unended(self._history.config_of(self._history.winner))
-        else:
-            self._ready += self._from_finals()
-        return bool(self._ready)
 
     def conclude(self) -> None:
         """When nothing more runs. What the time limit has kept back stays for a resume."""

@@ -134,19 +134,19 @@ class Search(tune.Callback):
             self._tune(trainable, scheduler)
             if scheduler is not None and not (self._fatal or self._signal):
                 # The finalists, or the best trial before the time is up, which it must not stop.
-                winds_down, self._winds_down = self._winds_down, False
-                if self._dispatcher.end_search(winds_down):
-                    self._tune(trainable, None)
+                self._dispatcher.end_search(self._winds_down)
+                self._winds_down = False
+                self._tune(trainable, None)
             if self._signal is None:
                 self._write(self._dispatcher.conclude)
         if self._fatal is not None:
             raise self._fatal
 
     def _tune(self, trainable: Any, scheduler: Any) -> None:
-        run, has_own_limit = (
-            self._folder.new_run(),
-            isinstance(scheduler, Population | LimitedHyperBand),
-        )
+        if not self._dispatcher.has_next():
+            return
+        run = self._folder.new_run()
+        has_own_limit = isinstance(scheduler, Population | LimitedHyperBand)
         self._limit = None if has_own_limit else self._max_concurrent
         tune.run(
             trainable,
@@ -201,10 +201,8 @@ class Search(tune.Callback):
         is_settled = is_last or not result[READS_ON]
         self._write(unread_keys.check, folder.history, index, result[UNREAD], is_settled)
         facts = result["training_iteration"], result[METRICS], saved.checkpoint.path, result[UNREAD]
-        is_done, config = (
-            bool(result["done"]) or index in self._ending,
-            folder.history.configs[known.config],
-        )
+        is_done = bool(result["done"]) or index in self._ending
+        config = folder.history.configs[known.config]
         num_scores = len(config.search_scores)
         if self._write(recorder.record_epoch, folder, index, *facts, is_done, logs):
             self._deadline.end_epoch(known)
@@ -230,9 +228,8 @@ class Search(tune.Callback):
         index, details = _index_of(trial.trial_id), _tune_internals.error_text(trial)
         cause = _tune_internals.cause_of(trial)
         self._logs.pop(index, None)
-        if isinstance(
-            error := getattr(_tune_internals.error_of(trial), "cause", None), CannotStart
-        ):
+        error = getattr(_tune_internals.error_of(trial), "cause", None)
+        if isinstance(error, CannotStart):
             self._fatal = self._fatal or ArgumentError(str(error))
         is_own = self._signal is None  # or else the same signal has most likely ended it
         if is_own and self._write(
