@@ -65,7 +65,7 @@ def test_the_example_sweep_files_read(tmp_path):
     for block in blocks(ROOT / "docs/sweeps.md", "yaml"):
         (tmp_path / "sweep.yaml").write_text(block)
         sizes.append([len(spec.space) for spec in for_each.load(tmp_path / "sweep.yaml", {})])
-    assert sizes == [[2], [5], [1] * 6]
+    assert sizes == [[2], [5], [1], [1] * 6]
 
 
 def test_the_readmes_pbt_takes_fifteen_lines_at_most():
