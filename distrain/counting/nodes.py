@@ -39,6 +39,7 @@ class SameValue(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, *others: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
         ctx.zeros = [torch.zeros_like(other) for other in others]
         return tensor.detach()
 

@@ -8,7 +8,17 @@ from torch.utils.data import DataLoader
 
 from distrain import BATCH_SIZE, RunError, TrainingOperator
 from tests.parts import assert_same
-from tests.sharding.parts import CONFIG, HSDP, SHARDED, Block, Net, learned, needs_fsdp
+from tests.sharding.parts import (
+    CONFIG,
+    HSDP,
+    SHARDED,
+    Block,
+    Net,
+    assert_weights,
+    learned,
+    needs_fsdp,
+    plain_run,
+)
 
 pytestmark = needs_fsdp
 
@@ -98,6 +108,28 @@ def test_workers_that_skip_different_blocks_match_a_plain_loop(make_trainer, con
     if not config.get("has_own_collective"):  # which a worker without a last batch would miss
         whole = next(iter(DataLoader(validation.dataset, 1000)))
         assert trainer.validate()["val_loss"] == pytest.approx(model(**whole)["loss"].item(), 1e-5)
+
+
+class Ignoring(Block):
+    def forward(self, inputs, positions):
+        return super().forward(inputs)
+
+
+class WithIgnoredInput(Net):
+    def __init__(self, config):
+        super().__init__(config)
+        self.blocks, self.positions = nn.ModuleList([Ignoring(), Ignoring()]), nn.Embedding(4, 8)
+
+    def forward(self, inputs):
+        for block in self.blocks:
+            inputs = block(inputs, positions=self.positions.weight)
+        return self.head(inputs)
+
+
+def test_a_weight_that_the_blocks_are_given_and_ignore_does_not_decay(make_trainer):
+    trainer = make_trainer(**SHARDED | {"model_creator": WithIgnoredInput})
+    trainer.train()
+    assert_weights(trainer, plain_run(make_model=WithIgnoredInput)[0])
 
 
 class Detaching(Net):

@@ -63,6 +63,7 @@ class Unit:
         self._versions: list[tuple[int, int]] = []
         self._num_forwards = 0
         module.register_forward_pre_hook(self._note_versions)
+        module.register_forward_pre_hook(_leave_unused_without_gradient, with_kwargs=True)
         module.register_forward_hook(self._refuse_writes, prepend=True)
         setattr(module, _UNIT, self)
         if context.device.type == "cpu":
@@ -237,8 +238,9 @@ def _differs(whole: Tensor, shard: Tensor) -> bool:
     return not (torch.equal(found, sent) or torch.equal(found.nan_to_num(), sent.nan_to_num()))
 
 
-def _note_use(used: set[int], key: int, _: Tensor) -> None:
-    used.add(key)
+def _note_use(used: set[int], key: int, whole: Tensor) -> None:
+    if whole.grad is not None:  # the hook also fires where backward brings no gradient
+        used.add(key)
 
 
 def _limit_heap(buffer: Tensor) -> None:
@@ -279,6 +281,18 @@ def _refuse_unshardable(model: nn.Module) -> None:
         for option in ("sparse", "max_norm") if is_embedding else ():
             if getattr(module, option):
                 raise ArgumentError(f"FSDP cannot shard `{name}`, an embedding with {option}.")
+
+
+def _leave_unused_without_gradient(_: nn.Module, args: Any, keywords: Any) -> None:
+    """FSDP's node on a block's inputs would give zeros to one that the block ignores.
+
+    A weight behind that input would then decay, which it does not on one worker.
+    """
+    for leaf in leaves((args, keywords)):
+        node: Any = leaf.grad_fn if isinstance(leaf, Tensor) else None
+        if type(node).__name__.startswith("RegisterPostBackward"):
+            node.set_materialize_grads(False)
+            return
 
 
 def _after_forward(_: nn.Module, __: Any, output: Any) -> Any:
