@@ -1,5 +1,6 @@
 """A model's blocks: the modules that are sharded, recomputed and compiled one by one."""
 
+import copy
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
@@ -9,10 +10,12 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from distrain.containers import leaves
 from distrain.distributed.rng import restart_rnn_dropout
 from distrain.errors import ArgumentError
 
 Blocks = dict[str, nn.Module]  # by name, in the model's order; none lies inside another
+_CACHES = "transformers.cache_utils"
 
 
 def find_blocks(model: nn.Module, classes: Sequence[type | str] | None) -> Blocks:
@@ -102,7 +105,6 @@ class _BlockForward:
     def __call__(self, *args: Any, **keywords: Any) -> Any:
         if not (self._recomputes and torch.is_grad_enabled()):
             return self._forward(*args, **keywords)
-        keywords = {name: _unless_cache(value) for name, value in keywords.items()}
         options: dict[str, Any] = {"use_reentrant": False}
         if not torch.compiler.is_compiling():  # a compiled graph changes its buffers only once
             options["context_fn"] = lambda: (nullcontext(), _keeping_buffers(self._block))
@@ -110,15 +112,30 @@ class _BlockForward:
             for weight in (next(rnn.parameters()) for rnn in self._rnns):
                 if weight.is_cuda:
                     restart_rnn_dropout(weight.device)
-        return checkpoint(self._run, keywords, *map(_unless_cache, args), **options)
+        return checkpoint(self._run, keywords, *args, **options)
 
     def _run(self, keywords: Mapping[str, Any], *args: Any) -> Any:
-        return self._forward(*args, **keywords)
+        keywords = {name: _for_one_pass(value) for name, value in keywords.items()}
+        return self._forward(*map(_for_one_pass, args), **keywords)
 
 
-def _unless_cache(value: Any) -> Any:
-    """A second forward pass would append to Hugging Face's cache of keys and values again."""
-    return None if type(value).__module__ == "transformers.cache_utils" else value
+def _for_one_pass(value: Any) -> Any:
+    """A second forward pass would append to Hugging Face's cache of keys and values again.
+
+    So each gets a copy of one that has entries, such as a learnt prefix, and none for an empty one.
+    """
+    if type(value).__module__ != _CACHES:
+        return value
+    entries = {id(tensor): tensor for tensor in _entries_of(value)}
+    return copy.deepcopy(value, entries) if entries else None
+
+
+def _entries_of(value: Any) -> Iterator[torch.Tensor]:
+    for leaf in leaves(vars(value)):
+        if type(leaf).__module__ == _CACHES:
+            yield from _entries_of(leaf)
+        elif isinstance(leaf, torch.Tensor) and leaf.ndim > 1:
+            yield leaf
 
 
 @contextmanager
