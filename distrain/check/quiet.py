@@ -310,10 +310,11 @@ def _gap(own: Tensor | None, theirs: Tensor | None, like: Any = None) -> Gap:
         return Gap(math.inf, _squares(_dense(theirs)), 0.0, theirs.numel())
     ours = _dense(local(like)) if own is not None else torch.zeros_like(_dense(local(like)))
     other = torch.zeros_like(ours) if theirs is None else _dense(_rows_of(like, theirs))
-    other = other.to(ours.device)
-    error = _squares((ours - other).nan_to_num_(0, math.inf, -math.inf))  # as of equal infinities
-    size = _squares(other)
-    return Gap(error, size, _squares(ours) if error else size, ours.numel())
+    gaps = []
+    for mine, led in zip(_pieces(ours), _pieces(other.to(ours.device)), strict=True):
+        error = (mine - led).nan_to_num_(0, math.inf, -math.inf)  # equal infinities give NaN
+        gaps.append(Gap(_squares(error), _squares(led), _squares(mine), len(mine)))
+    return Gap.total(gaps)
 
 
 def _rows_of(own: Tensor, whole: Tensor) -> Tensor:
@@ -330,9 +331,14 @@ def _dense(tensor: Tensor) -> Tensor:
     return tensor if tensor.dtype == torch.float64 else tensor.float()
 
 
+def _pieces(tensor: Tensor) -> tuple[Tensor, ...]:
+    """On the CPU they fit the cache, and need no fresh memory."""
+    return tensor.reshape(-1).split(2**18 if tensor.is_cpu else 2**24)
+
+
 def _squares(tensor: Tensor) -> float:
-    """In pieces that fit the cache. A gradient that has nearly vanished has no square in fp32."""
-    parts = tensor.reshape(-1).split(2**18 if tensor.is_cpu else 2**24)
+    """A gradient that has nearly vanished has no square in fp32."""
+    parts = _pieces(tensor)
     if 1e-20 < (total := float(sum(part.square().sum() for part in parts))) < math.inf:
         return total
     return float(sum(part.double().square().sum() for part in parts if part.any()))

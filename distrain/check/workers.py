@@ -27,6 +27,7 @@ from distrain.settings import Creator
 WORKERS = Promise("workers", "Two workers give what one gives")
 
 _NUM_UPDATES, _MAX_STEPS, _MIN_BATCH_SIZE = 3, 24, 4
+_LARGE_STEP_BYTES = 2**27  # a model with more gradients and weights gets only two updates
 
 
 class _Limits(NamedTuple):
@@ -167,9 +168,11 @@ class Comparison:
         while num_updates < _NUM_UPDATES and len(self._shown) < _MAX_STEPS:
             _step(run, trace)
             step = run.ask(Leader.end_step)[0]
-            torch.save(step, self._folder / f"{len(self._shown)}.pt")
+            torch.save(step, path := self._folder / f"{len(self._shown)}.pt")
             self._shown.append((sum(size for _, size in step.batches), step.options))
             num_updates += bool(step.gradients or step.weights)
+            if num_updates > 1 and path.stat().st_size > _LARGE_STEP_BYTES:
+                break
         return trace
 
     def _follow(
