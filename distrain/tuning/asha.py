@@ -45,12 +45,21 @@ class Rungs(Generic[K]):
 
     ``add`` a config and train it until ``report`` says that it waits. Whenever there is room, go on
     with the config that ``promote`` gives, or else add a new one. Stop those that ``cull`` gives.
+
+    While more configs are to come, a rung promotes only once ``MAX_WAITING`` wait there, since it
+    then chooses better. One that ``is_eager`` does not wait, so that whole runs come early.
     """
 
     def __init__(
-        self, times: Sequence[float], reduction_factor: float, mode: str, brackets: int = 1
+        self,
+        times: Sequence[float],
+        reduction_factor: float,
+        mode: str,
+        brackets: int = 1,
+        is_eager: bool = False,
     ) -> None:
         self._times, self._factor, self._mode = list(times), reduction_factor, mode
+        self._min_waiting = 1 if is_eager else MAX_WAITING
         # Configs join the brackets in turn, and bracket n skips the first n rungs.
         self._brackets = [
             [_Rung[K]() for _ in times] for _ in range(min(brackets, len(self._times) + 1))
@@ -111,6 +120,8 @@ class Rungs(Generic[K]):
         found = []
         for rungs in self._brackets:
             for rung in reversed(rungs):
+                if more_to_come and len(rung.waiting) < self._min_waiting:
+                    continue
                 share = math.floor(len(rung.costs) / self._factor + 1e-9)
                 num_promoted = len(rung.promoted) - sum(k in rung.promoted for k in self._failed)
                 if num_promoted < share:

@@ -178,7 +178,9 @@ class ASHA(FIFOScheduler):
         missing = _tune_internals.missing_in_controller(tune_controller)
         if missing := missing + _tune_internals.missing_in_trial(trial):
             raise RunError(f"{unsupported_ray(missing)} Install a Ray that distrain supports.")
-        self._rungs = Rungs[str](self._times, self._reduction_factor, self._mode, self._brackets)
+        self._rungs = Rungs[str](
+            self._times, self._reduction_factor, self._mode, self._brackets, is_eager=not is_random
+        )
 
     def _recall(self, trial: Trial) -> None:
         """A trial of a restored experiment. It goes on from its checkpoint, and no later."""

@@ -13,10 +13,10 @@ from tests.parts import PARTS
 from tests.tuning.toy import Collect, Toy
 
 
-def simulate(curves, slots=1, factor=3, brackets=1, fails=()):
+def simulate(curves, slots=1, factor=3, brackets=1, fails=(), is_eager=False):
     """Returns the epochs that each config has trained for, and the most that waited at once."""
     end = len(curves[0])
-    rungs = Rungs(milestones(1, factor, end), factor, "min", brackets)
+    rungs = Rungs(milestones(1, factor, end), factor, "min", brackets, is_eager)
     new, running, done, most = list(range(len(curves))), [], [0] * len(curves), 0
     while True:
         while len(running) < slots:
@@ -50,9 +50,10 @@ def test_rungs_lie_before_the_end():
     assert milestones(0.1, 3, 0.9) == pytest.approx([0.1, 0.3]) and milestones(5, 3, 5) == []
 
 
+@pytest.mark.parametrize("is_eager", [False, True])
 @pytest.mark.parametrize("slots", [1, 2, 4, 27])
-def test_the_worst_order_costs_what_successive_halving_does(slots):
-    done, _ = simulate(falling(range(27, 0, -1)), slots)
+def test_the_worst_order_costs_what_successive_halving_does(slots, is_eager):
+    done, _ = simulate(falling(range(27, 0, -1)), slots, is_eager=is_eager)
     assert done[-1] == 27 and sum(done) == 27 * 1 + 9 * 2 + 3 * 6 + 1 * 18
 
 
@@ -62,7 +63,7 @@ def test_whoever_has_the_best_score_reaches_the_end_and_few_wait(seed):
     count, end = draw.choice([1, 2, 5, 28, 150]), draw.choice([1, 4, 10, 27])
     curves = [[draw.random() for _ in range(end)] for _ in range(count)]
     factor, brackets = draw.choice([1.5, 2, 3, 4]), draw.choice([1, 1, 2, 9])
-    done, most = simulate(curves, draw.choice([1, 3, 8]), factor, brackets)
+    done, most = simulate(curves, draw.choice([1, 3, 8]), factor, brackets, (), seed % 2)
     winner = min(range(count), key=lambda key: min(curves[key][: done[key]]))
     assert done[winner] == end
     assert most <= MAX_WAITING * len(milestones(1, factor, end)) * brackets + 1
@@ -81,6 +82,12 @@ def test_the_next_best_takes_the_place_of_one_that_fails_or_diverges():
     curves[0][2:] = [math.nan] * 7
     assert simulate(curves)[0] == [3, 9, 1]
     assert simulate([[math.nan] * 9] * 3)[0] == [1, 1, 1]
+
+
+def test_a_rung_sees_more_configs_before_it_promotes_unless_it_is_eager():
+    curves = falling([3, 4, 5, 0, 1, 2], 3)
+    assert simulate(curves)[0] == [1, 1, 1, 3, 3, 1]
+    assert simulate(curves, is_eager=True)[0] == [3, 1, 1, 3, 1, 1]
 
 
 def test_a_later_bracket_skips_the_first_rung():

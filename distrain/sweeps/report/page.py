@@ -139,7 +139,10 @@ def _facts(folder: SweepFolder) -> list[tuple[str, str]]:
     if seconds := sum(epoch.metrics.get("seconds", 0) for epoch in history.epochs):
         trained += f", in {timedelta(seconds=round(seconds))} of the trials' time"
     methods = [
-        ("Scheduler", schedulers.settings_of(manifest["scheduler"], length)),
+        (
+            "Scheduler",
+            schedulers.settings_of(manifest["scheduler"], length, manifest.get("promotes", True)),
+        ),
         ("Searcher", manifest["searcher"]),
     ]
     facts = [(what, _with_options(entry)) for what, entry in methods if entry and not folder.is_fit]

@@ -92,16 +92,18 @@ def parse(entry: Any) -> dict[str, Any]:
     return options
 
 
-def settings_of(given: dict[str, Any], length: Length) -> dict[str, Any]:
+def settings_of(given: dict[str, Any], length: Length, promotes: bool = True) -> dict[str, Any]:
     """Its name and options, with the defaults that follow from the sweep's length.
 
     An extension moves only the end, so that all trials meet the same rungs and intervals.
     """
     first, end = length.at_first.num_validations, length.num_validations
+    # Three rungs before the end. Sweeps that began under Ray's ASHA had a later first one.
+    grace_period = min(given.get("max_t", first), first) // (27 if promotes else 10)
     defaults: dict[str, Any] = {
         "asha": {
             "max_t": end,
-            "grace_period": max(1, min(given.get("max_t", first), first) // 10),
+            "grace_period": max(1, grace_period),
             "reduction_factor": 3,
         },
         "hyperband": {"max_t": end},
@@ -126,7 +128,9 @@ def rungs(spec: "Spec") -> Rungs[int] | None:
     if options.get("time_attr", _CLOCKS[0]) == _CLOCKS[0]:
         end = min(end, spec.length.at_first.num_validations)
     times = milestones(options["grace_period"], factor, end)
-    return Rungs(times, factor, spec.mode, options.get("brackets", 1))
+    # A searcher learns from whole runs, and under a time limit the last config is not known.
+    is_eager = spec.searcher["name"] != "random" or spec.time_limit is not None
+    return Rungs(times, factor, spec.mode, options.get("brackets", 1), is_eager)
 
 
 def check_combinations(spec: "Spec") -> None:
@@ -162,7 +166,7 @@ def check_combinations(spec: "Spec") -> None:
 def build(spec: "Spec", max_concurrent: int | None = None) -> Any:
     """The scheduler for Tune, or None where the sweep decides."""
     options = {"metric": SCORE, "mode": spec.mode, "time_attr": _CLOCKS[0]}
-    options |= settings_of(spec.scheduler, spec.length)
+    options |= settings_of(spec.scheduler, spec.length, spec.promotes)
     name = options.pop("name")
     if name in POPULATIONS:
         return _population(name, spec, options | {"max_concurrent": max_concurrent})

@@ -259,13 +259,15 @@ def test_a_time_limit_reads_as_meant(entry):
 
 def test_a_stored_sweep_keeps_rays_asha_and_its_searched_folds(tmp_path):
     entries = {"creators": PARTS, "scheduler": "asha", "space": {"fold": [0, 1]}, "seed": 0}
-    loaded = spec.load(None, entries)
+    loaded = spec.load(None, entries | {"epochs": 30})
     manifest = job._manifest(loaded, "tune", tmp_path) | {"format_version": 2, "run_id": "a"}
     for key in ("promotes", "repeat", "finalists", "early_stopping", "start_from", "start"):
         del manifest[key]
     SweepFolder(tmp_path).begin(manifest)
     for _ in range(2):  # the second time, the folder has today's format
         resumed = Job(loaded, "tune", tmp_path, True, False)
-        assert type(schedulers.build(resumed.spec)) is ASHAScheduler
+        scheduler = schedulers.build(resumed.spec)
+        assert type(scheduler) is ASHAScheduler and "Iter 3.000" in scheduler.debug_string()
+        assert "Iter 1.000" not in scheduler.debug_string()
         assert schedulers.rungs(resumed.spec) is None
         resumed.folder.update_manifest(job._manifest(resumed.spec, "tune", tmp_path))
