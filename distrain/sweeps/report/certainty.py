@@ -23,8 +23,8 @@ def rivals_of(history: SweepHistory) -> list[ConfigRecord]:
         return []
     return [
         config
-        for config in _compared(history, winner)
-        if config.best is not None and p_value(winner.values, config.best.values) > _LEVEL
+        for config, (own, other) in _compared(history, winner).items()
+        if p_value(own.values, other.values) > _LEVEL or history.is_better(other, own)
     ]
 
 
@@ -85,22 +85,29 @@ def _about_repeats(history: SweepHistory, winner: Score) -> list[str]:
         f"last, trial {winner.epoch.trial}."
     ]
     test, others = f"a paired t-test at {_LEVEL:.0%}", _compared(history, winner)
+    if not spread:
+        found.append("All repeats have the very same score. Check that they differ as you meant.")
     if rivals := rivals_of(history):
         names = ", ".join(str(config.index) for config in rivals[:_MAX_NAMED])
         more = f" and {len(rivals) - _MAX_NAMED} more" * (len(rivals) > _MAX_NAMED)
         found.append(
             f"Config{'s' * (len(rivals) > 1)} {names}{more} cannot be told from it by {test}."
         )
-    elif others:
-        found.append(f"It beats each other config that has all its repeats, by {test}.")
+    elif others and spread:
+        found.append(
+            f"As far as each has trained, it beats all others that have its repeats, by {test}."
+        )
     return found
 
 
-def _compared(history: SweepHistory, winner: Score) -> list[ConfigRecord]:
-    return [
-        config
-        for config in history.config_ranking()
-        if config.best is not None
-        and len(config.best.values) == len(winner.values)
-        and config is not history.config_of(winner)
-    ]
+def _compared(history: SweepHistory, winner: Score) -> dict[ConfigRecord, tuple[Score, Score]]:
+    """The winner's score and each other's. One that was cut short is met where it got to."""
+    first, pairs = history.config_of(winner), {}
+    for config in history.config_ranking():
+        if config is first or config.best is None or len(config.best.values) < len(winner.values):
+            continue
+        pairs[config] = winner, config.best
+        if not all(trial.has_run_out for trial in config.trials):
+            so_far = [score for n, score in first.means.items() if n <= max(config.means)]
+            pairs[config] = history.best_of(so_far) or winner, config.best
+    return pairs

@@ -20,7 +20,13 @@ from distrain.errors import did_you_mean
 from distrain.sweeps.report import certainty
 from distrain.sweeps.spec.scores import number_in
 from distrain.sweeps.store.folder import SweepFolder
-from distrain.sweeps.store.history import ConfigRecord, EpochRecord, SweepHistory, TrialRecord
+from distrain.sweeps.store.history import (
+    ConfigRecord,
+    EpochRecord,
+    Score,
+    SweepHistory,
+    TrialRecord,
+)
 from distrain.tuning.text import printable
 
 EARLY_STOPPING = ("asha", "hyperband", "median")
@@ -48,16 +54,18 @@ def summary(manifest: dict[str, Any], history: SweepHistory) -> str:
     winner, metric = history.winner, manifest["metric"]
     if winner is None:
         return f"No trial has a finite {metric}. Trials: {counts_of(history)}."
-    source, time = f"trial {winner.epoch.trial}", winner.epoch.time
+    source = f"trial {winner.epoch.trial}"
     if len(winner.values) > 1:
-        source, time = (
-            f"config {history.config_of(winner).index}",
-            history.length.time_of(winner.number),
-        )
+        source = f"config {history.config_of(winner).index}"
     return (
         f"Best {metric} ({manifest['mode']}): {winner.value:.6g}, from {source} at "
-        f"{history.length.unit} {time}. Trials: {counts_of(history)}."
+        f"{history.length.unit} {time_of(history, winner)}. Trials: {counts_of(history)}."
     )
+
+
+def time_of(history: SweepHistory, score: Score) -> int:
+    """A mean's may be later than its weights', if their trial has ended early."""
+    return history.length.time_of(score.number) if len(score.values) > 1 else score.epoch.time
 
 
 def warnings_of(folder: SweepFolder) -> list[str]:
@@ -161,7 +169,11 @@ def schedule_rows(folder: SweepFolder) -> tuple[list[str], list[list[Any]]]:
     ]
     has_restart = any(epoch.restart is not None for epoch in changes)
     rows = [
-        [epoch.parent.time + 1 if epoch.parent else 1, epoch.trial, *map(epoch.values.get, names)]
+        [
+            epoch.parent.time + 1 if epoch.parent else history.length.start + 1,
+            epoch.trial,
+            *map(epoch.values.get, names),
+        ]
         + [_restart_of(epoch.restart)] * has_restart
         for epoch in changes
     ]

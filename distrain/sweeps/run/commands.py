@@ -87,12 +87,13 @@ class Plan:
             )
         self.jobs: list[Job] = []
         stale = {label for label, own in earlier.items() if own["run_id"] in self._replaced}
-        seed = next((own["seed"] for label, own in earlier.items() if label not in stale), None)
+        sibling = next((own for label, own in earlier.items() if label not in stale), None)
+        seed = sibling["seed"] if sibling else None
         for spec in parts:  # with one seed, so that all try the same values
             path, flags = self.path / spec.label, (resume, overwrite)
             if spec.label in stale and not replacement.successor_of(SweepFolder(path)).holds_run:
                 flags = (False, True)  # the overwrite that is resumed has not come to it
-            self.jobs.append(Job(spec, command, path, *flags, seed))
+            self.jobs.append(Job(spec, command, path, *flags, seed, sibling))
             seed = self.jobs[0].spec.seed if seed is None else seed
 
     def run(self, run_job: Callable[[Job], SweepResult], on_error: OnError) -> list[SweepResult]:

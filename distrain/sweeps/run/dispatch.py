@@ -49,6 +49,9 @@ class Dispatcher:
         for config in configs[: last + 1] if self._rungs else ():
             self._recall(config)
         queue = [c for c in configs if self._unended(c) and not self._waits(c)]
+        if spec.time_limit is not None and self._history.winner is not None:
+            first = self._history.config_of(self._history.winner)
+            queue.sort(key=lambda c: (c is not first, -sum(t.num_epochs for t in c.trials)))
         self._queue = deque(config for config in queue if not self._is_finalist(config))
 
     @property
@@ -121,13 +124,13 @@ class Dispatcher:
 
     def must_wind_down(self) -> bool:
         """Whether trials that advance together must stop now, for the best to finish in time."""
-        deadline, best = self._deadline, self._history.best
-        if not (self._spec.time_limit and self._is_lockstep and self.is_searching and best):
+        deadline = self._deadline
+        if not (self._spec.time_limit and self._is_lockstep and self.is_searching):
             return False
-        leader = self._history.trials[best.trial]
+        leader = self._best_to_finish()
         going_on = [trial for trial in self._history.trials if trial.status == "unfinished"]
         restart = [(deadline.start_up_s or 0) + deadline.pace()]
-        return leader.status == "unfinished" and not (
+        return leader is not None and not (
             deadline.fits(restart, deadline.to_finish([leader]))
             or deadline.fits(deadline.to_finish(going_on), slots=self.num_slots)
         )
@@ -137,8 +140,8 @@ class Dispatcher:
         self.is_searching, self._is_winding_down = False, winds_down
         self.live.clear()
         self._ready.clear()
-        if winds_down and self._history.winner is not None and self._deadline.left() > 0:
-            self._ready += self._unended(self._history.config_of(self._history.winner))
+        if winds_down and self._deadline.left() > 0 and (best := self._best_to_finish()):
+            self._ready.append(best)
 
     def conclude(self) -> None:
         """When nothing more runs. What the time limit has kept back stays for a resume."""
@@ -153,6 +156,12 @@ class Dispatcher:
             self._folder.record("time_limit")
         elif rungs is not None:
             self._give_up(rungs.waiting)
+
+    def _best_to_finish(self) -> TrialRecord | None:
+        """The best trial that has neither failed nor been stopped, unless it has finished."""
+        able = (t for t in self._history.ranking() if t.status == "unfinished" or t.has_run_out)
+        best = next(able, None)
+        return best if best and best.best and best.status == "unfinished" else None
 
     @property
     def _is_lockstep(self) -> bool:
@@ -206,7 +215,7 @@ class Dispatcher:
     ) -> bool:
         """Whether it can reach the end in time, beside the running trials and the leader."""
         deadline, history = self._deadline, self._history
-        if self._spec.time_limit is None or self._is_lockstep:
+        if self._spec.time_limit is None or (self._is_lockstep and self.is_searching):
             return True
         if self._num_admitted < self.num_slots:  # so that each start gets further
             return deadline.fits([deadline.pace(config.index) if config else 0.0])

@@ -164,7 +164,7 @@ def _row(label: str, folder: SweepFolder, replaced: list[str]) -> dict[str, Any]
         ) is not None:
             row[f"test_{metric.removeprefix('val_')}"] = test
         row["trial"] = best.trial
-        row[f"at {history.length.unit}"] = best.time
+        row[f"at {history.length.unit}"] = table.time_of(history, winner)
         row |= {f"config.{name}" if name in row else name: v for name, v in best.values.items()}
     return row | {"trials": table.counts_of(history)}
 

@@ -41,7 +41,7 @@ _STORED_KEYS: tuple[str, ...] = (
     "seed",
     "columns",
 )
-_STORED_KEYS += ("finalists", "early_stopping", "start_from", "start", "promotes")
+_STORED_KEYS += ("finalists", "early_stopping", "start_from", "start", "start_mark", "promotes")
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,8 @@ class Job:
     """Owns one sweep or single run, with its folder. Creating it checks all that needs no Ray.
 
     ``spare_seed`` is used if neither the sweep nor its folder has a seed. While it has yet to
-    replace an earlier run, its ``folder`` is not its home but one inside that.
+    replace an earlier run, its ``folder`` is not its home but one inside that. ``sibling`` is the
+    manifest of a sweep that has begun in the same for_each, whose rules this one keeps to.
     """
 
     def __init__(
@@ -93,9 +94,10 @@ class Job:
         resume: bool,
         overwrite: bool,
         spare_seed: int | None = None,
+        sibling: dict[str, Any] | None = None,
     ) -> None:
         home = self._home = replacement.settled(Path("runs", spec.name) if out is None else out)
-        self._command, self._flags = command, (resume, overwrite)
+        self._command, self._flags, self._sibling = command, (resume, overwrite), sibling
         home.check_free(resume, overwrite, command)
         self._is_resumed = resume and home.holds_run
         if command == "train":
@@ -120,6 +122,7 @@ class Job:
             every = spec.validate_every or length.validate_every
             spec = replace(spec, earlier_ends=length.ends, validate_every=every, start=length.start)
             spec = replace(spec, promotes=folder.manifest["promotes"])
+            spec = replace(spec, start_mark=folder.manifest["start_mark"])
             spare_seed = folder.manifest["seed"]
         with spec.keywords() as (keywords, _):
             self.settings = checked_settings(keywords)
@@ -152,15 +155,16 @@ class Job:
         self._extension = extension.plan(folder, spec, self._manifest) if self._is_resumed else None
 
     def _checked_as_new(self, spec: Spec) -> Spec:
+        if self._sibling is not None:
+            spec = replace(spec, promotes=self._sibling["promotes"])
         with located(spec.file):
-            with located("space"):
-                repeats.refuse_searched_luck(spec.space)
+            if spec.promotes:  # which a for_each of an earlier release does not
+                with located("space"):
+                    repeats.refuse_searched_luck(spec.space)
             if spec.start_from is None:
                 return spec
             with located("start_from"):
-                return replace(
-                    spec, start=start.position_of(spec, self.settings.accumulate_batches)
-                )
+                return start.measured(spec, self.settings.accumulate_batches)
 
     @property
     def has_work(self) -> bool:
@@ -192,7 +196,7 @@ class Job:
                 search.check_cluster()
             with self._running(keywords, time_left) as table:
                 if self.has_work:
-                    start.keep_copy(self.folder, spec)
+                    start.keep_copy(self.folder, spec, self.settings.accumulate_batches)
                     has_test = test_creator is not None
                     deadline = Deadline(self.folder.history, spec.time_limit, began, has_test)
                     with table:

@@ -66,17 +66,13 @@ def train(
     config, last = keywords["config"], folder.path / "last.pt"
     if schedule is not None:
         schedule = in_updates(schedule, spec.step_numbers)
-        step = (
-            folder.read_checkpoint(last.name)["position"]["global_step"] if exists(str(last)) else 0
-        )
-        if spec.start_from is not None and not step:
-            step = (
-                start.read(spec, checked_settings(keywords).accumulate_batches)["position"][
-                    "global_step"
-                ]
-                + 1
-            )
-        config = config_at(schedule, max(0, step - 1), config)
+        step = 0  # whose config the trainer is built with
+        if exists(str(last)):
+            step = max(0, folder.read_checkpoint(last.name)["position"]["global_step"] - 1)
+        elif spec.start_from is not None:
+            state = start.read(spec, checked_settings(keywords).accumulate_batches)
+            step = state["position"]["global_step"]
+        config = config_at(schedule, step, config)
     total = spec.length.stops[-1]  # which an earlier extension may have raised above the file's
     if (every := spec.length.validate_every) and spec.step_numbers is not None:
         every = max(spec.step_numbers.done_after(every), 1)

@@ -120,7 +120,10 @@ class SweepTrainable(TorchTrainable):
         return super()._keywords(config) | ({} if seed is None else {"seed": seed})
 
     def _merged(self, config: Config) -> Config:
-        return super()._merged(_without_seed(config))
+        """A `seed` in the config follows a repeat's too, or what it seeds would not vary."""
+        merged, seed = super()._merged(_without_seed(config)), value_at(config, SEED)
+        follows = seed is not None and "seed" in merged and "seed" not in config
+        return merged | {"seed": seed} if follows else merged
 
     def _begin(self, config: Config) -> None:
         super()._begin(_without_seed(config))

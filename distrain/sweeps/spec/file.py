@@ -101,6 +101,7 @@ class Spec:
     time_limit: float | None  # in seconds
     start_from: str | None
     start: int = 0  # the epochs or steps that this checkpoint has behind it
+    start_mark: str | None = None  # tells that checkpoint from a later one at its path
     promotes: bool = True  # False in a folder that began when ASHA only stopped trials
     label: str = ""  # which of for_each's combinations this is
     earlier_ends: tuple[int, ...] = ()  # the lengths that it had before it was extended

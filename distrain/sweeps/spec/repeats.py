@@ -66,10 +66,11 @@ def refuse_searched_luck(space: spaces.Space) -> None:
         options = spaces.options_of(domain)
         is_switch = bool(options) and all(isinstance(option, bool) for option in options)
         if _LUCK.fullmatch(str(key[-1])) and len(options) != 1 and not is_switch:
+            own = " For a `seed` that your creators read, write config.seed." * (key == ("seed",))
             raise ArgumentError(
                 f"searching `{dotted(key)}` would pick the luckiest run, and not the best config. "
                 f"Write `repeat: {{{dotted(key)}: {options[:9] or [0, 1, 2]}}}`, which ranks each "
-                "config by its mean, or move it to for_each."
+                f"config by its mean, or move it to for_each.{own}"
             )
 
 

@@ -151,6 +151,8 @@ def check_combinations(spec: "Spec") -> None:
             "perturbation_interval: auto restarts from the initial weights, which would undo "
             "`start_from`. Give a number."
         )
+    if name == "hyperband" and spec.finalists and "max_t" in spec.scheduler:
+        raise ArgumentError("max_t would stop the `finalists` too. Set epochs or steps instead.")
     if spec.repeat and spec.finalists is None:
         if name in ("hyperband", "median"):
             raise ArgumentError(

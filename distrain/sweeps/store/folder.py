@@ -59,6 +59,7 @@ _ADDED_IN_FORMAT_3: dict[str, Any] = {
     "early_stopping": None,
     "start_from": None,
     "start": 0,
+    "start_mark": None,
     "promotes": False,
 }
 _FIRST_BUDGET = ("samples", "epochs", "steps")  # the journal has what extends it

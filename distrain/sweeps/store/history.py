@@ -214,6 +214,12 @@ class SweepHistory:
         found = {s: None for c in self.configs for s in (*c.search_scores, *c.means.values())}
         return sorted((score for score in found if math.isfinite(score.value)), key=self._rank)
 
+    def best_of(self, scores: Iterable[Score]) -> Score | None:
+        return min((s for s in scores if math.isfinite(s.value)), key=self._rank, default=None)
+
+    def is_better(self, score: Score, other: Score) -> bool:
+        return self._rank(score) < self._rank(other)
+
     def config_ranking(self) -> list[ConfigRecord]:
         """A mean ranks above any single run, and the winner is first among equals."""
         first = self.winner and self.config_of(self.winner)
@@ -252,7 +258,7 @@ class SweepHistory:
             if len(config.trials) > 1 and any(t.status not in ENDED for t in config.trials):
                 last = config.trials[-1]
                 needed |= {e.checkpoint for e in last.epochs if e.number not in config.means}
-                if self._finalists and (mean := self._best_of(config.means.values())):
+                if self._finalists and (mean := self.best_of(config.means.values())):
                     needed.add(mean.epoch.checkpoint)
         return {path for path in (*needed, self.best.checkpoint if self.best else None) if path}
 
@@ -312,20 +318,13 @@ class SweepHistory:
         self.unread = unread if self.unread is None else self.unread & unread
 
     def _add_scores(self, config: ConfigRecord, trial: TrialRecord, epoch: EpochRecord) -> None:
-        is_alone = self.repeats_in_search == 1
-        new = [Score.of(epoch)] if is_alone and not trial.repeat else []
-        if len(config.trials) > 1:
-            # A trial that has ended itself completes the means of the later validations too.
-            last = max(other.num_epochs for other in config.trials) if trial.is_done else 0
-            for number in range(epoch.number, max(last, epoch.number) + 1):
-                epochs = [found for other in config.trials if (found := other.at(number))]
-                if len(epochs) == len(config.trials):
-                    config.means[number] = Score(number, tuple(e.value for e in epochs), epochs[-1])
-                    new += [config.means[number]] * (not is_alone)
+        means = self._add_means(config, trial) if len(config.trials) > 1 else []
+        alone = [] if trial.repeat else [Score.of(epoch)]  # only the first repeat is searched
+        new = means if self.repeats_in_search > 1 else alone
         config.search_scores += new
-        if is_alone and len(config.trials) > 1 and all(t.has_run_out for t in config.trials):
-            new += config.means.values()
-        if (best := self._best_of(new)) is None:
+        if self._finalists and means and all(other.has_run_out for other in config.trials):
+            new = [*new, *config.means.values()]
+        if (best := self.best_of(new)) is None:
             return
         if self._rank(best) < self._rank(config.best):
             config.best = best
@@ -333,6 +332,17 @@ class SweepHistory:
             self.winner = best
         if self._rank(best) <= self._rank(self._lost):
             self._lost = None
+
+    def _add_means(self, config: ConfigRecord, trial: TrialRecord) -> list[Score]:
+        """Those that its latest epoch completes. If it has ended itself, also later ones."""
+        last = max(t.num_epochs for t in config.trials) if trial.is_done else trial.num_epochs
+        added = []
+        for number in range(trial.num_epochs, last + 1):
+            epochs = [found for other in config.trials if (found := other.at(number))]
+            if len(epochs) == len(config.trials):
+                added.append(Score(number, tuple(epoch.value for epoch in epochs), epochs[-1]))
+        config.means |= {score.number: score for score in added}
+        return added
 
     def _exploit(self, trial: TrialRecord, event: dict[str, Any]) -> None:
         donor = self.trials[event["donor"]]
@@ -355,9 +365,6 @@ class SweepHistory:
 
     def _saved_in(self, checkpoint: str | None) -> EpochRecord | None:
         return next((epoch for epoch in self.epochs if epoch.checkpoint == checkpoint), None)
-
-    def _best_of(self, scores: Iterable[Score]) -> Score | None:
-        return min((s for s in scores if math.isfinite(s.value)), key=self._rank, default=None)
 
     def _rank(self, score: Score | None) -> tuple[int, float]:
         """Lower is better."""

@@ -1,6 +1,7 @@
 """The checkpoint of ``start_from``. The folder keeps a copy, so the original may change or go."""
 
 import os
+from dataclasses import replace
 
 from distrain import checkpoint
 from distrain.checkpoint import folder as folders
@@ -46,8 +47,8 @@ def read(spec: Spec, accumulate_batches: int) -> State:
     return {k: v for k, v in migrated(state, accumulate_batches).items() if k != "fit"}
 
 
-def position_of(spec: Spec, accumulate_batches: int) -> int:
-    """The whole epochs, or the steps, that it has trained for."""
+def measured(spec: Spec, accumulate_batches: int) -> Spec:
+    """With the whole epochs, or the steps, that the checkpoint has trained for."""
     state, unit = read(spec, accumulate_batches), "steps" if spec.steps else "epochs"
     done: int = state["position"]["global_step"] if spec.steps else state["epoch"]
     if done >= spec.length.total:
@@ -55,11 +56,26 @@ def position_of(spec: Spec, accumulate_batches: int) -> int:
             f"it has trained for {done:,} {unit}, and `{unit}: {spec.length.total}` counts those "
             "too. Raise it."
         )
-    return done
+    return replace(spec, start=done, start_mark=_mark_of(state))
 
 
-def keep_copy(folder: SweepFolder, spec: Spec) -> None:
+def keep_copy(folder: SweepFolder, spec: Spec, accumulate_batches: int) -> None:
     """A copy is whole or absent, so a kill on the way only has it made again."""
-    if spec.start_from and not folders.exists(str(folder.path / PLACE / CHECKPOINT_FILE)):
+    if spec.start_from is None:
+        return
+    if not folders.exists(copy := str(folder.path / PLACE / CHECKPOINT_FILE)):
         with folder.writing(PLACE):
-            folders.copy(source_of(spec), str(folder.path / PLACE / CHECKPOINT_FILE))
+            folders.copy(source_of(spec), copy)
+    if (
+        _mark_of(migrated(checkpoint.read(copy), accumulate_batches))
+        != folder.manifest["start_mark"]
+    ):
+        folders.delete(copy)
+        raise ArgumentError(
+            f"start_from: {spec.start_from} has changed since the sweep was checked. Put that "
+            "checkpoint back, or start anew from one that no run writes to."
+        )
+
+
+def _mark_of(state: State) -> str:
+    return f"seed {state['seed']}, step {state['position']['global_step']}"

@@ -10,7 +10,8 @@ import torch
 from ray.tune.schedulers import ASHAScheduler
 
 from distrain import ArgumentError, TorchTrainer
-from distrain.sweeps.run import job
+from distrain.sweeps.run import for_each, job
+from distrain.sweeps.run.commands import Plan
 from distrain.sweeps.run.deadline import Deadline
 from distrain.sweeps.run.job import Job
 from distrain.sweeps.spec import file as spec
@@ -66,7 +67,7 @@ def test_asha_over_folds_and_seeds_is_killed_resumed_and_tested_once(
 ):
     write_sweep(FOLDED, "more.py", head="")
     file = write_sweep(
-        "space: {TRAIN.LR: [1e-4, 0.05, 1e-3]}\nscheduler: asha\nepochs: 3\n"
+        "  seed: 0\nspace: {TRAIN.LR: [1e-4, 0.05, 1e-3]}\nscheduler: asha\nepochs: 3\n"
         "repeat: {fold: [0, 1], seed: [5, 6]}\n",
         head=HEAD.replace("my_parts", "more"),
     )
@@ -92,6 +93,7 @@ def test_asha_over_folds_and_seeds_is_killed_resumed_and_tested_once(
     losses = min(zip(*curves, strict=True), key=sum)
     assert (best.value, best.spread) == pytest.approx((sum(losses) / 4, statistics.stdev(losses)))
     assert (best.trial, best.config["fold"], best.metrics["val_loss"]) == (7, 1, losses[-1])
+    assert best.config["seed"] == 6
     model, (inputs, target) = parts.model_creator({}), parts.dataset(30, seed=2).tensors
     model.load_state_dict(torch.load(best.checkpoint)["models"][0])
     loss = torch.nn.functional.cross_entropy(model(inputs), target).item()
@@ -111,7 +113,12 @@ def test_a_trial_from_start_from_has_the_bits_of_its_own_unbroken_run(
     entries |= {"scheduler": "asha", "steps": 13, "validate_every": 4, "out": tmp_path / "out"}
     entries |= {"max_concurrent": 1}
     killed_at(monkeypatch, lambda _, facts: facts.get("trial") == 1, **entries)
-    start.unlink()
+    (later := begun()).train(num_steps=1)
+    later.save(start)
+    (copy := tmp_path / "out/trials/run-0/checkpoint.pt").rename(tmp_path / "aside.pt")
+    with pytest.raises(ArgumentError, match="has changed since"):
+        sweep(**entries, resume=True)
+    (tmp_path / "aside.pt").rename(copy)
     best = sweep(**entries, resume=True)
     trials = history_of(tmp_path / "out").trials
     assert sorted([e.time for e in trial.epochs] for trial in trials) == [[4], [4], [4, 8, 12, 13]]
@@ -271,3 +278,14 @@ def test_a_stored_sweep_keeps_rays_asha_and_its_searched_folds(tmp_path):
         assert "Iter 1.000" not in scheduler.debug_string()
         assert schedulers.rungs(resumed.spec) is None
         resumed.folder.update_manifest(job._manifest(resumed.spec, "tune", tmp_path))
+
+
+def test_the_sweeps_that_a_stored_for_each_has_not_begun_keep_its_rules(tmp_path):
+    entries = {"creators": PARTS, "scheduler": "asha", "space": {"fold": [0, 1]}, "seed": 0}
+    first, _ = specs = for_each.load(None, entries | {"for_each": {"width": [4, 8]}})
+    manifest = job._manifest(first, "tune", tmp_path) | {"format_version": 2, "run_id": "a"}
+    del manifest["promotes"]
+    SweepFolder(tmp_path / first.label).begin(manifest)
+    for_each.Summary(tmp_path).write_index("sweep", [each.label for each in specs], [])
+    jobs = Plan(specs, "tune", tmp_path, True, False).jobs
+    assert [each.spec.promotes for each in jobs] == [False, False]

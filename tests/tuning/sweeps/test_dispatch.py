@@ -247,3 +247,27 @@ def test_on_a_tie_the_first_row_is_the_winners_and_one_run_is_called_so(tmp_path
     outputs.write_report(sweep.folder)
     assert [row["trial"] for row in csv.DictReader((tmp_path / "trials.csv").open())] == ["1", "0"]
     assert "of one run" in certainty.lines(sweep.folder)[0]
+
+
+def test_a_stopped_config_is_compared_with_the_winner_as_far_as_it_has_trained(tmp_path):
+    levels = [(1.0, 5.0, 9.0), (2.0, 4.0, 9.1), (2.0, 6.01, 10.0)]
+    entries = {"scheduler": "asha", "repeat": FOLDS, "samples": 3, "epochs": 3}
+    history = Sweep(tmp_path, lambda c, fold, epoch: levels[c][fold] - 99 * epoch, **entries).run()
+    assert [config.index for config in certainty.rivals_of(history)] == [1]
+
+
+def test_under_a_time_limit_a_resume_begins_with_the_winner(tmp_path):
+    sweep = Sweep(tmp_path, lambda c, _, epoch: 1 / epoch - c, 3, samples=3, time_limit="140s")
+    sweep.run(killed_after=3)
+    sweep.slots = 1
+    assert [trial.status for trial in sweep.run().trials] == ["unfinished"] * 2 + ["finished"]
+
+
+def test_the_best_member_that_has_not_failed_finishes_when_time_runs_short(tmp_path):
+    sweep = Sweep(tmp_path, lambda c, *_: c, 3, scheduler="pbt", samples=3, time_limit="120s")
+    history = sweep.run(killed_after=3)
+    sweep.folder.record("error", trial=0, cause="OSError", details="")
+    dispatcher = Dispatcher(sweep.spec, sweep.folder, Deadline(history, 120, 0, clock=lambda: 0))
+    assert dispatcher.must_wind_down()
+    dispatcher.end_search(winds_down=True)
+    assert (dispatcher.next().index, dispatcher.next()) == (1, None)
