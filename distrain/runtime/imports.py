@@ -1,10 +1,9 @@
-"""Keep a library's first import from moving ``random``, which has been seeded for the user's code.
+"""Keep a library's first import from moving the generators that are seeded for the user's code.
 
 rich draws a number when it is imported, and scikit-learn imports rich. A creator that imports one
 and then shuffles would give another order in a process that has imported it before.
 """
 
-import random
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -12,6 +11,9 @@ from contextvars import ContextVar
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 
+import torch
+
+from distrain.distributed.rng import globals_preserved
 from distrain.runtime.environment import is_local
 
 _is_active = ContextVar("is_active", default=False)
@@ -42,12 +44,12 @@ class _Finder:
 
 class _Loader(SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
-        state, token = random.getstate(), _is_active.set(False)  # this covers what it imports
+        token = _is_active.set(False)  # this covers what it imports
         try:
-            super().exec_module(module)
+            with globals_preserved(torch.device("cpu")):
+                super().exec_module(module)
         finally:
             _is_active.reset(token)
-            random.setstate(state)
 
 
 _finder = _Finder()

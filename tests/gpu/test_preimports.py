@@ -4,7 +4,7 @@ import importlib
 import os
 
 from tests.gpu.parts import needs
-from tests.runtime.test_preimports import Library
+from tests.runtime.test_preimports import Library, importing
 
 
 @needs(2)
@@ -22,6 +22,6 @@ def test_a_library_may_count_gpus_but_not_start_cuda(tmp_path, monkeypatch, make
         return [(os.getpid() != module.IMPORTED_BY, module.VALUE) for module in modules]
 
     for is_second in (False, True):
-        with make_trainer(num_workers=2, use_gpu=True) as trainer:
+        with make_trainer(num_workers=2, use_gpu=True, **importing(counts, starts)) as trainer:
             assert trainer.apply_all_workers(read) == [[(is_second, 1), (False, 1)]] * 2
             assert trainer.train()["num_samples"] == 101

@@ -9,6 +9,7 @@ import textwrap
 import uuid
 
 import pytest
+import torch
 from torch.utils.data import DataLoader, Subset
 
 from distrain.runtime.launchers.local import fork_server, launcher
@@ -38,6 +39,18 @@ class Library:
         self.path.write_text(f"import os\nIMPORTED_BY = os.getpid()\n{textwrap.dedent(code)}")
 
 
+def importing(*libraries):
+    """The keyword for a creator that imports them."""
+    names = [library.name for library in libraries]
+
+    def loss_creator(config):
+        for name in names:
+            importlib.import_module(name)
+        return torch.nn.CrossEntropyLoss()
+
+    return {"loss_creator": loss_creator}
+
+
 @pytest.fixture
 def site(tmp_path, monkeypatch):
     (folder := tmp_path / "site-packages").mkdir()
@@ -58,7 +71,7 @@ def look(make_trainer):
             module = importlib.import_module(name)
             return os.getpid() != module.IMPORTED_BY, getattr(module, "VALUE", None)
 
-        with make_trainer(launcher="local", **keywords) as trainer:
+        with make_trainer(launcher="local", **importing(library), **keywords) as trainer:
             return trainer.apply_all_workers(read)[0]
 
     return look
@@ -69,11 +82,15 @@ def test_a_library_is_imported_once_and_keeps_nothing_of_a_trainer(site, look, m
     name, only_looked_up = library.name, Library(site)
 
     def use():
-        importlib.util.find_spec(only_looked_up.name)
         (module := importlib.import_module(name)).VALUE.append(1)
         return module.IMPORTED_BY, module.VALUE, os.environ["SET_BY_LIBRARY"]
 
-    first, *later = [make_trainer(num_workers=2).apply_all_workers(use) for _ in range(3)]
+    keywords = importing(library) | {
+        "initialization_hook": lambda: importlib.util.find_spec(only_looked_up.name)
+    }
+    first, *later = [
+        make_trainer(num_workers=2, **keywords).apply_all_workers(use) for _ in range(3)
+    ]
     assert first[0][0] != first[1][0] and first[0][1:] == ([1], "yes")
     assert later == [[(later[0][0][0], [1], "yes")] * 2] * 2
     assert look(only_looked_up) == (False, None)
@@ -123,6 +140,43 @@ def test_a_library_is_imported_anew_if_that_would_differ(site, look, monkeypatch
     assert [look(library), look(library)] == [(False, "new"), (change != "shadow", "new")]
 
 
+def test_a_library_is_imported_under_the_scripts_flags_and_in_its_directory(
+    site, look, monkeypatch, request
+):
+    library = Library(site, "import torch\nVALUE = torch.ones(1).dtype, os.getcwd()")
+    look(library)
+    request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
+    torch.set_default_dtype(torch.float64)
+    assert look(library) == (False, (torch.float64, os.getcwd()))
+    monkeypatch.chdir(site)
+    for is_imported in (False, True):
+        assert look(library) == (is_imported, (torch.float64, str(site)))
+
+
+def test_a_librarys_own_generator_is_each_workers_own_unless_it_is_seeded(site, make_trainer):
+    library = Library(site, "import random\nfree, fixed = random.Random(), random.Random(3)")
+    name = library.name
+
+    def draw():
+        module = sys.modules[name]
+        return module.IMPORTED_BY, module.free.random(), module.fixed.random()
+
+    make_trainer(launcher="local", **importing(library))
+    draws = make_trainer(num_workers=2, **importing(library)).apply_all_workers(draw)
+    importers, free, fixed = map(set, zip(*draws, strict=True))
+    assert (len(importers), len(free), fixed) == (1, 2, {random.Random(3).random()})
+
+
+def test_what_is_imported_after_the_start_may_always_be_prepared_for(site, make_trainer):
+    name = Library(site, "VALUE = os.getenv('LIBRARY_MODE')").name
+
+    def late():
+        os.environ["LIBRARY_MODE"] = "late"
+        return importlib.import_module(name).VALUE
+
+    assert [make_trainer(launcher="local").apply_all_workers(late) for _ in "12"] == [["late"]] * 2
+
+
 def test_a_variable_counts_if_compiled_code_names_it(site, look, monkeypatch):
     (package := site / f"compiled_{uuid.uuid4().hex}").mkdir()
     (package / "__init__.py").touch()
@@ -133,6 +187,11 @@ def test_a_variable_counts_if_compiled_code_names_it(site, look, monkeypatch):
     look(library)
     monkeypatch.setenv("READ_BY_NOBODY", "1")
     assert look(library) == (True, None)
+    monkeypatch.setattr(launcher, "_code_that_patches", set())
+    assert look(library, initialization_hook=lambda: os.environ.update(READ_BY_GETENV="1")) == (
+        False,
+        None,
+    )
     monkeypatch.setenv("READ_BY_GETENV", "1")
     assert look(library) == (False, None)
 
@@ -150,9 +209,16 @@ def test_a_variable_counts_if_compiled_code_names_it(site, look, monkeypatch):
         "import torch\nassert torch.distributed.is_initialized()",
         "import torch\ntorch.distributed.is_initialized() or os.abort()",
         "import {own}",
+        "import numpy\ngenerator = numpy.random.default_rng()",
+        "import torch\ntorch.Tensor.sinh = lambda self: 0",
+        "import numpy\nnumpy.lib.format.BUFFER_SIZE = 1",
+        "os.environ['HOME'] = '/elsewhere'",
         "import torch\nweight = torch.nn.Parameter(torch.ones(1))",
     ],
-    ids="thread OpenMP file torch numpy dtype patch raises crashes own weights".split(),  # noqa: SIM905
+    ids=[
+        *("thread", "OpenMP", "file", "torch", "numpy", "dtype", "patch", "raises", "crashes"),
+        *("own", "rng", "method", "setting", "override", "weights"),
+    ],
 )
 def test_an_import_that_does_more_than_define_is_left_to_each_worker(site, look, code):
     harmless, own = Library(site), Library(site.parent)
@@ -206,11 +272,12 @@ def test_what_code_does_before_its_import_reaches_the_library(site, look, monkey
 
 
 def test_bits_do_not_depend_on_whether_an_import_that_draws_has_happened(site, make_trainer):
-    name = Library(site, "import random\nrandom.random()").name
+    name = Library(site, "import random, torch\nrandom.random(), torch.rand(1)").name
 
     def data_creator(config):
         importlib.import_module(name)
-        return DataLoader(Subset(parts.dataset(101), random.sample(range(101), 24)), 12)
+        chosen = random.sample(range(101), 12) + torch.randperm(101)[:12].tolist()
+        return DataLoader(Subset(parts.dataset(101), chosen), 12)
 
     def weights(kind):
         with make_trainer(data_creator=data_creator, launcher=kind) as trainer:

@@ -68,12 +68,13 @@ def all_functions() -> Bindings:
 
 
 def functions_and_methods(module_names: Iterable[str]) -> Iterator[Binding]:
+    """Also classes, and settings with names in upper case."""
     for module in module_names:
         package, namespaces = package_of(module), list[Mapping[str, Any]]([members_of(module)])
         namespaces += [vars(v) for v in namespaces[0].values() if _is_class_of(module, v)]
         for namespace in namespaces:
             for name, value in namespace.items():
-                if _is_code(value):
+                if _is_code(value) or _is_constant(name, value):
                     yield Binding(package, namespace, name, value)
 
 
@@ -97,8 +98,8 @@ def copied_by(importers: Collection[str]) -> Iterator[Binding]:
 def _copies_in(module: str) -> list[_Key]:
     keys = []
     for name, value in members_of(module).items():
-        is_constant = name.isupper() and name[0] != "_"
-        if home_of(value) not in sys.stdlib_module_names if _is_code(value) else is_constant:
+        is_librarys_code = _is_code(value) and home_of(value) not in sys.stdlib_module_names
+        if is_librarys_code or _is_constant(name, value):
             keys.append(_key(name, value))
         if _is_class_of(module, value):
             bases = (b for b in value.__bases__ if home_of(b) not in sys.stdlib_module_names)
@@ -114,6 +115,10 @@ def _key(name: str, value: Any) -> _Key:
 def _is_code(value: Any) -> bool:
     # Not isinstance, which asks a lazy proxy for its class.
     return issubclass(type(value), (FunctionType, BuiltinFunctionType, type))
+
+
+def _is_constant(name: Any, value: Any) -> bool:
+    return type(name) is str and name.isupper() and name[0] != "_" and not _is_code(value)
 
 
 def _is_class_of(module: str, value: Any) -> bool:

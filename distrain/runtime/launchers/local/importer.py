@@ -11,8 +11,9 @@ import socket
 import sys
 import time
 from collections.abc import Callable
+from enum import Enum, auto
 from multiprocessing.connection import Connection
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from distrain.runtime.launchers.local import parent
 from distrain.runtime.launchers.local.bindings import all_functions, package_of
@@ -20,6 +21,16 @@ from distrain.runtime.launchers.local.preimports import Conditions, Preimports
 
 _MAX_IMPORT_S = 60.0
 _PIPE_BYTES = 2**20
+
+
+class _Request(Enum):
+    IMPORT = auto()  # a module, by name
+    ADOPT = auto()  # a trainer's conditions
+    FORK = auto()  # a parent, for the socket that follows
+
+
+class _Spoilt(Exception):
+    """No worker may be forked from the importer, and why."""
 
 
 class Importer:
@@ -49,11 +60,12 @@ class Importer:
         """Start a trainer's ``parent`` with the imports in it, if there are any that still hold."""
         self.catch_up()
         self._conditions = conditions
-        if not self._accepted:
-            self._refused.clear()
-            return False
-        if self._start() and self._ask(conditions) and self._ask(None, descriptor):
-            return True
+        if self._accepted:
+            with contextlib.suppress(_Spoilt):
+                self._start()
+                self._ask(_Request.ADOPT, conditions)
+                self._ask(_Request.FORK, descriptor)
+                return True
         self._accepted.clear()
         self._refused.clear()
         return False
@@ -74,16 +86,21 @@ class Importer:
             self._link.close()
 
     def _learn(self, name: str) -> None:
-        if self._start() and self._ask(name):
-            self._accepted[name] = None
-        else:
+        try:
+            self._start()
+            self._ask(_Request.IMPORT, name)
+        except _Spoilt:
             self._refused.add(package_of(name))
             if self._accepted:
-                self._start()  # now, and not when the next trainer waits for it
+                with contextlib.suppress(_Spoilt):
+                    self._start()  # now, and not when the next trainer waits for it
+        else:
+            self._accepted[name] = None
 
-    def _start(self) -> bool:
+    def _start(self) -> None:
+        """Unless it is running. It imports again what has been accepted."""
         if self._link is not None:
-            return True
+            return
         all_functions()  # once for all importers
         self._link, theirs = (Connection(end.detach()) for end in socket.socketpair())
         if (pid := os.fork()) == 0:
@@ -92,27 +109,28 @@ class Importer:
             _serve(theirs, self._driver, self.reports_writer)
         self._pid = pid
         theirs.close()
-        if all(map(self._ask, (self._conditions, *self._accepted))):
-            return True
-        self._accepted.clear()
-        return False
+        accepted, self._accepted = self._accepted, {}
+        self._ask(_Request.ADOPT, self._conditions)
+        for name in accepted:
+            self._ask(_Request.IMPORT, name)
+        self._accepted = accepted
 
-    def _ask(self, request: str | Conditions | None, descriptor: int | None = None) -> bool:
-        """Any answer but yes ends the process."""
+    def _ask(self, request: _Request, argument: Any) -> None:
+        """If it objects, dies or hangs, it is ended and this raises ``_Spoilt``."""
         assert self._link is not None
-        deadline = time.monotonic() + _MAX_IMPORT_S
+        deadline, objection = time.monotonic() + _MAX_IMPORT_S, "has ended or hangs"
         with contextlib.suppress(OSError, EOFError):
-            self._link.send(request)
-            if descriptor is not None:
+            self._link.send((request, argument))
+            if request is _Request.FORK:
                 with _as_socket(self._link) as link:
-                    socket.send_fds(link, [b"."], [descriptor])
+                    socket.send_fds(link, [b"."], [argument])
             while not self._link.poll(parent.DRIVER_POLL_S):
                 if time.monotonic() > deadline or self._driver.is_gone():
                     raise TimeoutError
-            if self._link.recv():
-                return True
-        self.stop()
-        return False
+            objection = self._link.recv()
+        if objection is not None:
+            self.stop()
+            raise _Spoilt(objection)
 
 
 def _serve(link: Connection, driver: parent.Driver, reports: int) -> NoReturn:
@@ -124,17 +142,17 @@ def _serve(link: Connection, driver: parent.Driver, reports: int) -> NoReturn:
         preimports = Preimports()
         while True:
             match link.recv():
-                case str(name):
+                case _Request.IMPORT, name:
                     link.send(preimports.add(name))
-                case Conditions() as conditions:
-                    link.send(preimports.adopt(conditions))
-                case None:
+                case _Request.ADOPT, conditions:
+                    link.send(None if preimports.adopt(conditions) else "is out of date")
+                case _Request.FORK, _:
                     with _as_socket(link) as server:
                         (descriptor,) = socket.recv_fds(server, 1, 1)[1]
                     parent.reap_parents()
                     parent.fork(descriptor, driver, preimports, reports, link.close)
                     os.close(descriptor)
-                    link.send(True)
+                    link.send(None)
     finally:  # also after an import that raises, whose error the worker reports
         os._exit(0)
 

@@ -31,9 +31,8 @@ from distrain.runtime.launchers.local.preimports import VISIBLE_GPUS, Conditions
 from distrain.runtime.launchers.local.worker_process import (
     EXIT_NEEDS_RAY,
     EXIT_STALE_IMPORTS,
-    IS_STARTING,
     NODE_ID,
-    RayImport,
+    Phase,
     Startup,
 )
 from distrain.runtime.launchers.terminal import OutputPipe, Printer
@@ -100,10 +99,9 @@ class LocalLauncher(Launcher):
                 self._end_parent()
 
     @property
-    def request_flags(self) -> int:
-        if self._is_starting:
-            return IS_STARTING | (RayImport.EXIT if self._is_auto else RayImport.ALLOW)
-        return RayImport.WARN if self._is_auto else RayImport.ALLOW
+    def phase(self) -> Phase:
+        starting = Phase.STARTING if self._is_starting else Phase(0)
+        return starting | Phase.MAY_TAKE_RAY if self._is_auto else starting
 
     def store(self, packed: Packed) -> SharedFile:
         return SharedFile(packed)
@@ -126,8 +124,12 @@ class LocalLauncher(Launcher):
     def _conditions(self) -> Conditions | None:
         if self._code in _code_that_patches or not self._is_starting:
             return None
-        own = frozenset([*self._environment.sources, *["ray"] * self._is_auto])
-        return Conditions(self._variables_of(0), self._environment.import_paths, own)
+        script = self._environment
+        own = frozenset(script.sources)
+        if self._is_auto:
+            own |= {"ray"}  # or the workers could not notice that a creator wants it
+        variables, flags = self._variables_of(0), script.flags or {}
+        return Conditions(variables, script.import_paths, script.directory, flags, own)
 
     def _end_parent(self) -> None:
         if (parent := self._parent) is not None:
@@ -189,7 +191,7 @@ class _ProcessHandle(WorkerHandle):
 
     def submit(self, request: Request) -> Future[Packed]:
         content = request.stored_by(self._launcher)
-        return self._send(self._requests, self._launcher.request_flags, content)
+        return self._send(self._requests, self._launcher.phase, content)
 
     def probe(self, probe: Probe) -> Future[Any]:
         return self._send(self._probes, probe, None)

@@ -30,7 +30,7 @@ _ALIGNMENT = 64
 
 class Message(NamedTuple):
     number: int  # an answer has that of its request
-    argument: int  # a request's flags, a probe's kind, or an exit notice's exit code
+    argument: int  # a request's Phase, a probe's kind, or an exit notice's exit code
     content: Packed | None
 
 

@@ -12,27 +12,27 @@ import importlib
 import importlib.machinery
 import mmap
 import os
-import re
-import signal
+import random
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-import torch
-
 from distrain.runtime.environment import is_local
 from distrain.runtime.launchers.local import bindings
-from distrain.runtime.launchers.local.bindings import Bindings, home_of, members_of, package_of
-from distrain.session.reuse import existing_parameters
+from distrain.runtime.launchers.local.bindings import Bindings, members_of, package_of
+from distrain.runtime.launchers.local.side_effects import (
+    SideEffects,
+    cuda_forbidden,
+    unseeded_generators,
+)
+from distrain.runtime.torch_flags import Flags, set_flags
 
 VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 # With this, torch counts GPUs through NVML, and does not start CUDA, which a fork could not use.
 COUNT_GPUS_BY_NVML = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
-_OPENED_BY_NVML = re.compile(r"/dev/nvidia(ctl|\d+|-caps/.*)")  # CUDA also opens nvidia-uvm
-_ALLOCATOR_THREAD = "jemalloc_bg_thd"  # pyarrow's, and so pandas's. jemalloc prepares for forks.
-_FOR_REPORTS = ("sys", "logging", "warnings", "traceback", "inspect")  # many libraries patch these
+# distrain and torch set these as a worker starts. They are torch's, which every worker has loaded.
+_SET_FOR_TORCH = ("TORCH", "GLOO_", "NCCL_", "CUDA_", "CUBLAS_", "TRITON_", "KMP_")
 _Environ: Any = type(os.environ)
 
 
@@ -41,6 +41,8 @@ class Conditions(NamedTuple):
 
     variables: dict[str, str]
     import_paths: tuple[str, ...]
+    directory: str
+    flags: Flags
     own_imports: frozenset[str]  # modules that the workers must import themselves
 
 
@@ -48,9 +50,10 @@ class Preimports:
     """Owns the modules that this process has imported for workers, and what they depended on."""
 
     def __init__(self) -> None:
-        self.set_variables: dict[str, str] = {}  # by the imports, as are these paths
-        self.added_paths: list[str] = []
-        self._conditions = Conditions({}, (), frozenset())
+        self._set_variables: dict[str, str] = {}  # by the imports, as are these paths
+        self._added_paths: list[str] = []
+        self._unseeded: list[random.Random] = []
+        self._conditions = Conditions({}, (), "", {}, frozenset())
         self._modules: set[str] = set()
         self._origins: dict[str, str | None] = {}  # of the top-level ones
         self._stamps: dict[str, tuple[int, int] | None] = {}  # of files and their folders
@@ -58,44 +61,34 @@ class Preimports:
         self._has_listed_variables = False
         self._copied: Bindings | None = Bindings()  # None while it is out of date
 
-    def add(self, name: str) -> bool:
-        """Import a module. After False, no worker may be forked from this process."""
+    def add(self, name: str) -> str | None:
+        """Import a module. If that says what it does wrong, no worker may be forked from here."""
         if name in sys.modules:
-            return True
-        functions = bindings.all_functions()
-        state, threads, known = _process_state(), _threads(), set(sys.modules)
+            return None
+        effects, known = SideEffects(package_of(name)), set(sys.modules)
         gc.disable()
         self._import(name)
-        has_weights = bool(existing_parameters())  # a worker could not find them after the freeze
+        objection = effects.first()
         gc.freeze()  # or the collector would copy each page of this process into each worker
         gc.enable()
-        new = [module for module in list(sys.modules) if module not in known]
-        files = {module: path for module in new if (path := file_of(module))}
-        patches = [
-            patch
-            for patch in functions.changed()
-            if patch.package not in (package_of(name), home_of(patch.value), *_FOR_REPORTS)
-        ]
-        functions.extend(bindings.functions_and_methods(new))
-        self._modules.update(new)
-        self._origins |= {module: _origin(module) for module in new if "." not in module}
-        # A folder changes when pip installs a package there, which a library may have looked for.
-        folders = [path for path in sys.path if not is_local(path + os.sep)]
-        self._stamps = {path: _stamp(path) for path in (*files.values(), *folders)} | self._stamps
-        self._copied = None
-        if patches or has_weights or not all(map(is_installed, files)):
-            return False
-        return not _has_started(threads) and _process_state() == state
+        self._note(new := [module for module in list(sys.modules) if module not in known])
+        own = (f"imports {each}" for each in new if file_of(each) and not is_installed(each))
+        return objection or next(own, None)
 
     def adopt(self, conditions: Conditions) -> bool:
         """Go on under these conditions, unless the imports so far would have gone otherwise."""
         old, new = _comparable(self._conditions.variables), _comparable(conditions.variables)
         changed = {name for name, _ in old.items() ^ new.items()}
-        changed -= {name for name, value in self.set_variables.items() if new.get(name) == value}
-        self._conditions = conditions
-        os.environ.clear()
-        os.environ.update(conditions.variables | self.set_variables | COUNT_GPUS_BY_NVML)
-        sys.path[:] = self.import_paths(conditions.import_paths)
+        changed -= {name for name, value in self._set_variables.items() if new.get(name) == value}
+        before, self._conditions = self._conditions, conditions
+        if self._modules and (before.directory, before.flags) != (
+            conditions.directory,
+            conditions.flags,
+        ):
+            return False
+        self._enter(conditions.variables | COUNT_GPUS_BY_NVML, conditions.import_paths)
+        os.chdir(conditions.directory)
+        set_flags(conditions.flags)
         importlib.invalidate_caches()
         if (
             not conditions.own_imports.isdisjoint(self._modules)
@@ -113,22 +106,29 @@ class Preimports:
             gc.freeze()
         return True
 
-    def import_paths(self, given: Iterable[str]) -> list[str]:
-        return [*(path for path in self.added_paths if path not in given), *given]
+    def hand_over(self, variables: dict[str, str], import_paths: Sequence[str]) -> None:
+        """In a new worker: take on its own environment, and its own entropy."""
+        self._enter(variables, import_paths)
+        for generator in self._unseeded:
+            generator.seed()
 
     @contextlib.contextmanager
     def guard(self, on_stale: Callable[[], Any]) -> Iterator[None]:
         """In a worker: call this if the code inside does what should have come before an import."""
-        read, paths = self._read_variables, list(sys.path)
+        paths = list(sys.path)
+
+        def comes_too_late(name: str) -> bool:
+            is_torchs = name.startswith(_SET_FOR_TORCH)
+            return name in self._read_variables if is_torchs else self._has_read(name)
 
         class Guarded(_Environ):
             def __setitem__(self, name: str, value: str) -> None:
-                if name in read and self.get(name) != value:
+                if self.get(name) != value and comes_too_late(name):
                     on_stale()  # at once, before a download goes to the wrong folder
                 super().__setitem__(name, value)
 
             def __delitem__(self, name: str) -> None:
-                if name in read and name in self:
+                if name in self and comes_too_late(name):
                     on_stale()
                 super().__delitem__(name)
 
@@ -136,6 +136,21 @@ class Preimports:
             yield
         if (self._copied and self._copied.changed()) or (sys.path != paths and self._is_shadowed()):
             on_stale()
+
+    def _enter(self, variables: dict[str, str], import_paths: Sequence[str]) -> None:
+        os.environ.clear()
+        os.environ.update(self._set_variables | variables)
+        sys.path[:] = [*(p for p in self._added_paths if p not in import_paths), *import_paths]
+
+    def _note(self, modules: list[str]) -> None:
+        bindings.all_functions().extend(bindings.functions_and_methods(modules))
+        self._modules.update(modules)
+        self._origins |= {module: _origin(module) for module in modules if "." not in module}
+        # A folder changes when pip installs a package there, which a library may have looked for.
+        folders = [path for path in sys.path if not is_local(path + os.sep)]
+        paths = [*filter(None, map(file_of, modules)), *folders]
+        self._stamps = {path: _stamp(path) for path in paths} | self._stamps
+        self._copied = None
 
     def _import(self, name: str) -> None:
         variables, paths, owner = dict(os.environ), list(sys.path), self
@@ -149,18 +164,25 @@ class Preimports:
                 owner._has_listed_variables = True
                 return super().__iter__()
 
-        # A worker also reports the optional imports that a library has tried in vain.
-        with _environ_as(Recorded), contextlib.suppress(ImportError):
+        with (
+            _environ_as(Recorded),
+            unseeded_generators(self._unseeded),
+            cuda_forbidden(),
+            contextlib.suppress(ImportError),  # workers also report optional imports that failed
+        ):
             importlib.import_module(name)
-        self.set_variables |= dict(os.environ.items() - variables.items())
-        self.added_paths += [path for path in sys.path if path not in paths]
+        self._set_variables |= dict(os.environ.items() - variables.items())
+        self._read_variables.update(self._set_variables)
+        self._added_paths += [path for path in sys.path if path not in paths]
 
     def _has_read(self, variable: str) -> bool:
         if self._has_listed_variables or variable in self._read_variables:
             return True
         # Python does not see a getenv in compiled code, but that code holds the name.
         compiled = [path for path in self._stamps if path.endswith(".so")]
-        return any(_holds(path, variable) for path in _libraries_beside(compiled))
+        return bool(compiled) and any(
+            _holds(path, variable) for path in _libraries_beside(compiled)
+        )
 
     def _is_shadowed(self) -> bool:
         """Whether ``import`` would now find another package of the same name, or none."""
@@ -226,48 +248,3 @@ def _libraries_beside(extensions: list[str]) -> set[str]:
 def _holds(path: str, text: str) -> bool:
     with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
         return content.find(os.fsencode(text) + b"\0") >= 0
-
-
-def _process_state() -> tuple[Any, ...]:
-    """What must not pass to a worker that would not have imported the module, or not yet.
-
-    ``random`` is not among it, since a worker's own imports leave that as it was.
-    """
-    return (
-        torch.get_rng_state().numpy().tobytes(),
-        [np.asarray(part).tobytes() for part in np.random.get_state()],
-        torch.get_default_dtype(),
-        torch.get_default_device(),
-        torch.get_num_threads(),
-        torch.get_float32_matmul_precision(),
-        torch.is_grad_enabled(),
-        torch.are_deterministic_algorithms_enabled(),
-        torch.backends.cudnn.benchmark,
-        torch.backends.cudnn.deterministic,
-        torch.backends.cudnn.allow_tf32,
-        torch.cuda.is_initialized(),
-        np.geterr(),
-        os.getcwd(),
-        [signal.getsignal(number) for number in signal.Signals],
-        _open_files(),  # all workers would share one
-    )
-
-
-def _open_files() -> list[str]:
-    links = (os.readlink(path) for path in Path("/proc/self/fd").iterdir() if path.is_symlink())
-    return sorted(link for link in links if not _OPENED_BY_NVML.fullmatch(link))
-
-
-def _threads() -> set[Path]:
-    return set(Path("/proc/self/task").iterdir())
-
-
-def _has_started(earlier: set[Path]) -> bool:
-    """A fork has no copy of a thread, so what waits for one hangs, as OpenMP does."""
-    if _threads() <= earlier:
-        return False
-    if (pid := os.fork()) == 0:  # OpenBLAS ends its threads before a fork, and starts them anew
-        os._exit(0)
-    os.waitpid(pid, 0)
-    names = {(thread / "comm").read_text().strip() for thread in _threads() - earlier}
-    return bool(names - {_ALLOCATOR_THREAD})

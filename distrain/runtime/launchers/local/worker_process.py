@@ -7,7 +7,7 @@ import socket
 import sys
 import threading
 import warnings
-from enum import IntEnum
+from enum import IntFlag
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -24,7 +24,6 @@ NUM_DESCRIPTORS = 4  # requests, probes, stdout, stderr
 NODE_ID = "local"
 EXIT_NEEDS_RAY = 97
 EXIT_STALE_IMPORTS = 98
-IS_STARTING = 4  # a flag beside a request's RayImport: the trainer can still start over
 
 
 class Startup(NamedTuple):
@@ -35,25 +34,25 @@ class Startup(NamedTuple):
     environment: DriverEnvironment
 
 
-class RayImport(IntEnum):
-    """What a worker does when the user's code imports Ray."""
+class Phase(IntFlag):
+    """What each request says about its trainer."""
 
-    ALLOW = 0
-    EXIT = 1  # before that code can start a Ray of its own, so that the trainer starts over on Ray
-    WARN = 2
+    STARTING = 1  # the creators run for the first time, so it can still start over
+    MAY_TAKE_RAY = 2  # its launcher is "auto"
 
 
 class _RayDetector:
-    """An import hook."""
+    """An import hook. It exits before the user's code can start a Ray of its own, or else warns."""
 
     def __init__(self) -> None:
-        self.action, self._pid = RayImport.ALLOW, os.getpid()
+        self.phase, self._pid = Phase(0), os.getpid()
 
     def find_spec(self, name: str, *_: Any) -> None:
         # Not for "ray" itself, which libraries look up only to see whether it is installed.
-        if not name.startswith("ray.") or not self.action or os.getpid() != self._pid:
+        is_watching = Phase.MAY_TAKE_RAY in self.phase and os.getpid() == self._pid
+        if not name.startswith("ray.") or not is_watching:
             return
-        if self.action is RayImport.EXIT:
+        if Phase.STARTING in self.phase:
             os._exit(EXIT_NEEDS_RAY)
         self._pid = 0  # warn once
         warnings.warn(
@@ -68,10 +67,13 @@ class _ImportReporter:
     def __init__(self, descriptor: int | None) -> None:
         self._descriptor, self._pid = descriptor, os.getpid()
         self._asked_for: list[str] = []
+        self.phase = Phase(0)
 
     def find_spec(self, name: str, *_: Any) -> None:
         self.flush()
-        self._asked_for.append(name)
+        # Later, the user's code may have prepared for the import, and nothing could start over.
+        if Phase.STARTING in self.phase or name.startswith(("torch.", "distrain.")):
+            self._asked_for.append(name)
 
     def flush(self) -> None:
         """Only now does it show whether a module was imported, or was only looked up."""
@@ -94,10 +96,7 @@ def main(descriptors: list[int], preimports: Preimports, reports: int | None) ->
     if (first := receive(requests)) is None or first.content is None:
         _exit()
     slot, variables, environment = unpack(first.content)
-    os.environ.clear()
-    os.environ.update(variables | preimports.set_variables)
-    # The server's paths are those of an earlier moment.
-    sys.path[:] = preimports.import_paths(environment.import_paths)
+    preimports.hand_over(variables, environment.import_paths)
     environment.enter()
     np.random.seed()  # or all workers would share the server's streams
     torch.default_generator.seed()
@@ -107,9 +106,9 @@ def main(descriptors: list[int], preimports: Preimports, reports: int | None) ->
     detector, reporter = _RayDetector(), _ImportReporter(reports if slot == 0 else None)
     sys.meta_path[:0] = detector, reporter
     while (message := receive(requests)) is not None and message.content is not None:
-        detector.action = RayImport(message.argument & ~IS_STARTING)
+        detector.phase = reporter.phase = phase = Phase(message.argument)
         guard = preimports.guard(lambda: os._exit(EXIT_STALE_IMPORTS))
-        with guard if message.argument & IS_STARTING else contextlib.nullcontext():
+        with guard if Phase.STARTING in phase else contextlib.nullcontext():
             answer = server.serve(message.content)
         reporter.flush()
         send(requests, message.number, content=SharedFile(answer))
