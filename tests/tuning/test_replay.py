@@ -14,8 +14,8 @@ COSTS = np.arange(27, 0, -1)[:, None] + 1 / np.arange(1, 28)
     [
         ("random search", range(27), 27 * 27),
         ("Ray's ASHA", range(27), 27 * 27),
-        ("Ray's ASHA", range(26, -1, -1), 27 + 26 * 2),
-        ("ours", range(27), 27 * 2 + 9 * 4 + 3 * 12 + 1 * 9),
+        ("Ray's ASHA", range(26, -1, -1), 27 + 26 * 1),
+        ("ours", range(27), 27 * 1 + 9 * 2 + 3 * 6 + 1 * 18),
     ],
 )
 def test_a_sweep_costs_the_iterations_that_it_trains(contender, order, iterations):
