@@ -29,6 +29,7 @@ from distrain.parallel.strategy import StepInfo
 from distrain.step.calls import BatchIterator, Call, fetch
 from distrain.step.context import StepContext, seed_path_of
 from distrain.step.own_epoch import OwnEpoch
+from distrain.step.reentrant import reaching_checkpointed_weights
 from distrain.step.transaction import Batch
 
 _LOSS_READING_INTERVAL_S = 0.5
@@ -79,7 +80,7 @@ class TrainLoop:
         try:
             with step.running(operator, *_LOOPS), step.context.timers.record("train_epoch"):
                 is_default = step.defers_metrics and not step.updater.direct_steps.needs_closure
-                with step.strategy.training(is_default):
+                with step.strategy.training(is_default), reaching_checkpointed_weights():
                     returned = self._default_epoch(info) if is_default else self._own_epoch(info)
             self._end_call()
         except BaseException as error:

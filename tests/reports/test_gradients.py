@@ -3,7 +3,7 @@
 import pytest
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
 from distrain import DistrainError, TrainingOperator
 from tests.parts import SYNCS, assert_trained_like, model_creator
@@ -117,7 +117,8 @@ class Checkpointed(nn.Module):
         self.adapter, self.head = nn.Linear(8, 8), nn.Linear(8, 3)
 
     def forward(self, x):
-        return self.head(checkpoint(self.adapter, self.stem(x), use_reentrant=True))
+        x = checkpoint(self.stem, x, use_reentrant=True)
+        return self.head(checkpoint(self.adapter, x, use_reentrant=True))
 
 
 def test_the_trainers_own_checkpointing_trains_blocks_behind_a_frozen_stem(make_trainer):
@@ -130,11 +131,15 @@ def test_the_trainers_own_checkpointing_trains_blocks_behind_a_frozen_stem(make_
     assert_trained_like(trainer, by_hand(adapted))
 
 
-@pytest.mark.xfail(strict=True, reason="only torch's warning says that the adapter is not trained")
-def test_a_reentrant_checkpoint_that_cuts_off_trained_weights_is_refused(make_trainer):
-    trainer = make_trainer(**task(model_creator=Checkpointed))
-    with pytest.raises(DistrainError, match=r"adapter.weight.*use_reentrant=False"):
-        trainer.train()
+@pytest.mark.parametrize("num_workers", [1, 2])
+def test_a_reentrant_checkpoint_behind_frozen_layers_trains_its_weights(make_trainer, num_workers):
+    def unchecked(model, batch):
+        return cross_entropy(nn.Sequential(model.stem, model.adapter, model.head), batch)
+
+    trainer = make_trainer(**task(model_creator=Checkpointed, num_workers=num_workers))
+    trainer.train()
+    assert_trained_like(trainer, by_hand(Checkpointed, loss_of=unchecked))
+    assert "apply" not in vars(CheckpointFunction)
 
 
 def test_recomputed_blocks_see_the_buffers_of_their_first_pass(make_trainer):
