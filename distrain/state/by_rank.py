@@ -32,7 +32,7 @@ class RankDifferences:
         self._comm, self._inventory = context.comm, inventory
         self.names: set[str] = set()
         self._candidates: dict[str, Any] = {}
-        self._compares = False
+        self._compares, self._is_in_step = False, context.settings.wrap_ddp
         self.variables = Variables(inventory, readers)
         if self._comm.size == 1:
             return
@@ -66,7 +66,7 @@ class RankDifferences:
         self, step: Callable[[], int], on_progress: ProgressCallback | None
     ) -> Iterator[ProgressCallback | None]:
         """Wraps a call of ``train``, and yields the callback for it. Collective."""
-        compared = step()
+        compared = first = step()
 
         def compare_if_due() -> None:
             nonlocal compared
@@ -81,7 +81,15 @@ class RankDifferences:
 
         yield report if self._compares and compared < _LAST_EARLY_STEP else on_progress
         compare_if_due()
+        if self._is_in_step and step().bit_length() > first.bit_length():
+            self._look_for_carried_tensors()
         self._compare_variables()
+
+    def _look_for_carried_tensors(self) -> None:
+        if self._comm.size > 1:
+            own = VARIABLES not in self.names and self.variables.carries_tensors
+            if b"\1" in self._comm.all_gather_bytes(bytes([own])):
+                self.names.add(VARIABLES)
 
     def _compare_variables(self) -> None:
         if self.variables.may_differ_by_rank and self._comm.size > 1:

@@ -28,6 +28,7 @@ from distrain.containers import leaves
 from distrain.distributed.shards import is_sharded
 from distrain.errors import CheckpointError
 from distrain.operator import TrainingOperator, has_custom_loop
+from distrain.state.carried import CarriedTensors
 from distrain.state.digest import digest, tensor_digest
 from distrain.state.holders import (
     MAX_DEPTH,
@@ -90,6 +91,7 @@ class _Built:
         default_factory=dict
     )  # by module
     equipment: dict[Path, int] = field(default_factory=dict)  # by module
+    carried: CarriedTensors | None = None  # of a model
     saved_at: int = 0  # the count of batches when it was last captured
 
 
@@ -144,11 +146,18 @@ class Variables:
             if name == "operator" and self._inventory.saves_held and self._num_batches:
                 lost += [(name, *path) for path in built.unsaveable]
         lost += [("operator", name.partition(".")[2]) for name in self._inventory.made_later]
+        if carried := self._carried():
+            saved["carried",] = (self._worker, carried)
         if saved or lost:
             saved["config",], saved["lost",] = self._config_digest(), (self._num_batches, lost)
             reads = self._read_earlier.union(*(reader.reads for reader in self._readers))
             saved["reads",] = self._digests_of(reads)
         return saved
+
+    @property
+    def carries_tensors(self) -> bool:
+        """Whether training has left any in a model's attributes. They are each worker's own."""
+        return bool(self._carried())
 
     def checksum(self) -> int:
         changed = [self._changed(name, []) for name in self._roots]
@@ -203,6 +212,12 @@ class Variables:
                 self._set(name, path, entry.encoded, entry.is_in_place)
                 loaded[name, *path] = _checksum(entry.encoded) if entry.is_cache else None
         self._lazy.restart(loaded)
+        # They may have the shape of one worker's batch, or be caches of what the config says.
+        worker, carried = saved.get(("carried",), (self._worker, {}))
+        if tuple(worker) == self._worker and not is_reconfigured:
+            for name, built in self._built.items():
+                if built.carried is not None:
+                    built.carried.load(self._roots[name], carried.get(name, {}), self._device)
 
     @property
     def step_hook(self) -> Callable[[], None] | None:
@@ -251,8 +266,20 @@ class Variables:
     def _num_batches(self) -> int:
         return self._operator._distrain_step.position.global_batch
 
+    @property
+    def _worker(self) -> tuple[int, int]:
+        comm = self._operator._distrain_step.context.comm
+        return comm.rank, comm.size
+
+    def _carried(self) -> dict[str, Any]:
+        return {
+            name: changes
+            for name, built in self._built.items()
+            if built.carried and (changes := built.carried.changes(self._roots[name]))
+        }
+
     def _as_built(self, name: str) -> _Built:
-        built = _Built()
+        built = _Built(carried=CarriedTensors(self._roots[name]) if "." in name else None)
         for path, (owner, key, encoded) in self._places(name, built, None):
             if encoded is _NOT_DATA:
                 built.not_data.add(path)

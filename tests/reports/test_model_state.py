@@ -5,8 +5,8 @@ import torch
 from torch import nn
 from torch.nn.utils import prune
 
-from distrain import DistrainError, TrainingOperator
-from tests.parts import assert_trained_like, model_creator
+from distrain import DistrainError, TorchTrainer, TrainingOperator
+from tests.parts import assert_trained_like, data_creator, model_creator, optimizer_creator
 from tests.reports.support import assert_resumes, by_hand, resumed, task
 
 
@@ -27,11 +27,14 @@ def test_an_observer_learns_nothing_from_validation(make_trainer):
     assert_trained_like(trainer, by_hand(quantised))
 
 
-@pytest.mark.xfail(raises=AssertionError, strict=True, reason="all take rank 0's buffers")
-def test_an_observer_sees_the_samples_of_all_workers(make_trainer):
-    trainer = make_trainer(**task(model_creator=quantised, num_workers=2))
-    trainer.train()
-    assert_trained_like(trainer, by_hand(quantised))
+def test_check_reports_an_observer_that_sees_one_workers_samples():
+    def observed(config):
+        return nn.Sequential(quantised(config)[0], nn.Linear(8, 3))
+
+    parts = {"data_creator": data_creator, "optimizer_creator": optimizer_creator}
+    keywords = task(model_creator=observed, loss_creator=nn.CrossEntropyLoss, **parts)
+    causes = {finding.experiment: finding.cause for finding in TorchTrainer.check(**keywords)}
+    assert "`0` mixes the samples of a batch, and a worker has only its own" in causes["workers"]
 
 
 def test_a_buffer_that_forward_assigns_anew_is_synced_and_saved(make_trainer, tmp_path):
@@ -59,9 +62,66 @@ class Recurrent(nn.Module):
         return self.head(hidden)
 
 
-@pytest.mark.xfail(raises=AssertionError, strict=True, reason="the tensor counts as a cache")
-def test_a_hidden_state_that_the_model_carries_resumes(make_trainer, tmp_path):
-    assert_resumes(make_trainer, tmp_path, **task(model_creator=Recurrent))
+class InPlace(Recurrent):
+    def __init__(self, config):
+        super().__init__(config)
+        self.hidden = torch.zeros(12, 4)
+
+    def forward(self, x):
+        hidden = self.cell(x, self.hidden.clone())
+        self.hidden.copy_(hidden.detach())
+        return self.head(hidden)
+
+
+class Caching(nn.Linear):
+    def __init__(self, config):
+        super().__init__(8, 3)
+        self.key, self.table, self.gain = (0,), torch.zeros(0), config.get("gain", 1.0)
+
+    def forward(self, x):
+        if self.key != (len(x),):
+            self.key, self.table = (len(x),), self.gain * torch.linspace(0, 1, len(x))[:, None]
+        return super().forward(x + self.table)
+
+
+class Viewing(nn.Linear):
+    def __init__(self, config):
+        super().__init__(8, 3)
+
+    def forward(self, x):
+        if not hasattr(self, "row"):
+            self.row = self.weight.detach()[0]
+        return super().forward(x + self.row)
+
+
+@pytest.mark.parametrize(
+    ("kind", "num_workers"),
+    [(Recurrent, 1), (Recurrent, 2), (InPlace, 1), (Caching, 1), (Viewing, 1)],
+)
+def test_tensors_in_a_models_attributes_resume(make_trainer, tmp_path, kind, num_workers):
+    keywords = task(model_creator=kind, num_workers=num_workers)
+    assert_trained_like(assert_resumes(make_trainer, tmp_path, **keywords), by_hand(kind))
+
+
+@pytest.mark.parametrize("kind", [Recurrent, InPlace])
+@pytest.mark.parametrize("num_steps", [0, 1])
+def test_an_earlier_state_takes_a_hidden_state_back(make_trainer, kind, num_steps):
+    trainer = make_trainer(**task(model_creator=kind))
+    for _ in range(num_steps):
+        trainer.train(num_steps=1)
+    state = trainer.state_dict()
+    trainer.train(num_steps=2)
+    trainer.load_state_dict(state)
+    trainer.train()
+    assert_trained_like(trainer, by_hand(kind))
+
+
+def test_a_models_cache_does_not_outlast_a_change_of_config(make_trainer):
+    trainer = make_trainer(**task(model_creator=Caching, config={"gain": 1.0}))
+    trainer.train(num_steps=2)
+    trainer.reconfigure({"gain": 3.0})
+    trainer.train()
+    assert trainer.apply_all_operators(lambda own: own.model.table.max().item()) == [3.0]
 
 
 def test_a_hidden_state_that_the_operator_carries_resumes_on_each_worker(make_trainer, tmp_path):
