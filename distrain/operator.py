@@ -143,7 +143,8 @@ class TrainingOperator(RegisteringOperator):
             returned = self.train_batch(batch, batch_info)
             if step.updater.is_step_done:
                 step.updater.step_schedulers()
-            metrics = _with_count(_checked(returned, "train_batch"), step.batch.counted_loss)
+            counted, names = step.batch.counted_loss, step.weighing.loss_names
+            metrics = _with_count(_checked(returned, "train_batch"), counted, names)
             meters.update(metrics, n=metrics.get(NUM_SAMPLES, step.batch.num_samples))
             current.shown_loss = next((v for k, v in metrics.items() if "loss" in str(k)), None)
         step.end_epoch_if_done(step_schedulers=info.get(SCHEDULER_STEP) == "epoch")
@@ -334,14 +335,20 @@ def _checked(metrics: Any, source: str) -> Mapping[str, Any]:
 
 
 def _with_count(
-    metrics: Mapping[str, Any], counted: tuple[torch.Tensor, Any] | None
+    metrics: Mapping[str, Any], counted: tuple[torch.Tensor | None, Any] | None, names: set[str]
 ) -> Mapping[str, Any]:
-    """Attach the loss's count to the metric that reports it, so that the ranks reduce exactly."""
+    """Attach the loss's count to the metric that reports it, so that the ranks reduce exactly.
+
+    ``names`` keeps which metrics those are, for batches whose loss is out of sight.
+    """
     if counted is None or any(isinstance(value, (Ratio, Deferred)) for value in metrics.values()):
         return metrics
     loss, count = counted
+    if loss is not None:
+        names.clear()
+        names.update(name for name, value in metrics.items() if _is_same_loss(value, loss))
     return {
-        name: with_count(value, count) if _is_same_loss(value, loss) else value
+        name: with_count(value, count) if name in names else value
         for name, value in metrics.items()
     }
 

@@ -28,9 +28,11 @@ class Batch:
     is_from_own_loader: bool = False  # a batch that the operator took from self.train_loader
     weight: tuple[float, bool] | None = None  # count and is_sum of the latest backward pass
     awaits_step: bool = False  # whether those gradients have yet to be accumulated
+    plain_weight: tuple[float, bool] | None = None  # that of an operator's `loss.backward()`
     is_accumulated: bool = False
     steps_schedulers: bool = False  # whether they are still to follow its update
-    counted_loss: tuple[Tensor, Any] | None = None  # an operator's own, and its denominator
+    # An operator's own, unless it is out of sight, and its denominator.
+    counted_loss: tuple[Tensor | None, Any] | None = None
     has_gathered: bool = False  # whether its loss may cover the samples of all ranks
     shown_loss: Any = None
     index: int = 0  # in validation and prediction: of the global batch

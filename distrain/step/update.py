@@ -56,7 +56,8 @@ class Updater:
         self.is_half_applied = False  # whether an optimizer's step has begun, and not returned
         self.is_stepping = self.is_evaluating = self.is_in_backward = False
         self._accumulation = Accumulation()
-        self._accumulated: dict[tuple[Optimizer, ...], bool] = {}  # and whether the loss is a sum
+        # With whether the loss is a sum, and whether that is already over all ranks.
+        self._accumulated: dict[tuple[Optimizer, ...], tuple[bool, bool]] = {}
 
     @property
     def is_fully_updated(self) -> bool:
@@ -138,10 +139,13 @@ class Updater:
                 "With micro_batch_size, call self.backward(loss) in place of loss.backward(), so "
                 "that each micro-batch gets its weight."
             )
-        count, is_sum = batch.weight or (batch.num_samples, False)
+        count, is_sum = batch.weight or batch.plain_weight or (batch.num_samples, False)
+        # A plain backward pass has left the sum over all ranks on each, also after a dummy batch.
+        is_reduced = is_sum and batch.weight is None and strategy.is_syncing
+        count = max(count, 1) if is_reduced else count
         count = strategy.accumulation_count(count)
         self._accumulation.add(parameters_of(optimizers), count, is_sum)
-        self._accumulated[tuple(optimizers)] = is_sum
+        self._accumulated[tuple(optimizers)] = is_sum, is_reduced
         batch.awaits_step, batch.is_accumulated = False, True
         return not batch.ends_step
 
@@ -149,9 +153,9 @@ class Updater:
         """Leave in ``.grad`` those of the whole step, over all ranks. Return the parameters."""
         parameters, strategy = parameters_of(optimizers), self._transaction.strategy
         if self._accumulated and (key := tuple(optimizers)) in self._accumulated:
-            is_sum = self._accumulated.pop(key)
+            is_sum, is_reduced = self._accumulated.pop(key)
             count = self._accumulation.release(parameters, is_sum)
-            strategy.all_reduce_gradients(parameters, count, is_sum)
+            strategy.all_reduce_gradients(parameters, count, is_sum and not is_reduced)
         else:
             strategy.sync_changed_gradients(parameters)
         return parameters

@@ -1,7 +1,7 @@
 """Give each loss its count, however it reaches backward: by default, or by an operator's call."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 from torch import Tensor
@@ -9,8 +9,10 @@ from torch import Tensor
 from distrain.constants import NUM_SAMPLES
 from distrain.context import Components, WorkerContext
 from distrain.counting.counter import Subject, TrainingCounter, ValidationCounter, grow_together
-from distrain.counting.rules import Count
+from distrain.counting.graph import Hidden, Unreadable, terms_of
+from distrain.counting.rules import Count, counts_in
 from distrain.counting.tracing import BackwardCalls, leaving_no_trace
+from distrain.errors import ArgumentError
 from distrain.metrics.losses import LossOutput, count_by_convention, implies_count
 from distrain.metrics.meters import with_count
 from distrain.optimizers import parameters_of
@@ -32,6 +34,7 @@ class Weighing:
     ) -> None:
         self._context, self._components = context, components
         self._transaction, self._updater = transaction, updater
+        self.loss_names: set[str] = set()  # of the metrics in which an operator reports its loss
         self.forget()
         self.begin_validation()
 
@@ -85,20 +88,26 @@ class Weighing:
             counts = [earlier.items, count.items]
             if earlier.is_sum == count.is_sum and grow_together(counts, batch.num_samples):
                 count = earlier
-        with self._updater.scaled_gradients(), self._keeping_apart(count):
+        apart = _NOTHING if self._transaction.accumulates else self._keeping_apart(count)
+        with self._updater.scaled_gradients(), apart:
             self._updater.backward(loss, *count)
 
     def plain_backward(self) -> AbstractContextManager[Any]:
         """Wraps an operator's own batch, in which it may call ``loss.backward()``."""
-        strategy = self._transaction.strategy
-        if not (strategy.is_syncing and self._may_be_plain):
+        batch, strategy = self._transaction.batch, self._transaction.strategy
+        if not ((strategy.is_syncing or self._accumulates_batches) and self._may_be_plain):
             return _NOTHING
         subject = self._subject()
         count = self._plain.rules.predict(*subject) if subject.num_samples else None
         if count is None or count.is_sum:
             return BackwardCalls(self._around_plain_backward)
         strategy.weigh(*count)
+        batch.plain_weight, batch.counted_loss = count, (None, count.denominator)
         return _NOTHING
+
+    @property
+    def _accumulates_batches(self) -> bool:
+        return self._transaction.accumulates and not self._transaction.batch.is_micro_batch
 
     @contextmanager
     def _around_plain_backward(self, loss: Tensor) -> Iterator[None]:
@@ -109,16 +118,40 @@ class Weighing:
             return
         count = self._plain.learn(loss, self._subject())
         batch.counted_loss = (loss.detach(), count.denominator)
+        if self._accumulates_batches:
+            self._note_plain_weight(loss, count)
         strategy.weigh(*count)
         with self._keeping_apart(count):
             yield
         strategy.weigh(count.items, is_sum=False)  # for gradients that are then changed by hand
 
+    def _note_plain_weight(self, loss: Tensor, count: Count) -> None:
+        """The gradients that a ``self.step`` finds are put aside with one weight."""
+        batch = self._transaction.batch
+        if count == Count(batch.num_samples) and self._is_penalty(loss):
+            return  # which any weight suits
+        if batch.plain_weight is None or batch.is_accumulated or not batch.num_samples:
+            batch.plain_weight = count
+            return
+        items, is_sum = batch.plain_weight
+        if is_sum != count.is_sum or not grow_together([items, count.items], batch.num_samples):
+            raise ArgumentError(
+                "With accumulate_batches, the losses of all backward passes before a self.step "
+                "must be means over the same items, or all be sums. Call "
+                "self.backward(loss, count=...) with one count for all."
+            )
+
+    def _is_penalty(self, loss: Tensor) -> bool:
+        """Whether it is neither a mean nor a sum over the batch."""
+        data, num_samples = self._subject()
+        with suppress(Hidden, Unreadable):
+            return not terms_of(loss, max(num_samples, 1), lambda: counts_in(data), None)
+        return False
+
     @contextmanager
     def _keeping_apart(self, count: Count) -> Iterator[None]:
         """A sum over the ranks must not take in gradients that all of them have already."""
-        is_needed = count.is_sum and self._transaction.strategy.is_syncing
-        if not is_needed or self._transaction.accumulates:
+        if not (count.is_sum and self._transaction.strategy.is_syncing):
             yield
             return
         parameters = parameters_of(self._components.optimizers)

@@ -121,3 +121,86 @@ def test_an_average_that_has_seen_no_update_does_not_hide_loaded_weights(make_tr
     trainer.load_state_dict(source.state_dict())
     loss = cross_entropy(by_hand(model_creator), dataset(SIZE, seed=1).tensors)
     assert trainer.validate()["val_loss"] == pytest.approx(loss.item())
+
+
+def padded_rows():
+    generator = torch.Generator().manual_seed(0)
+    labels = torch.randint(3, (37, 5), generator=generator)  # the last batch has one sample
+    labels[torch.arange(5) >= torch.randint(1, 6, (37, 1), generator=generator)] = -100
+    return TensorDataset(torch.randn(37, 5, 8, generator=generator), labels)
+
+
+def over_tokens(model, batch, reduction="mean"):
+    logits = model(batch[0]).flatten(0, 1)
+    return functional.cross_entropy(logits, batch[1].flatten(), reduction=reduction)
+
+
+def summed(model, batch):
+    return over_tokens(model, batch, "sum")
+
+
+def over_samples(model, batch):
+    return model(batch[0]).square().sum() / len(batch[0]) / 2
+
+
+def halved(model, batch):
+    return model(batch[0]).square().mean() / 2
+
+
+def penalty(model, batch):
+    return model.weight.square().sum() / 10
+
+
+def tagger(config):
+    return nn.Linear(8, 3)
+
+
+def accumulating(make_trainer, losses, **keywords):
+    class Plain(TrainingOperator):
+        def train_batch(self, batch, batch_info):
+            for loss_of in losses:
+                (loss := loss_of(self.model, batch)).backward()
+            self.step(self.optimizer)
+            return {"train_loss": loss.item()}
+
+    return make_trainer(
+        model_creator=tagger,
+        data_creator=lambda config: DataLoader(padded_rows(), config[BATCH_SIZE]),
+        training_operator_cls=Plain,
+        config={BATCH_SIZE: 4},
+        accumulate_batches=2,
+        **keywords,
+    )
+
+
+@pytest.mark.parametrize(
+    ("losses", "keywords"),
+    [
+        ([over_tokens], {}),
+        ([summed], {}),
+        ([over_samples], {}),
+        ([halved], {}),
+        ([penalty, over_tokens], {}),
+        ([over_tokens], {"num_workers": 2}),
+        ([summed, summed], {"num_workers": 2}),
+        ([summed], {"num_workers": 2, "strategy": "fsdp"}),
+    ],
+)
+def test_an_accumulated_plain_backward_gets_its_weight(make_trainer, losses, keywords):
+    trainer = accumulating(make_trainer, losses, **keywords)
+    trainer.train()
+    whole = lambda model, batch: sum(loss_of(model, batch) for loss_of in losses)  # noqa: E731
+    plain = by_hand(tagger, DataLoader(padded_rows(), 8), whole)
+    torch.testing.assert_close(trainer.get_model().state_dict(), plain.state_dict())
+
+
+def test_the_loss_of_a_plain_backward_is_reported_over_its_tokens(make_trainer):
+    still = lambda model, config: torch.optim.SGD(model.parameters(), lr=0.0)  # noqa: E731
+    trainer = accumulating(make_trainer, [over_tokens], optimizer_creator=still)
+    expected = over_tokens(trainer.get_model(), padded_rows().tensors).item()
+    assert trainer.train()["train_loss"] == pytest.approx(expected)
+
+
+def test_accumulated_plain_passes_with_two_weights_are_refused(make_trainer):
+    with pytest.raises(DistrainError, match="means over the same items"):
+        accumulating(make_trainer, [over_tokens, summed]).train()
