@@ -1,6 +1,6 @@
 """What a step costs on a GPU: its waits, its collectives and its memory.
 
-The counts are exact, so that a change which adds one fails. docs/performance.md repeats them.
+The counts are exact, so that a change which adds one fails.
 """
 
 import gc
