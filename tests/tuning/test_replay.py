@@ -5,7 +5,7 @@ import pytest
 
 from release_tests.tuning import replay
 
-# Each config is better than the one before. The rungs are at 2, 6 and 18.
+# Each config is better than the one before. The rungs are at 1, 3 and 9.
 COSTS = np.arange(27, 0, -1)[:, None] + 1 / np.arange(1, 28)
 
 

@@ -33,7 +33,8 @@ class Deadline:
                 epoch.metrics.get("seconds", 0)
             )
         self._paces = {config: fmean(own) for config, own in self._seconds.items()}
-        self.start_up_s: float | None = None  # until the first trial began to train
+        self._ray_was_up = clock()
+        self.start_up_s: float | None = None  # from then until the first trial began to train
 
     def begin_epoch(self, trial: TrialRecord, seconds_ago: float = 0.0) -> None:
         self._since[trial.index] = self._clock() - seconds_ago
@@ -43,7 +44,7 @@ class Deadline:
         now = self._clock()
         since = self._since.pop(trial.index, now)
         if self.start_up_s is None:
-            self.start_up_s = since - self._began
+            self.start_up_s = since - self._ray_was_up
         if self._limit_s < math.inf:
             self._seconds[trial.config].append(now - since)
             self._paces[trial.config] = fmean(self._seconds[trial.config])
@@ -58,7 +59,7 @@ class Deadline:
         closing = min(_CLOSING_S, self._limit_s / 4)
         start_up = closing if self.start_up_s is None else self.start_up_s
         test = (start_up + self.pace()) * self._has_test
-        reserve = max(closing, min(start_up / 3, _MAX_CLOSING_S)) + test + self._limit_s / 100
+        reserve = max(closing, min(start_up / 2, _MAX_CLOSING_S)) + test + self._limit_s / 100
         return self._began + self._limit_s - self._clock() - reserve
 
     def pace(self, config: int | None = None) -> float:
