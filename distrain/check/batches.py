@@ -13,6 +13,7 @@ from torch.utils.data import BatchSampler, DataLoader
 
 from distrain.check.report import NotRun
 from distrain.config import Config
+from distrain.containers import map_leaves
 from distrain.data import order
 from distrain.data.generators import generators_in, generators_of_samplers
 from distrain.data.indexed import index_source
@@ -105,6 +106,29 @@ def cut(batch: Any, rows: slice, size: int, is_nested: bool = False) -> Any:
         "Its data is random or comes in whole batches, and those cannot be cut, since not all "
         "that they hold has a row for each sample."
     )
+
+
+def cropped(batch: Any, shapes: Mapping[str, tuple[int, ...]]) -> Any:
+    """With no more padding than ``shapes`` holds. Unchanged if more than padding would go."""
+    tensors = {name: part for name, part in named_parts(batch) if isinstance(part, Tensor)}
+    for is_left in (False, True):
+        kept = {id(t): _cropped(t, shapes.get(name), is_left) for name, t in tensors.items()}
+        if all(each is not None for each in kept.values()):
+            return map_leaves(lambda leaf, kept=kept: kept.get(id(leaf), leaf), batch)
+    return batch
+
+
+def _cropped(tensor: Tensor, shape: tuple[int, ...] | None, is_left: bool) -> Tensor | None:
+    if shape is None or len(shape) != tensor.ndim - 1:
+        return None
+    for dim, size in enumerate(shape, 1):
+        if (excess := tensor.shape[dim] - size) < 0:
+            return None
+        padding = tensor.narrow(dim, 0 if is_left else size, excess)
+        if padding.numel() and (padding != padding.reshape(-1)[0]).any():
+            return None
+        tensor = tensor.narrow(dim, excess if is_left else 0, size)
+    return tensor.contiguous()
 
 
 def named_parts(batch: Any, name: str = "batch") -> Iterator[tuple[str, Any]]:

@@ -12,6 +12,7 @@ import torch
 
 from distrain.check import probe
 from distrain.check.batches import Rebatched
+from distrain.check.report import Broken, NotRun, headline
 from distrain.config import Config, keys_in, value_at, with_values
 from distrain.constants import BATCH_SIZE
 from distrain.errors import ArgumentError, DistrainError, ResourceError
@@ -24,6 +25,7 @@ from distrain.trainer import TorchTrainer, checked_settings, controller_of
 T = TypeVar("T")
 
 _HASH_SEED = "PYTHONHASHSEED"
+_NO_ROOM = re.compile(r"out of memory|memory runs out|allocate memory|No space left|disk|quota")
 _SIZE_OF_BATCH = re.compile(r"^(?!.*(val|eval|test|accum)).*(batch|^bs$)", re.IGNORECASE)
 
 
@@ -82,7 +84,8 @@ class Job:
     @property
     def shares_gpu(self) -> bool:
         """Whether two workers must, and so go without NCCL."""
-        return self.uses_gpu and not self._is_on_ray and self._num_gpus < 2 * self._gpus <= 2
+        is_short = self._gpus <= 1 and self._num_gpus < 2 * self._gpus
+        return self.uses_gpu and not self._is_on_ray and is_short
 
     @property
     def has_hash_seeds(self) -> bool:
@@ -148,7 +151,14 @@ class Job:
     def is_lack_of_hardware(self, error: DistrainError) -> bool:
         """Such an error says nothing about the user's code."""
         needs_nccl = self.shares_gpu and self.settings.strategy == "fsdp"
-        return isinstance(error, ResourceError) or "out of memory" in str(error) or needs_nccl
+        is_full = _NO_ROOM.search(str(error)) is not None
+        return isinstance(error, ResourceError) or is_full or needs_nccl
+
+    def judged(self, when: str, error: DistrainError) -> Exception:
+        """What to raise for an error that has ended one of an experiment's runs."""
+        if self.is_lack_of_hardware(error):
+            return NotRun(f"{when}: {headline(error)}")
+        return Broken.by_error(when, error)
 
     def _placed(self, num_workers: int) -> dict[str, Any]:
         scaling = self._keywords.get("scaling_config")

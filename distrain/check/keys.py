@@ -1,7 +1,7 @@
 """Train under several values of a searched key, and see whether the runs differ."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from itertools import combinations
 from pathlib import Path
@@ -18,7 +18,7 @@ from distrain.runtime.environment import DriverEnvironment
 from distrain.session.effects import digest_of_built
 from distrain.worker import Worker
 
-_MAX_SWITCHES = 4  # runs under other values of other keys, before a key is called idle
+_MAX_SWITCHES = 6  # runs under other values of other keys, before a key is called idle
 
 
 class Readers(NamedTuple):
@@ -27,6 +27,7 @@ class Readers(NamedTuple):
     keys: dict[str, set[Key]]  # by the creator's role
     is_held: bool  # whether the user's code may yet read others
     idle_modules: set[str]
+    shapes: dict[str, tuple[int, ...]]  # of the trainable weights
     built: bytes | None  # a checksum of all that the creators return
 
 
@@ -53,7 +54,8 @@ class Uses(Checksums):
         session = self.session
         keys = {role: set(tracker.reads) for role, tracker in session.trackers.items()}
         is_held = any(tracker.is_held for tracker in session.trackers.values())
-        return Readers(keys, is_held, self._idle, digest_of_built(session))
+        shapes = {name: tuple(w.shape) for name, w in self.weights().items() if w.requires_grad}
+        return Readers(keys, is_held, self._idle, shapes, digest_of_built(session))
 
 
 def promise_of(key: Key) -> Promise:
@@ -73,26 +75,33 @@ class SearchedKeys:
             raise NotRun("It has one value, or is computed from other keys.")
         if not is_repeatable:
             raise NotRun("Two runs with one seed do not agree, so any two values would differ.")
+        # A key whose name is nowhere in the code cannot be switched on by another.
+        switched = self._switched(key) if _is_in_source(key) else []
+        configs = [self._job.config, *switched[:_MAX_SWITCHES]]
         for pair in combinations(values, 2):
-            if not any(self._differ(key, pair, config) for config in self._settings(key)):
-                self._explain(key, pair)
+            if any(self._differ(key, pair, config) for config in configs):
+                continue
+            if len(switched) > _MAX_SWITCHES:
+                raise NotRun("It has had no effect so far, but another key may switch it on.")
+            self._explain(key, pair)
         return " against ".join(map(_shown, values))
 
-    def _settings(self, key: Key) -> Iterator[Config]:
-        """`momentum` may count only where `optimizer` is "sgd", so other choices get a turn."""
+    def _switched(self, key: Key) -> list[Config]:
+        """`momentum` may count only for "sgd", and `width_2` only with a second layer."""
         config = self._job.config
-        yield config
-        others = [
+        return [
             with_values(config, {other: value})
             for other, values in self._values.items()
             for value in values
-            if other != key and isinstance(value, str | bool | None)
-            if not same(value, value_at(config, other))
+            if other != key and not same(value, own := value_at(config, other))
+            if not isinstance(value, float) or not own
         ]
-        yield from others[:_MAX_SWITCHES]
 
     def _differ(self, key: Key, pair: Sequence[Any], config: Config) -> bool:
-        first, second = (self._outcome(key, value, config).trace for value in pair)
+        outcomes = [self._outcome(key, value, config) for value in pair]
+        if _idle_weight(*outcomes):  # whose other shape shifts the initial values of the rest
+            return False
+        first, second = (outcome.trace for outcome in outcomes)
         if difference_between(first, second) is not None:
             return True
         # A scheduler's own settings take effect later, and without any code of the user's.
@@ -102,6 +111,11 @@ class SearchedKeys:
     def _explain(self, key: Key, pair: Sequence[Any]) -> None:
         """Raise: a finding if the two would stay the same for good."""
         first, second = (self._outcome(key, value, self._job.config) for value in pair)
+        if weight := _idle_weight(first, second):
+            sizes = f"It sizes only weights that get no gradient, such as `{weight}`."
+            if self._job.settings.training_operator_cls:
+                raise NotRun(f"{sizes} The operator may train them later in a run.")
+            raise Broken(sizes, Cause("the loss never uses that layer.", "Call it in forward."))
         same_run = f"{_shown(pair[0])} and {_shown(pair[1])} give the same steps, bit for bit."
         read = [
             outcome.readers.keys
@@ -135,11 +149,20 @@ class SearchedKeys:
             with self._job.start(1, config=config) as run:
                 outcome = _Outcome(up_to_save(run, kind=Uses), run.ask(Uses.readers)[0])
         except DistrainError as error:
-            if same(config, self._job.config) or self._job.is_lack_of_hardware(error):
+            if same(config, self._job.config):
                 raise
-            raise Broken.by_error(f"With {dotted(key)}={_shown(value)}", error) from None
+            raise self._job.judged(f"With {dotted(key)}={_shown(value)}", error) from None
         self._outcomes.append((config, outcome))
         return outcome
+
+
+def _idle_weight(first: _Outcome, second: _Outcome) -> str | None:
+    """One of the weights that differ in shape, if none of those has had a gradient."""
+    ours, theirs = first.readers.shapes, second.readers.shapes
+    sized = [name for name in ours | theirs if ours.get(name) != theirs.get(name)]
+    steps = [ranks[0] for each in (first, second) for ranks in each.trace.steps.values()]
+    trained = {name for step in steps for name in step.gradients}
+    return sized[0] if sized and trained and trained.isdisjoint(sized) else None
 
 
 def _is_in_source(key: Key) -> bool:

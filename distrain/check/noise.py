@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 _LAZY_BATCH_NORMS = (nn.LazyBatchNorm1d, nn.LazyBatchNorm2d, nn.LazyBatchNorm3d)
 HALF = (torch.float16, torch.bfloat16)
+_MAX_DRAWS = 10_000  # or a loop that draws until it gets another value would never end
 _PLACE = 0.4375  # in a draw's range. It is exact in each dtype, and no usual threshold.
 
 
@@ -29,6 +30,7 @@ class ConstantDraws(TorchDispatchMode):
         super().__init__()
         self.is_on, self.stops_dropout = False, True
         self.has_dropped = self.has_drawn = self.has_half = False
+        self.num_draws = 0  # in this batch
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         args, kwargs = _with_tensor_first(func, args), kwargs or {}
@@ -36,6 +38,10 @@ class ConstantDraws(TorchDispatchMode):
             result = func(*args, **kwargs)
             self.has_half |= isinstance(result, Tensor) and result.dtype in HALF
             return result
+        self.num_draws += 1
+        if self.num_draws > _MAX_DRAWS:
+            self.has_drawn = True
+            return func(*args, **kwargs)
         name, schema = func.overloadpacket.__name__.rstrip("_"), func._schema.arguments
         given = {each.name: each.default_value for each in schema}
         given |= dict(zip(given, args, strict=False)) | kwargs

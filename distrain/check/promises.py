@@ -9,7 +9,7 @@ from typing import Any
 from distrain.check import repeat, validation
 from distrain.check.job import Job
 from distrain.check.repeat import FirstRun
-from distrain.check.report import Broken, Findings, NotRun, Report
+from distrain.check.report import Findings, NotRun, Report
 from distrain.check.workers import WORKERS, Comparison
 from distrain.errors import DistrainError
 from distrain.trainer import TorchTrainer
@@ -41,11 +41,7 @@ def try_promises(job: Job, report: Report) -> bool:
         def workers() -> str:
             if on_two is None or first.facts[0].is_from_ray:
                 return comparison.run(is_repeatable)
-            raise (
-                on_two
-                if job.is_lack_of_hardware(on_two)
-                else Broken.by_error("On two workers", on_two)
-            )
+            raise job.judged("On two workers", on_two)
 
         report.attempt(validation.VALIDATION, scores)
         report.attempt(WORKERS, workers)
@@ -59,7 +55,8 @@ def _first_run(job: Job, folder: Path) -> tuple[FirstRun, DistrainError | None]:
         try:
             return repeat.first_run(job, folder), on_two
         except DistrainError as error:
-            if "deterministic" in str(error) and job.is_deterministic > job.settings.deterministic:
+            is_imposed = job.is_deterministic and not job.settings.deterministic
+            if is_imposed and "deterministic" in str(error):
                 job.is_deterministic, job.lacks_kernel = False, error
             elif job.num_workers > 1:
                 job.use_one_worker()

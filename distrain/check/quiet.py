@@ -10,6 +10,7 @@ import random
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
@@ -19,8 +20,9 @@ import torch
 from torch import Tensor, nn
 
 from distrain.check import noise
-from distrain.check.batches import cut, first_indices, is_random, named_parts, shapes_of
+from distrain.check.batches import cropped, cut, first_indices, is_random, named_parts, shapes_of
 from distrain.check.probe import Probe, attached, wrap
+from distrain.check.report import NotRun
 from distrain.check.variables import differing
 from distrain.config import Config
 from distrain.containers import leaves
@@ -51,6 +53,7 @@ class ValidationSet(NamedTuple):
 
     name: str | None
     indices: list[list[Any]] | None  # None if the same samples cannot be collated anew
+    is_random: bool
     batches: list[tuple[Any, int]]  # each with its number of samples
     num_dropped: int
 
@@ -98,12 +101,8 @@ class Quiet(Probe):
             loader = distributed.loader
             read = islice(distributed.read(seed, Position()), num_batches)
             batches = [(clone_batch(batch.data), batch.num_samples) for batch in read]
-            indices = None if is_random(loader, seed) else first_indices(loader, seed, num_batches)
-            drops = is_indexed(loader) and batch_size_of(loader) and loader.batch_sampler.drop_last
-            total = length_of(loader.batch_sampler.sampler) or 0 if drops else 0
-            found.append(
-                ValidationSet(name, indices, batches, total % (batch_size_of(loader) or 1))
-            )
+            is_drawn, indices = is_random(loader, seed), first_indices(loader, seed, num_batches)
+            found.append(ValidationSet(name, indices, is_drawn, batches, _num_dropped(loader)))
         return found
 
     def shapes_in(self, data: Callable[[Config], Any]) -> list[dict[str, tuple[int, ...]]]:
@@ -126,7 +125,7 @@ class Quiet(Probe):
         step = self.session.step
         self._draws.is_on = label == "step" or not self._draws.stops_dropout
         seed_globals(derive(step.seed, "check", step.position.global_step), step.context.device)
-        self._in_batch, self._seeded = set(), _host_generators()
+        self._in_batch, self._seeded, self._draws.num_draws = set(), _host_generators(), 0
 
     def _on_call(self, name: str, module: nn.Module, inputs: Any) -> None:
         self._note((name, "input"), inputs)
@@ -156,6 +155,13 @@ class Quiet(Probe):
     def _held_generators(self) -> dict[str, Any]:
         held = self.variables().items()
         return {name: each for name, each in held if each.is_generator and each.owner != "data"}
+
+
+def _num_dropped(loader: Any) -> int:
+    size = batch_size_of(loader)
+    if not (size and is_indexed(loader) and loader.batch_sampler.drop_last):
+        return 0
+    return (length_of(loader.batch_sampler.sampler) or 0) % size
 
 
 def validation_loader(name: str | None, indices: list[list[Any]], config: Config) -> Any:
@@ -227,12 +233,20 @@ class FollowedStep:
     other_values: str | None = None
 
 
-class Follower(Quiet):
-    """If it ``replays``, it trains on its rows of the leader's batches, and not on its own."""
+class Source(Enum):
+    """What a follower trains on."""
 
-    def __init__(self, worker: Worker, is_in_eval: bool, replays: bool, jitter: float) -> None:
+    OWN = auto()
+    CUT = auto()  # its rows of the leader's batches
+    CROPPED = auto()  # the same, with only as much padding as its own have
+
+
+class Follower(Quiet):
+    """Measures each of its steps against the leader's."""
+
+    def __init__(self, worker: Worker, is_in_eval: bool, source: Source, jitter: float) -> None:
         super().__init__(worker, is_in_eval)
-        self._replays, self._num_ranks = replays, worker.context.comm.size
+        self._source, self._num_ranks = source, worker.context.comm.size
         self._led, self._step = LedStep(), FollowedStep()
         self._changes: dict[str, float] = {}
         self._num_batches = self._num_updates = 0
@@ -255,13 +269,16 @@ class Follower(Quiet):
         if not size or number >= len(self._led.batches):
             return batch
         data, total = self._led.batches[number]
-        with suppress(*(() if self._replays else (Exception,))):  # only a replay must have it
-            if size < total:
-                data = cut(data, slice(total - size, None) if self.rank else slice(size), total)
-            if self._replays:
-                return batch._replace(data=clone_batch(data))
-            self._compare_batches(batch.data, data)
-        return batch
+        rows = slice(total - size, None) if self.rank else slice(size)
+        if self._source is Source.OWN:
+            with suppress(NotRun):  # which only leaves the cause less certain
+                self._compare_batches(batch.data, cut(data, rows, total))
+            return batch
+        data = cut(data, rows, total) if size < total else data
+        self._compare_batches(batch.data, data)
+        if self._source is Source.CROPPED:
+            data = cropped(data, shapes_of(batch.data))
+        return batch._replace(data=clone_batch(data))
 
     def on_update(self, parameters: dict[str, Tensor], options: dict[str, Any]) -> None:
         self.look_for_draws()
@@ -312,9 +329,17 @@ def _gap(own: Tensor | None, theirs: Tensor | None, like: Any = None) -> Gap:
     other = torch.zeros_like(ours) if theirs is None else _dense(_rows_of(like, theirs))
     gaps = []
     for mine, led in zip(_pieces(ours), _pieces(other.to(ours.device)), strict=True):
-        error = (mine - led).nan_to_num_(0, math.inf, -math.inf)  # equal infinities give NaN
-        gaps.append(Gap(_squares(error), _squares(led), _squares(mine), len(mine)))
+        gap = Gap(_squares(mine - led), _squares(led), _squares(mine), len(mine))
+        gaps.append(gap if math.isfinite(gap.error) else _gap_of_non_finite(mine, led))
     return Gap.total(gaps)
+
+
+def _gap_of_non_finite(mine: Tensor, led: Tensor) -> Gap:
+    """Such values count for nothing if both have them in the same places, as a mask does."""
+    is_alike = torch.equal(mine.isfinite(), led.isfinite())
+    mine, led = (each.nan_to_num(0, 0, 0) for each in (mine, led))
+    error = _squares(mine - led) if is_alike else math.inf
+    return Gap(error, _squares(led), _squares(mine), len(mine))
 
 
 def _rows_of(own: Tensor, whole: Tensor) -> Tensor:

@@ -78,7 +78,7 @@ def same_seed(job: Job, first: FirstRun) -> str:
     try:
         second = again(2)
     except DistrainError as error:
-        raise Broken.by_error("The second time", error) from None
+        raise job.judged("The second time", error) from None
     if (difference := difference_between(first.trace, second)) is None:
         return f"{len(second.steps)} steps, bit for bit"
     if job.lacks_kernel and difference.part not in ("start", "batches"):
@@ -108,7 +108,7 @@ def same_seed(job: Job, first: FirstRun) -> str:
 def resume(job: Job, first: FirstRun, is_repeatable: bool) -> str:
     saved, path = first.saved, first.checkpoint
     if isinstance(path, DistrainError):
-        raise Broken.by_error("In save", path)
+        raise job.judged("In save", path)
 
     def resumed(variables: list[Variables] | None = None) -> Trace:
         with job.start(hash_seed=2) as run:
@@ -124,7 +124,7 @@ def resume(job: Job, first: FirstRun, is_repeatable: bool) -> str:
     try:
         second = resumed()
     except DistrainError as error:
-        raise Broken.by_error("On resuming", error) from None
+        raise job.judged("On resuming", error) from None
     if (difference := _first_in_steps(saved.steps, second.steps)) is None:
         return f"{len(saved.steps)} steps in new processes, bit for bit"
     if not is_repeatable:

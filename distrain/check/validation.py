@@ -5,12 +5,11 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from distrain.check import rows
-from distrain.check.batches import cut, shapes_of
+from distrain.check.batches import cropped, cut, shapes_of
 from distrain.check.job import Run
 from distrain.check.quiet import Quiet, Seen, ValidationSet, validation_loader
 from distrain.check.report import Broken, Cause, NotRun, Promise
-from distrain.check.scores import Scores, scores_in, unequal_scores
-from distrain.constants import NUM_SAMPLES
+from distrain.check.scores import Scores, scores_in, telling_scores, unequal_scores
 
 VALIDATION = Promise("validation", "Scores do not depend on the batch size")
 
@@ -40,22 +39,28 @@ def batch_sizes(run: Run, scored: list[Scored]) -> str:
                 f"The last {each.num_dropped} validation samples{_of(each)} are never scored.",
                 Cause("the loader has drop_last=True.", "Leave that out of a validation loader."),
             )
+    if not compared:
+        raise NotRun("Validation returns no finite score that could show a difference.")
     return ", ".join(dict.fromkeys(compared))
 
 
 def _compare(run: Run, own: ValidationSet, scored: list[Scored]) -> list[str]:
     info = {} if own.name is None else {"validation_set": own.name}
+    is_collated = own.indices is not None and not own.is_random
     if own.indices is None:
         wholes, parts = [batch for batch, _ in own.batches], _cut_batches(own)
+    elif own.is_random:  # the values must stay as they were drawn, but the padding need not
+        wholes, shapes = [batch for batch, _ in own.batches], _narrow_shapes(run, own)
+        parts = [cropped(*pair) for pair in zip(_cut_batches(own), shapes, strict=False)]
     elif max(map(len, wholes := own.indices)) == 1:
         parts = [[index for batch in wholes for index in batch]]
     else:
-        parts = [batch[part] for batch in wholes for part in _uneven(len(batch))]
+        parts = _cut_indices(wholes)
     if len(wholes) == len(parts):
         raise NotRun("The validation data cannot be put into other batches.")
 
     def scoring(batches: list[Any]) -> Scored:
-        data = batches if own.indices is None else partial(validation_loader, own.name, batches)
+        data = partial(validation_loader, own.name, batches) if is_collated else batches
         return score(run, data, info)
 
     first, second = scoring(wholes), scoring(parts)
@@ -68,7 +73,7 @@ def _compare(run: Run, own: ValidationSet, scored: list[Scored]) -> list[str]:
     if not names:
         means = {name: value for name, value in second.scores.items() if name not in larger}
         scored.append(second._replace(scores=means))
-        return [name for name in first.scores if name != NUM_SAMPLES]
+        return telling_scores(first.scores, first.seen.is_half)
     name, sizes = names[0], [size for _, size in own.batches]
     difference = (
         f"`{name}`{_of(own)} is {first.scores[name]:.6g} in batches of {sizes[0]}, and "
@@ -97,7 +102,7 @@ def _cause(run: Run, own: ValidationSet, first: Scored, second: Scored, name: st
             f"`{layer}` normalises by each batch's own statistics in validation.",
             "Leave it in eval mode there, with track_running_stats=True.",
         )
-    if own.indices is not None and (cause := _in_the_data(run, own, first, second, name)):
+    if own.indices is not None and (cause := _in_the_data(run, own, first, name)):
         return cause
     if place := rows.first_mixing(first.seen.rows, second.seen.rows, is_half):
         return Cause(
@@ -111,9 +116,7 @@ def _cause(run: Run, own: ValidationSet, first: Scored, second: Scored, name: st
     )
 
 
-def _in_the_data(
-    run: Run, own: ValidationSet, first: Scored, second: Scored, name: str
-) -> Cause | None:
+def _in_the_data(run: Run, own: ValidationSet, first: Scored, name: str) -> Cause | None:
     """Whether the scores agree once the small batches are cut from the large ones."""
     try:
         parts = _cut_batches(own)
@@ -122,7 +125,7 @@ def _in_the_data(
     if name in _unequal(first, score(run, parts, first.info)):
         return None
     shapes = [shapes_of(batch) for batch in parts]
-    for wide, narrow in zip(shapes, run.ask(Quiet.shapes_in, second.data)[0], strict=False):
+    for wide, narrow in zip(shapes, _narrow_shapes(run, own), strict=False):
         if part := next((key for key in wide if wide[key] != narrow.get(key)), None):
             return rows.padding(part)
     return rows.collating("batch")
@@ -141,6 +144,16 @@ def _total(scored: Iterable[Scored]) -> Scores:
 
 def _cut_batches(own: ValidationSet) -> list[Any]:
     return [cut(batch, part, size) for batch, size in own.batches for part in _uneven(size)]
+
+
+def _cut_indices(batches: list[list[Any]]) -> list[list[Any]]:
+    return [batch[part] for batch in batches for part in _uneven(len(batch))]
+
+
+def _narrow_shapes(run: Run, own: ValidationSet) -> list[dict[str, tuple[int, ...]]]:
+    """Those of the small batches, if each is collated by itself."""
+    data = partial(validation_loader, own.name, _cut_indices(own.indices or []))
+    return run.ask(Quiet.shapes_in, data)[0]
 
 
 def _uneven(size: int) -> list[slice]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -15,7 +15,7 @@ from distrain.check import rows, validation
 from distrain.check.job import Job, Run
 from distrain.check.noise import HALF
 from distrain.check.probe import Facts
-from distrain.check.quiet import FollowedStep, Follower, Gap, Leader, Quiet, Seen
+from distrain.check.quiet import FollowedStep, Follower, Gap, Leader, Quiet, Seen, Source
 from distrain.check.report import Broken, Cause, NotRun, Promise, headline
 from distrain.check.scores import Scores, is_close, scores_in, unequal_scores
 from distrain.check.validation import Scored
@@ -36,9 +36,10 @@ class _Limits(NamedTuple):
     rounding: float  # up to here it is no finding
     certain: float  # from here it needs no control
     jitter: float  # of the weights in a control: far above rounding, and far below a fault
+    weights: float  # a weight's own rounding, relative to its size
 
 
-_FULL, _HALF = _Limits(1e-4, 0.1, 1e-5), _Limits(0.1, 0.5, 2**-7)
+_FULL, _HALF = _Limits(1e-4, 0.1, 1e-5, 1e-6), _Limits(0.1, 0.5, 2**-7, 1e-2)
 _SMALL = 0.03  # a gradient below this part of the model's typical one may be all rounding
 _MAX_WIDENED = 2**30  # weights. Twice the memory of more could be more than the host has.
 _UPDATE_ROUNDING = 0.05  # as of an optimizer that orthogonalises in bf16
@@ -77,7 +78,8 @@ class Comparison:
 
     def __init__(self, job: Job, facts: Sequence[Facts], folder: Path) -> None:
         self._job, self._facts, self._folder = job, facts[0], folder
-        self._is_random = any(own.is_random for own in facts)
+        is_random = any(own.is_random for own in facts)
+        self._source = Source.CROPPED if is_random else Source.OWN
         # Clipping would hide a gradient's scale, and mixed precision a few percent of error.
         self._keywords: dict[str, Any] = {"clip_grad_norm": None, "micro_batch_size": None}
         self._keywords |= {"fast_paths": False, "compile": False, "deterministic": False}
@@ -88,63 +90,78 @@ class Comparison:
             self._precision["fsdp_args"] = {k: v for k, v in sharding.items() if k != "mp_policy"}
         self._is_in_eval = False
         self._led: _Trace | None = None
-        self._failure: DistrainError | None = None
         self._shown: list[tuple[int, dict[str, Any]]] = []  # each step's samples and options
 
     @contextmanager
     def leading(self) -> Iterator[tuple[Run, list[Scored]]]:
         """Take one worker's steps. It stays for the block, which may add scores to compare."""
-        for precision in (self._precision, {})[: 1 + bool(self._precision)]:
-            self._precision = precision
+        with ExitStack() as stack:
             try:
-                with self._start(1) as run:
-                    self._led = led = self._lead(run)
-                    yield run, led.scored
-                    return
-            except DistrainError as error:
-                if self._led is not None:
-                    raise
-                self._failure = error
-        with self._job.start(1) as run:  # as it is, for the block's sake
-            run.attach(Quiet)
-            yield run, []
+                run = self._lead_in(stack)
+            except DistrainError:  # the block can do without the steps
+                run = stack.enter_context(self._job.start(1))
+                run.attach(Quiet)
+            yield run, self._led.scored if self._led else []
 
     def run(self, is_repeatable: bool) -> str:
         if self._facts.is_from_ray:
             raise NotRun("With Ray Data, the batches depend on the number of workers.")
-        if self._led is None and self._failure is None:
-            with suppress(DistrainError), self.leading():
-                pass
+        while True:
+            followed = self._both()
+            if (difference := self._difference(followed)) is None:
+                return self._summary(followed)
+            if not is_repeatable:
+                raise NotRun(f"{difference.text} But two runs with one seed do not agree either.")
+            if not self._rules_out_more(difference, followed):
+                break
+        noise = []
+        for sign in (1, -1):  # one of the two takes a ReLU or a router over each near tie
+            if not difference.is_certain:
+                noise.append(self._follow(Source.CUT, 1, jitter=sign * self._limits.jitter))
+                if (difference := self._difference(followed, noise)) is None:
+                    return self._summary(followed)
+        raise Broken(difference.text, self._cause(difference, followed, noise))
+
+    def _both(self) -> _Trace:
+        """The two workers' run, after the one worker's if that is still to come."""
         try:
-            if self._failure is not None and self._led is None:
-                raise self._failure
-            followed = self._follow(replays=self._is_random)
+            if self._led is None:
+                with ExitStack() as stack:
+                    self._lead_in(stack)
+            return self._follow(self._source)
         except DistrainError as error:
             raise self._judged(error) from None
-        if (difference := self._difference(followed)) is None:
-            return self._summary(followed)
-        if not is_repeatable:
-            raise NotRun(f"{difference.text} But two runs with one seed do not agree either.")
+
+    def _rules_out_more(self, difference: _Difference, followed: _Trace) -> bool:
+        """If something that is no fault may explain it, set up another try without that."""
         if self._facts.batch_size is None and self._facts.num_optimizers > 1:
             raise NotRun(
                 "Its batches stay whole, so one worker must accumulate two. With several "
                 "optimizers that changes the order of the updates."
             )
-        if followed.has_drawn and difference.part not in ("samples", "options", "scores"):
+        if followed.has_drawn and difference.part not in _BY_PART:
             if self._is_in_eval:
                 raise NotRun("The step draws random numbers that cannot be held constant.")
-            self._is_in_eval, self._led, self._failure = True, None, None
-            return self.run(is_repeatable)
-        if self._facts.is_presplit and not self._is_random:  # its samples may well be others
-            self._is_random = True
-            return self.run(is_repeatable)
-        noise = []
-        for sign in (1, -1):  # one of the two takes a ReLU or a router over each near tie
-            if not difference.is_certain:
-                noise.append(self._follow(1, replays=True, jitter=sign * self._limits.jitter))
-                if (difference := self._difference(followed, noise)) is None:
-                    return self._summary(followed)
-        raise Broken(difference.text, self._cause(difference, followed, noise))
+            self._is_in_eval, self._led = True, None
+            return True
+        if self._facts.is_presplit and self._source is Source.OWN:  # its samples may be others
+            self._source = Source.CROPPED
+            return True
+        return False
+
+    def _lead_in(self, stack: ExitStack) -> Run:
+        """In fp32 if the job can run so. The worker lasts as long as ``stack``."""
+        try:
+            with ExitStack() as own:
+                run = own.enter_context(self._start(1))
+                self._led = self._lead(run)
+                stack.push(own.pop_all())
+                return run
+        except DistrainError:
+            if not self._precision:
+                raise
+        self._precision = {}
+        return self._lead_in(stack)
 
     @property
     def _limits(self) -> _Limits:
@@ -167,8 +184,11 @@ class Comparison:
         trace, self._shown, num_updates = _Trace(_sizes(run)), [], 0
         while num_updates < _NUM_UPDATES and len(self._shown) < _MAX_STEPS:
             _step(run, trace)
-            step = run.ask(Leader.end_step)[0]
-            torch.save(step, path := self._folder / f"{len(self._shown)}.pt")
+            step, path = run.ask(Leader.end_step)[0], self._folder / f"{len(self._shown)}.pt"
+            try:
+                torch.save(step, path)
+            except (OSError, RuntimeError) as error:
+                raise NotRun(f"A step cannot be written to {path}. Set TMPDIR. {error}") from None
             self._shown.append((sum(size for _, size in step.batches), step.options))
             num_updates += bool(step.gradients or step.weights)
             if num_updates > 1 and path.stat().st_size > _LARGE_STEP_BYTES:
@@ -176,18 +196,26 @@ class Comparison:
         return trace
 
     def _follow(
-        self, num_workers: int = 2, *, replays: bool, jitter: float = 0, is_alone: bool = False
+        self,
+        source: Source,
+        num_workers: int = 2,
+        *,
+        jitter: float = 0,
+        is_alone: bool = False,
+        shared: Sequence[str] = (),  # variables that get one worker's values before each step
     ) -> _Trace:
         assert self._led is not None
         with self._start(num_workers) as run:
-            run.attach(Follower, self._is_in_eval, replays, jitter)
+            run.attach(Follower, self._is_in_eval, source, jitter)
             if is_alone:
                 run.trainer.apply_all_operators(_pretend_to_be_alone)
             trace = _Trace(_sizes(run))
             for index in range(len(self._shown)):
                 led = torch.load(self._folder / f"{index}.pt", weights_only=False, mmap=True)
                 run.ask(Follower.begin_step, led)
-                trace.variables.append(run.ask(Follower.variables))
+                given = {k: v for k, v in self._led.variables[index][0].items() if k in shared}
+                if given:
+                    run.ask(Follower.set_variables, [given] * num_workers)
                 _step(run, trace)
                 trace.followed.append(run.ask(Follower.end_step))
             if not (jitter or self._facts.is_presplit):
@@ -203,8 +231,7 @@ class Comparison:
                         run.step()
                     run.validate_briefly()
             except DistrainError as plain:
-                if not self._job.is_lack_of_hardware(plain):
-                    return Broken.by_error("On two workers", plain)
+                return self._job.judged("On two workers", plain)
         return NotRun(f"The same samples cannot be given to one and to two. {headline(error)}")
 
     def _summary(self, followed: _Trace) -> str:
@@ -212,6 +239,7 @@ class Comparison:
             raise NotRun("No step has had a finite gradient other than 0.")
         parts = "gradients, weights and scores" if followed.scored else "gradients and weights"
         notes = [" in half precision"] * followed.is_half + [", in eval mode"] * self._is_in_eval
+        notes += [", on one worker's batches"] * (self._source is not Source.OWN)
         return f"{parts} of {len(self._shown)} steps{''.join(notes)}"
 
     def _difference(self, followed: _Trace, noise: Sequence[_Trace] = ()) -> _Difference | None:
@@ -230,7 +258,7 @@ class Comparison:
             if found := self._in_gradients(index, followed, noise):
                 return found
             for name, gap in _total(ranks, lambda step: step.weights).items():
-                floor = 1e-12 * self._led.sizes.get(name, 0) * (1e8 if followed.is_half else 1)
+                floor = self._limits.weights**2 * self._led.sizes.get(name, 0)
                 if gap.error > _UPDATE_ROUNDING**2 * gap.size + floor:
                     part = "buffers" if name in ranks[0].buffers else "weights"
                     text = f"{start} the change to `{name}` differs by {_percent(gap)}."
@@ -262,9 +290,9 @@ class Comparison:
         assert self._led is not None
         led, index = self._led, difference.step
 
-        def mends(**changes: Any) -> bool:
+        def mends(source: Source, **changes: Any) -> bool:
             with suppress(DistrainError):
-                found = self._difference(self._follow(**changes), noise)
+                found = self._difference(self._follow(source, **changes), noise)
                 return found is None or found.step > index
             return False
 
@@ -279,11 +307,10 @@ class Comparison:
         ranks = followed.followed[index]
         shape = next((step.other_shape for step in ranks if step.other_shape), None)
         values = next((step.other_values for step in ranks if step.other_values), None)
-        if values and mends(replays=True):
+        may_be_data = values if self._source is Source.OWN else shape
+        if values and may_be_data and mends(Source.CUT):
             return rows.padding(shape) if shape else rows.collating(values)
-        if self._job.settings.training_operator_cls and mends(
-            replays=self._is_random, is_alone=True
-        ):
+        if self._job.settings.training_operator_cls and mends(self._source, is_alone=True):
             return Cause(
                 "the operator's step uses self.world_size or self.world_rank. Told that it is "
                 "alone, it agrees.",
@@ -301,9 +328,12 @@ class Comparison:
                 "worker's own samples or shard.",
                 "Compute what the update needs from all workers' samples, and from whole tensors.",
             )
-        if own := _by_rank(followed.variables[0], followed.variables[index]):
+        suspects = _by_rank(followed.variables[0], followed.variables[index])
+        if suspects and mends(self._source, shared=suspects):
+            alone = (name for name in suspects[:-1] if mends(self._source, shared=[name]))
             return Cause(
-                f"`{own}` follows each worker's own samples, and later steps use it.",
+                f"`{next(alone, suspects[-1])}` follows each worker's own samples, and later steps "
+                "use it. Given one worker's value, the two agree.",
                 "Update it from all samples, with self.all_gather or torch.distributed.all_reduce.",
             )
         return self._in_the_loss(index, followed)
@@ -311,6 +341,13 @@ class Comparison:
     def _in_the_loss(self, index: int, followed: _Trace) -> Cause:
         assert self._led is not None
         led, is_half = self._led, followed.is_half
+        whole = Gap.total(_total(followed.followed[index], lambda step: step.gradients).values())
+        if not (math.isfinite(whole.error) and whole.own and whole.size):
+            return Cause(
+                "the loss or a gradient is not finite in one of the two runs, as when a worker's "
+                "share has no labels and a mean divides by 0.",
+                "Divide by count.clamp(min=1), and give that count to the trainer.",
+            )
         in_parts = rows.joined(own.rows for own in followed.seen[index])
         if place := rows.first_mixing(led.seen[index][0].rows, in_parts, is_half):
             return Cause(
@@ -318,8 +355,7 @@ class Comparison:
                 "Look there for a mean, a softmax, a reshape or attention over the batch's "
                 "dimension. If it is meant, join the workers' rows with self.all_gather.",
             )
-        whole = Gap.total(_total(followed.followed[index], lambda step: step.gradients).values())
-        factor = math.sqrt(whole.own / whole.size) if whole.size else math.inf
+        factor = math.sqrt(whole.own / whole.size)
         if math.isclose(whole.error, (factor - 1) ** 2 * whole.size, rel_tol=1e-3):
             return Cause(
                 f"all gradients are {factor:.3g} times one worker's, so the loss is scaled by the "
@@ -368,6 +404,7 @@ def _in_fp32(creator: Creator, config: Config) -> Any:
 
 
 def _step(run: Run, trace: _Trace) -> None:
+    trace.variables.append(run.ask(Quiet.variables))
     results = map(scores_in, run.step())
     trace.losses.append([{k: v for k, v in own.items() if "loss" in k} for own in results])
     trace.seen.append(run.ask(Quiet.seen))
@@ -412,11 +449,11 @@ def _is_beyond(whole: Scores, by_rank: Sequence[Scores], is_half: bool) -> bool:
     return False
 
 
-def _by_rank(at_start: Sequence[Variables], later: Sequence[Variables]) -> str | None:
-    """A variable that training has made differ between the workers."""
+def _by_rank(at_start: Sequence[Variables], later: Sequence[Variables]) -> list[str]:
+    """The variables that training has made differ between the workers."""
     before = differing(at_start[0], at_start[1])
     changed = [name for name in differing(later[0], later[1]) if name not in before]
-    return next((name for name in changed if later[0][name].owner != "data"), None)
+    return [name for name in changed if later[0][name].owner != "data"]
 
 
 def _pretend_to_be_alone(operator: Any) -> None:

@@ -31,6 +31,11 @@ def padded(rows):
     return tokens, tokens.masked_fill(tokens == 0, -100)
 
 
+def masked(rows):
+    tokens, labels = padded(rows)
+    return tokens, labels.masked_fill(torch.rand(labels.shape) > 0.4, -100)
+
+
 class Step(TrainingOperator):
     """An ordinary step of one's own, for subclasses to spoil."""
 

@@ -18,6 +18,7 @@ from tests.check.parts import (
     Step,
     check,
     loaders,
+    masked,
     mlp,
     padded,
     points,
@@ -142,12 +143,17 @@ class Codebook(nn.Module):
 
 class Baseline(Step):
     def setup(self, config):
-        self.scale = 1.0
+        self.last_loss, self.scale = 0.0, 1.0  # the first differs by worker too, but does no harm
 
     def loss(self, inputs, target):
         loss = super().loss(inputs * self.scale, target)
-        self.scale = inputs.abs().max().item()
+        self.last_loss, self.scale = loss.item(), inputs.abs().max().item()
         return loss
+
+
+class NanInShares(Step):
+    def loss(self, inputs, target):
+        return super().loss(inputs if len(inputs) == 8 else inputs * torch.nan, target)
 
 
 def schedule_by_workers(optimizer, config):
@@ -241,8 +247,11 @@ FAULTS = {
         TEXT | {"model_creator": Tagger, "loss_creator": counts_sentences, "precision": "bf16"},
         {"workers": ["true count"], "validation": ["`val_loss`", "no mean over the samples"]},
     ),
-    "padding that is not masked": (
-        TEXT | {"model_creator": partial(Tagger, looks_ahead=True)},
+    "padding that is not masked, under a masking collator": (
+        {
+            "model_creator": partial(Tagger, looks_ahead=True),
+            "data_creator": partial(loaders, make=sentences, collate_fn=masked),
+        },
         {"workers": ["`batch[0]` is padded"], "validation": ["`batch[0]` is padded"]},
     ),
     "a collator that standardises its batch": (
@@ -261,6 +270,10 @@ FAULTS = {
         {"scheduler_creator": schedule_by_workers, "scheduler_step_freq": "batch"},
         {"workers": ["In step 2, `lr` is 0.009 on one worker, and 0.0081 on two"]},
     ),
+    "NaN in a worker's share alone": (
+        operator(NanInShares) | {"on_nan": "warn"},
+        {"workers": ["In step 1", "not finite"]},
+    ),
     "a score that is no mean": (
         operator(RootOfAMean, validates=True),
         {"validation": ["`rmse`", "no mean over the samples", "metrics_creator"]},
@@ -277,6 +290,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:.*Training goes on")
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_fault_is_found_with_its_cause(name):
     keywords, expected = FAULTS[name]

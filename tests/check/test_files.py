@@ -14,8 +14,9 @@ loss_creator = nn.CrossEntropyLoss
 
 
 class Model(nn.Module):
-    def __init__(self, dropout):
+    def __init__(self, dropout, head):
         super().__init__()
+        self.head = nn.Linear(4, head)
         self.layer, self.dropout = nn.Linear(4, 3), nn.Dropout(dropout)
 
     def forward(self, inputs):
@@ -23,7 +24,7 @@ class Model(nn.Module):
 
 
 def model_creator(config):
-    return Model(config["dropout"])
+    return Model(config["dropout"], config["head"])
 
 
 def optimizer_creator(model, config):
@@ -38,7 +39,7 @@ def scheduler_creator(optimizer, config):
 """
 FILE = """
 creators: searched.py
-config: {lr: 0.1, kind: adam, momentum: 0.9, gamma: 0.1, dropout: 0.1, decay: 0.0}
+config: {lr: 0.1, kind: adam, momentum: 0.9, gamma: 0.1, dropout: 0.1, decay: 0.0, head: 2}
 trainer: {scheduler_step_freq: epoch, use_gpu: false, launcher: local}
 space:
 """
@@ -70,10 +71,11 @@ def test_keys_that_count_only_later_or_beside_another_pass(tmp_path, monkeypatch
 
 
 def test_keys_without_an_effect_are_found_with_their_causes(tmp_path, monkeypatch, capsys):
-    space = ["warmup: [1, 5]", "dropout: uniform(0, 0.5)", "decay: [0.0, 0.1]"]
+    space = ["warmup: [1, 5]", "dropout: uniform(0, 0.5)", "decay: [0.0, 0.1]", "head: [2, 3]"]
     status, verdicts = verdicts_of(tmp_path, monkeypatch, capsys, space)
     assert status == 1
-    assert [verdict for verdict, _ in verdicts.values()] == ["FAILED"] * 3
+    assert [verdict for verdict, _ in verdicts.values()] == ["FAILED"] * 4
     assert "nothing reads it" in verdicts["warmup"][1]
     assert "`model.dropout.p`, and the forward pass never calls" in verdicts["dropout"][1]
     assert "optimizer_creator reads it, but builds the same" in verdicts["decay"][1]
+    assert "no gradient, such as `head.weight`" in verdicts["head"][1]

@@ -17,6 +17,7 @@ from tests.check.parts import (
     Step,
     check,
     loaders,
+    masked,
     mlp,
     padded,
     points,
@@ -55,11 +56,6 @@ class Encoder(nn.Module):
     def forward(self, tokens):
         states = self.block(self.embed(tokens), src_key_padding_mask=tokens == 0)
         return self.head(states).transpose(1, 2)
-
-
-def masked(rows):
-    tokens, labels = padded(rows)
-    return tokens, labels.masked_fill(torch.rand(labels.shape) > 0.4, -100)
 
 
 TEXT = {
