@@ -4,6 +4,7 @@ import re
 import shlex
 
 import pytest
+import torch
 
 import distrain
 from distrain import cli
@@ -12,7 +13,37 @@ from tests.scripts import ROOT, run_python
 from tests.sharding.parts import needs_fsdp
 
 PAGES = sorted((ROOT / "docs").glob("*.md"))
-PRETRAINED = "sentence-transformers/all-MiniLM-L6-v2"
+STAND_INS = {
+    "sentence-transformers/all-MiniLM-L6-v2": "tiny_bert",
+    "distilbert/distilgpt2": "tiny_gpt",
+}
+
+
+@pytest.fixture
+def tiny_gpt(tmp_path):
+    """Its tokenizer knows the words of the recipe."""
+    import tokenizers
+    import transformers
+
+    words = "<end> ? The play film book song was great very fine dull far too long . Verdict :"
+    vocabulary = {word: index for index, word in enumerate([*words.split(), "good", "bad"])}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="?"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    folder = tmp_path / "tiny gpt"
+    wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>")
+    wrapped.save_pretrained(folder)
+    shape = transformers.GPT2Config(
+        vocab_size=len(vocabulary),
+        n_embd=64,
+        n_layer=1,
+        n_head=2,
+        bos_token_id=0,
+        eos_token_id=0,
+        initializer_range=0.1,  # so that the frozen head can give confident answers
+    )
+    torch.manual_seed(0)
+    transformers.GPT2LMHeadModel(shape).save_pretrained(folder)
+    return str(folder)
 
 
 def blocks(path, language):
@@ -33,8 +64,9 @@ def test_a_pages_python_runs(cluster, tmp_path, monkeypatch, request, page):
     parts = names["parts"] = names["parts"] | {"num_workers": 1}
     with distrain.TorchTrainer(**parts) as names["trainer"]:
         for block in blocks(page, "python"):
-            if PRETRAINED in block:  # the tests download nothing
-                block = block.replace(PRETRAINED, request.getfixturevalue("tiny_bert"))
+            for pretrained, fixture in STAND_INS.items():
+                if pretrained in block:  # the tests download nothing
+                    block = block.replace(pretrained, request.getfixturevalue(fixture))
             if "import hydra" in block:  # a script of its own
                 (tmp_path / "parts.py").write_text(blocks(ROOT / "docs/start.md", "python")[0])
                 (tmp_path / "train.py").write_text(block)
@@ -46,6 +78,39 @@ def test_a_pages_python_runs(cluster, tmp_path, monkeypatch, request, page):
         with distrain.TorchTrainer(**parts, training_operator_cls=names["Watched"]) as trainer:
             trainer.fit(1, run_dir="watched")
         assert "weight_norm" in (tmp_path / "watched/scalars.jsonl").read_text()
+    if page.stem == "recipes":
+        assert_the_language_model_has_learnt(names)
+        assert_the_small_recipes_did_their_jobs(names)
+
+
+def assert_the_language_model_has_learnt(names):
+    from peft import AutoPeftModelForCausalLM
+
+    exported = AutoPeftModelForCausalLM.from_pretrained("runs/gpt/adapter")
+    [batch] = names["make_prompts"]({})[1]
+    perplexity = names["rows"][-1]["val_perplexity"]
+    assert exported(**batch).loss.exp().item() == pytest.approx(perplexity, rel=1e-4)
+    assert perplexity < 2 < names["before"]["val_perplexity"]
+    assert (names["before"]["val_exact_match"], names["after"]["val_exact_match"]) == (0, 1)
+
+
+def assert_the_small_recipes_did_their_jobs(names):
+    torch.manual_seed(names["parts"]["seed"])
+    initial, head_only = names["parts"]["model_creator"]({}), names["head_only"]
+    assert torch.equal(head_only[0].weight, initial[0].weight)
+    assert not torch.equal(head_only[-1].weight, initial[-1].weight)
+    assert not torch.equal(names["unfrozen"][0].weight, initial[0].weight)
+
+    assert len(names["scores"]) == 5
+    assert 0.85 < min(names["scores"]) < max(names["scores"])
+
+    assert list(names["branches"]) == [10, 40]
+    for steps, row in names["branches"].items():
+        with names["decaying"](steps) as unbroken:
+            assert row["val_loss"] == unbroken.fit(max_steps=100 + steps)[-1]["val_loss"]
+        assert row["lr"] == pytest.approx(0.01 / steps)
+
+    assert not names["findings"].not_run
 
 
 @pytest.mark.slow
