@@ -1,7 +1,7 @@
 """Train, resume and mutate each optimizer and scheduler of timm and pytorch_optimizer.
 
 pip install --no-deps timm pytorch_optimizer
-python -m release_tests.third_party [NAME ...]
+python -m release_tests.models.optimizers [NAME ...]
 """
 
 import collections

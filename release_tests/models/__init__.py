@@ -1,0 +1,1 @@
+"""Other people's models and optimizers, against a plain loop."""
