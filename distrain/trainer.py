@@ -55,7 +55,8 @@ class TorchTrainer:
             own ``loss`` needs none.
         scheduler_creator: ``(optimizer, config)`` to one or more schedulers, or a class. It
             may also take ``updates_per_epoch``.
-        metrics_creator: ``(config)`` to a dict of torchmetrics metrics, for validation.
+        metrics_creator: ``(config)`` to a dict of torchmetrics metrics, or of functions
+            ``(outputs, targets)`` that get the whole validation set.
         config: Passed to every creator. ``config[BATCH_SIZE]`` is the global batch size.
         training_operator_cls: A subclass of ``TrainingOperator``, for a step of your own.
             If its ``setup`` calls ``register``, no creators are needed.
