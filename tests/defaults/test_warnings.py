@@ -32,6 +32,7 @@ EVENTS = {
     "sweeps/spec/searchers.py:conclude": "a searcher cannot be told earlier results",
     "tuning/resources.py:__init__": "the trials' device was chosen",
     "tuning/resources.py:check": "trials wait for a node",
+    "tuning/shape_keys.py:_add": "PBT has found a key that it passes on from the donor",
     "tuning/trainable.py:_can_use_default_store": "a trial gathers its checkpoints",
 }
 
