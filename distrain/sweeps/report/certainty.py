@@ -1,6 +1,7 @@
 """How sure a sweep's result is: the winner's spread, its rivals, and its score on the test data."""
 
 import math
+import re
 import statistics
 from collections.abc import Sequence
 
@@ -44,7 +45,7 @@ def p_value(first: Sequence[float], second: Sequence[float]) -> float:
 
 
 def name_in_test(metric: str) -> str:
-    return f"test_{metric[4:]}" if metric.lower().startswith("val_") else metric
+    return re.sub(r"^(last_)?val_", r"\1test_", metric, flags=re.IGNORECASE)
 
 
 def lines(folder: SweepFolder) -> list[str]:

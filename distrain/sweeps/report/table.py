@@ -352,7 +352,9 @@ class ProgressTable:
         return table
 
     def _left(self) -> str:
-        stops_early = self._folder.manifest["scheduler"]["name"] in EARLY_STOPPING
+        manifest = self._folder.manifest
+        stops_early = manifest["scheduler"]["name"] in EARLY_STOPPING
+        stops_early = stops_early or bool(manifest.get("early_stopping"))
         return self._time_left.describe(self._folder.history.num_epochs_left, stops_early)
 
 

@@ -165,9 +165,14 @@ class SweepHistory:
 
     @property
     def num_epochs_left(self) -> int:
-        total, unknown = self.length.num_validations, self.num_unsuggested * self.repeats_in_search
+        """If no trial is stopped. It counts the trials that are yet to be made, too."""
+        unknown = self.num_unsuggested * self.repeats_in_search
+        if self._finalists:
+            places = min(self._finalists, len(self.configs) + self.num_unsuggested)
+            num_open = places - sum(len(config.trials) > 1 for config in self.configs)
+            unknown += max(num_open, len(self.due_finalists())) * (len(self.repeats) - 1)
         done = [trial.num_epochs for trial in self.trials if trial.status == "unfinished"]
-        return total * (unknown + len(done)) - sum(done)
+        return self.length.num_validations * (unknown + len(done)) - sum(done)
 
     def add(self, event: dict[str, Any]) -> None:
         kind = event["event"]

@@ -102,6 +102,20 @@ def test_27_configs_in_the_worst_order_cost_three_runs(tmp_path, slots):
     assert sweep.on_disk() == {history.best.checkpoint}
 
 
+@pytest.mark.parametrize("finalists", [2, 5])
+def test_the_time_left_counts_the_repeats_of_finalists_yet_to_be_chosen(tmp_path, finalists):
+    sweep = Sweep(tmp_path, noise, samples=3, epochs=2, repeat=FOLDS, finalists=finalists)
+    total = 2 * (3 + min(finalists, 3) * 2)
+    left = [sweep.run(killed_after=1).num_epochs_left for _ in range(total)]
+    assert left == list(reversed(range(total)))
+
+
+def test_no_score_on_the_test_data_is_named_as_one_of_validation():
+    names = ["val_loss", "last_val_loss", "interval_width"]
+    expected = ["test_loss", "last_test_loss", "interval_width"]
+    assert list(map(certainty.name_in_test, names)) == expected
+
+
 def test_the_disk_that_waiting_trials_take_does_not_grow_with_their_number(tmp_path):
     sweep = Sweep(tmp_path, noise, scheduler="asha", samples=200, epochs=3)
     finished = sum(trial.status == "finished" for trial in sweep.run().trials)
