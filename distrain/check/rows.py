@@ -8,7 +8,8 @@ from distrain.check.scores import is_close
 
 PADDING = (
     "Mask the padding wherever positions meet: in attention, pooling, recurrent layers and the "
-    "loss, whose labels for it should be -100."
+    "loss, whose labels for it should be -100. Pad on the right, since padding on the left also "
+    "moves the positions."
 )
 
 

@@ -1,7 +1,7 @@
 """Wrap a user's ``collate_fn``: seed its generators, and count the samples that it keeps."""
 
 import copy
-from collections.abc import MutableMapping, Sequence
+from collections.abc import Mapping, MutableMapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -52,7 +52,17 @@ class CountingCollate:
             start += len(rows)
             if size:
                 parts.append(Part(batch, size, offsets if any(offsets) else None))
-        return parts
+        # Padding on the left moves a sample's positions, so it must stay as the whole batch has it.
+        return [] if parts and self._pads_on_the_left(samples, parts[0].data) else parts
+
+    def _pads_on_the_left(self, samples: list[Any], example: Any) -> bool:
+        if not (isinstance(example, Mapping) and "attention_mask" in example):
+            return False
+        real = [sample for sample in samples if sample is not None]
+        pair = [pick(real, key=length_of_sample) for pick in (min, max)]
+        batch = self._collate(copy.deepcopy(pair[:1]) + copy.deepcopy(pair[1:]))
+        mask = batch["attention_mask"] if batch else None
+        return isinstance(mask, torch.Tensor) and mask.ndim == 2 and not mask[:, 0].all()
 
     def _kept(self, samples: list[Any]) -> tuple[Any, int]:
         if all(sample is None for sample in samples):

@@ -118,7 +118,8 @@ def take_rows(batch: Any, rows: list[int], size: int) -> Any:
         raise ArgumentError(
             f"A batch of {size} samples cannot be cut into micro-batches, since it holds a "
             f"{type(value).__name__} with {found}. Use a DataLoader with a batch_size and a "
-            "collate_fn, or smaller batches with accumulate_batches in place of micro_batch_size."
+            "collate_fn that pads on the right, or smaller batches with accumulate_batches in "
+            "place of micro_batch_size."
         )
 
     return taken(batch)

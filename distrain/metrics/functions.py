@@ -37,8 +37,7 @@ class ScoredSet:
             for name, function in functions.items():
                 # Joined anew, since a function may change its arguments.
                 pair = list(map(join_outputs, zip(*in_batch_order(by_rank), strict=True)))
-                arguments = reversed(pair) if _takes_targets_first(function) else pair
-                found |= _named(f"val_{name}", function(*arguments))
+                found |= _named(f"val_{name}", _call(name, function, *pair))
         shared: dict[str, Any] = comm.broadcast_object(found, 0)
         return shared
 
@@ -57,6 +56,20 @@ def _as_scored(leaf: Any) -> Any:
     leaf = to_host(leaf)
     is_half = isinstance(leaf, Tensor) and leaf.dtype in (torch.float16, torch.bfloat16)
     return leaf.float() if is_half else leaf
+
+
+def _call(name: str, function: MetricFunction, outputs: Any, targets: Any) -> Any:
+    try:
+        if _takes_targets_first(function):
+            return function(targets, outputs)
+        return function(outputs, targets)
+    except Exception as error:
+        keys = f" with {', '.join(map(str, outputs))}" if isinstance(outputs, Mapping) else ""
+        error.add_note(
+            f"The metric `{name}` gets what predict_batch returns, here a {type(outputs).__name__}"
+            f"{keys}. Take what it needs from that, such as the argmax of the logits."
+        )
+        raise
 
 
 def _takes_targets_first(function: MetricFunction) -> bool:

@@ -32,6 +32,8 @@ def count(batch: Any, model: Any, criterion: Any) -> int:
     is_mapping = isinstance(batch, Mapping)
     target = batch.get(target_in(batch)) if is_mapping else batch[-1]
     mask = batch.get("attention_mask") if is_mapping and "input_ids" in batch else None
+    if mask is None and is_mapping and {"input_ids", "position_ids"} <= batch.keys():
+        return int(batch["input_ids"].numel())  # packed rows, which have no padding
     has_mask = isinstance(mask, Tensor) and mask.ndim == 2
     total = int(mask.count_nonzero()) if mask is not None and has_mask else 0
     has_decoder = getattr(getattr(model, "config", None), "is_encoder_decoder", False)

@@ -104,7 +104,7 @@ class Creators:
                 f"but returned {describe(list(metrics.values()) or returned)}."
             )
         for name, function in functions.items():
-            check_signature(f"The metric `{name}`", function, ["outputs", "targets"])
+            check_signature(f"metrics[{name!r}]", function, ["outputs", "targets"])
         return metrics
 
     def _has(self, role: str) -> bool:

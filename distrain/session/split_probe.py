@@ -5,15 +5,16 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import islice
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from distrain.counting.tracing import leaving_no_trace
 from distrain.data.batches import clone_batch, fingerprint
 from distrain.data.micro_batches import Part, longest_first, parts_of, take_rows
 from distrain.data.reader import Cut, LocalBatch, Position
 from distrain.errors import ArgumentError
+from distrain.metrics.losses import LossOutput, holds_classes
 from distrain.step.calls import Call
 
 if TYPE_CHECKING:
@@ -27,6 +28,7 @@ class _Pass(NamedTuple):
     num_items: float
     is_sum: bool
     moves_buffers: bool
+    scores: Tensor | None  # their sizes, summed over all that has a label
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,8 +64,30 @@ def splits(session: "Session", size: int, for_training: bool) -> bool | None:
     trials = [in_eval, in_training[1:]] if is_repeatable else [in_eval]
     return all(
         math.isclose(whole.loss, _joined(halves), rel_tol=tolerance, abs_tol=1e-7)
+        and _have_same_scores(whole, halves, tolerance)
         for whole, *halves in trials
     )
+
+
+def _have_same_scores(whole: _Pass, halves: Sequence[_Pass], tolerance: float) -> bool:
+    """An untrained model has nearly one loss for any input, but its outputs show a change."""
+    found = [each.scores for each in (whole, *halves) if each.scores is not None]
+    if len(found) < 3 or len({scores.shape for scores in found}) > 1:
+        return True
+    expected, first, second = found
+    return not expected.dist(first + second) > tolerance * expected.norm()
+
+
+def _summed_scores(output: LossOutput, criterion: Any) -> Tensor | None:
+    scores, target = output.output, output.target
+    if not (isinstance(scores, Tensor) and isinstance(target, Tensor) and scores.ndim):
+        return None
+    if not holds_classes(target):
+        return scores.float().abs().sum(0) if scores.ndim <= 2 else None
+    scores = scores if output.has_classes_last or scores.ndim < 3 else scores.movedim(1, -1)
+    is_counted = target != getattr(criterion, "ignore_index", -100)
+    is_lined_up = scores.shape[:-1] == target.shape
+    return scores[is_counted.to(scores.device)].float().abs().sum(0) if is_lined_up else None
 
 
 def _joined(halves: Sequence[_Pass]) -> float:
@@ -88,7 +112,8 @@ def _run(session: "Session", parts: Sequence[Part], is_training: bool) -> list[_
                 output = step.forward(operator.model, operator.criterion, batch)
                 pairs = zip(before, modules.buffers(), strict=False)
                 has_moved = any(old is not new and not old.equal(new) for old, new in pairs)
-            found.append(_Pass(output.loss.item(), float(output.count), output.is_sum, has_moved))
+            loss, scores = output.loss.item(), _summed_scores(output, operator.criterion)
+            found.append(_Pass(loss, float(output.count), output.is_sum, has_moved, scores))
     return found
 
 

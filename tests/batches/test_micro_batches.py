@@ -216,3 +216,15 @@ def test_rows_of_a_collated_batch():
     assert [view.tolist() for view in taken["views"]] == [[[0, 1]]] * 2
     with pytest.raises(ArgumentError, match=r"cannot be cut .* shape \(5,\)"):
         take_rows([torch.eye(2), torch.zeros(5)], [1], 2)
+
+
+def test_padding_on_the_left_stays_as_the_whole_batch_has_it(make_trainer):
+    def pad_left(samples):
+        return {name: rows.flip(1) for name, rows in pad(samples).items()}
+
+    parts = text_parts() | {"data_creator": lambda _: DataLoader(texts(), 12, collate_fn=pad_left)}
+    whole, cut = make_trainer(**parts), make_trainer(**parts, micro_batch_size=4)
+    shapes = watch_shapes(cut)
+    whole.train(), cut.train()
+    assert_trained_like(cut, whole.get_model())
+    assert max(size for size, _ in shapes()[0]) == 4

@@ -134,6 +134,15 @@ class CountsPadding(Hungry):
         )
 
 
+class BarelySeesPadding(Hungry):
+    """As an untrained model does, it has nearly one loss for any input."""
+
+    def forward(self, input_ids, attention_mask, labels):
+        logits = super().forward(input_ids, attention_mask, labels)["logits"]
+        logits = 1e-5 * (logits + logits.mean(1, keepdim=True))
+        return {"loss": F.cross_entropy(logits.movedim(-1, 1), labels), "logits": logits}
+
+
 class BalancesInTraining(Hungry):
     def forward(self, input_ids, attention_mask, labels):
         output = super().forward(input_ids, attention_mask, labels)
@@ -167,6 +176,7 @@ class OwnStep(TrainingOperator):
     [
         ({"model_creator": Contrastive}, 3, "compares samples.*pass micro_batch_size"),
         ({"model_creator": CountsPadding}, 3, "counts padding.*pass micro_batch_size"),
+        ({"model_creator": BarelySeesPadding}, 3, "counts padding.*pass micro_batch_size"),
         ({"model_creator": BalancesInTraining}, 3, "compares samples.*pass micro_batch_size"),
         ({"model_creator": WithCodebook}, 3, "a buffer learns.*pass micro_batch_size"),
         ({"model_creator": WithBatchNorm}, 3, "BatchNorm.*pass micro_batch_size"),

@@ -10,7 +10,7 @@ from sklearn.metrics import f1_score, r2_score
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from distrain import BATCH_SIZE, ArgumentError, TrainingOperator
+from distrain import BATCH_SIZE, ArgumentError, TrainingOperator, WorkerError
 from distrain.loggers import Logger
 from tests.batches.parts import Tagger, pad, text_parts, texts
 from tests.parts import dataset
@@ -97,6 +97,14 @@ def test_generated_text_is_scored(make_trainer):
 def test_a_bad_function_is_named(make_trainer, function, words):
     with pytest.raises(ArgumentError, match=words):
         make_trainer(metrics_creator=lambda config: {"x": function}).validate()
+
+
+def test_a_functions_error_says_what_it_was_given(make_trainer):
+    trainer = make_trainer(**text_parts(), metrics_creator=classifier_metrics)
+    with pytest.raises(
+        WorkerError, match=r"`f1` gets what predict_batch returns.*dict with logits"
+    ):
+        trainer.validate()
 
 
 class WithoutLoss(Tagger):
