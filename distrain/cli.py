@@ -5,6 +5,7 @@ import contextlib
 import json
 import os
 import sys
+import time
 import traceback
 from collections.abc import Sequence
 from importlib.metadata import version
@@ -94,6 +95,7 @@ def _train(args: argparse.Namespace) -> int:
 
 
 def _tune(args: argparse.Namespace) -> int:
+    began = time.monotonic()  # time_limit counts the imports too
     from distrain.sweeps.run import commands
 
     plans: dict[Path, commands.Plan] = {}
@@ -101,6 +103,7 @@ def _tune(args: argparse.Namespace) -> int:
         specs = _specs(file, args)
         out = Path(args.out, specs[0].name) if args.out and len(args.files) > 1 else args.out
         plan = commands.Plan(specs, "tune", out, args.resume, args.overwrite)
+        plan.began = began
         if plans.setdefault(plan.path, plan) is not plan:
             raise ArgumentError(f"Two files would both write to {plan.path}. Rename one.")
     statuses = [0]
