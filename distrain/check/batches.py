@@ -114,8 +114,10 @@ def cropped(batch: Any, shapes: Mapping[str, tuple[int, ...]]) -> Any:
     for is_left in (False, True):
         kept = {id(t): _cropped(t, shapes.get(name), is_left) for name, t in tensors.items()}
         if all(each is not None for each in kept.values()):
-            return map_leaves(lambda leaf, kept=kept: kept.get(id(leaf), leaf), batch)
-    return batch
+            break
+    else:
+        return batch
+    return map_leaves(lambda leaf: kept.get(id(leaf), leaf), batch)
 
 
 def _cropped(tensor: Tensor, shape: tuple[int, ...] | None, is_left: bool) -> Tensor | None:

@@ -86,7 +86,7 @@ def through_distrain(case: Case, options: dict[str, Any], num_steps: int) -> Run
     with TorchTrainer(**keywords, **options) as trainer:
         rows = [trainer.train(num_steps=1) for _ in range(num_steps)] + [trainer.validate()]
         model, (optimizer,) = trainer.get_model(), trainer.state_dict()["optimizers"]
-    losses = [row.get("train_loss", row.get("val_loss")) for row in rows]
+    losses = [row["train_loss" if "train_loss" in row else "val_loss"] for row in rows]
     if case.is_sum:  # which is reported as the mean of the batches' sums
         losses = [loss * row["batch_count"] for loss, row in zip(losses, rows, strict=True)]
     return Run(model.state_dict(), _momenta(model, optimizer), losses)

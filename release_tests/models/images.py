@@ -57,7 +57,8 @@ def denoising_loss(model: Any, batch: Any) -> Tensor:
     import diffusers
 
     noise, timesteps = batch["noise"], batch["timestep"]
-    noisy = diffusers.DDPMScheduler().add_noise(batch["image"], noise, timesteps)
+    scheduler: Any = diffusers.DDPMScheduler()
+    noisy = scheduler.add_noise(batch["image"], noise, timesteps)
     prompts = [batch["prompt"]] if "cross_attention_dim" in model.config else []
     return F.mse_loss(model(noisy, timesteps, *prompts).sample, noise)
 
