@@ -295,7 +295,7 @@ BAD_KEYWORDS = [
     ({"accumulate_batches": 0}, "accumulate_batches"),
     ({"clip_grad_norm": -1}, "clip_grad_norm"),
     ({"sync_batchnorm": True}, "sync_batchnorm needs GPUs"),
-    ({"metrics_creator": lambda _: {"f1": len}}, "metrics_creator must return a dict"),
+    ({"metrics_creator": lambda _: {"f1": 0.5}}, "metrics_creator must return a dict"),
     ({"timeout_s": 0}, "timeout_s"),
     ({"wrap_ddp": False, "ddp_args": {}}, "ddp_args has no effect"),
     ({"config": [1]}, "config must be a dict"),

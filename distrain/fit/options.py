@@ -8,18 +8,23 @@ from distrain.callbacks import Callback, EarlyStopping
 from distrain.checkpoint import PathLike
 from distrain.data.reader import Position
 from distrain.errors import ArgumentError
+from distrain.fit.costs import MEASURED
 from distrain.loggers import Logger
 from distrain.metrics.best import check_mode, required_mode, unknown_metric
 from distrain.metrics.meters import to_plain
 from distrain.metrics.reduction import Result
+from distrain.metrics.tokens import TOKENS_PER_SAMPLE
 from distrain.session.creators import check_signature
 from distrain.settings import Settings, check_count
 
 _TRAINING_METRICS = (
     *("train_loss", "lr", "epoch", "global_step", "batch_count", "num_samples", "num_updates"),
-    *("skipped_steps", "seconds", "samples_per_second"),
+    *("skipped_steps", TOKENS_PER_SAMPLE, *sorted(MEASURED)),
 )
-_VALIDATION_METRICS = ("val_loss", "val_accuracy", "val_batch_count", "val_num_samples")
+_VALIDATION_METRICS = (
+    *("val_loss", "val_accuracy", "val_perplexity"),
+    *("val_batch_count", "val_num_samples"),
+)
 
 
 @dataclass(frozen=True)

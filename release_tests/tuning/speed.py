@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-TARGET = 1.25
+TARGET = 1.1
 NUM_CORES = len(os.sched_getaffinity(0))
 
 

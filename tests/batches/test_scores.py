@@ -160,7 +160,8 @@ def test_rows_and_loggers_say_where_the_time_went(make_trainer, tmp_path, capsys
     names = set()
     loader = DataLoader(texts(), 12, collate_fn=slow_pad)
     parts = text_parts() | {"data_creator": lambda config: (loader, loader), "use_tqdm": True}
-    row = make_trainer(**parts).fit(2, run_dir=tmp_path, log_every=1, loggers=[Recording()])[-1]
+    options = {"log_every": 1, "loggers": [Recording()], "metric": "val_perplexity"}
+    row = make_trainer(**parts).fit(2, run_dir=tmp_path, **options)[-1]
     num_tokens = sum(len(sample["labels"]) for sample in texts())
     assert row["tokens_per_second"] * row["seconds"] == pytest.approx(num_tokens)
     assert 0.03 <= row["data_seconds"] < row["seconds"]

@@ -96,7 +96,8 @@ def test_the_trace_is_that_of_a_run_begun_with_the_new_config(
     is_plateau, changes = name == "ReduceLROnPlateau", {key: NEW[key] for key in changed}
 
     def make_scheduler(optimizer, config):
-        dict(config)  # so that each key counts as read, whichever this scheduler uses
+        for key in NEW:
+            config.get(key)  # so that each counts as read, whichever this scheduler uses
         return SCHEDULERS[name](optimizer, config)
 
     trainer = make_trainer(
