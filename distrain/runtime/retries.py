@@ -14,11 +14,11 @@ from distrain.metrics.progress import Progress, ProgressCallback
 from distrain.metrics.reduction import Result
 from distrain.runtime.failures import StateLost, WorkerFailure
 from distrain.runtime.group import RecoveryReport, T, WorkerGroup
-from distrain.session.halving import is_out_of_memory
+from distrain.session.halving import Halving, is_out_of_memory
 from distrain.worker import Worker
 
 DEFAULT_RETRIES = 3
-_NO_ROOM_TO_PROBE: str | None = (
+_NO_ROOM_TO_PROBE = (
     "Not even a forward pass of two samples fits, which would show whether the loss can be split. "
     "To try one sample at a time, pass micro_batch_size=1."
 )
@@ -129,7 +129,7 @@ class Retries:
 
     def _halve(self, error: OutOfMemory) -> None:
         """All workers take smaller micro-batches, whichever of them has run out of memory."""
-        size, refusal = None, _NO_ROOM_TO_PROBE
+        size, refusal = Halving(refusal=_NO_ROOM_TO_PROBE)
         for _ in range(2):  # the probe may run out too, and then takes fewer samples
             try:
                 size, refusal = self.repeat(Worker.halve_micro_batches, error.purpose)[0]

@@ -1,9 +1,7 @@
 """Run the unfinished trials of a sweep on Ray Tune."""
 
 import contextlib
-import logging
 import math
-import os
 import signal
 import time
 import uuid
@@ -14,8 +12,7 @@ from typing import Any
 import ray
 from ray import tune
 from ray.tune.experiment import Trial
-from ray.tune.schedulers import ASHAScheduler, FIFOScheduler, MedianStoppingRule
-from ray.tune.search import BasicVariantGenerator
+from ray.tune.schedulers import ASHAScheduler, MedianStoppingRule
 
 from distrain.config import Config, Key, merge, value_at, with_values
 from distrain.errors import ArgumentError, DistrainError, RunError
@@ -36,6 +33,15 @@ from distrain.sweeps.run.trial import (
     CannotStart,
     SweepTrainable,
 )
+from distrain.sweeps.run.tune_hooks import (
+    DriverOnly,
+    InTurn,
+    Stopper,
+    UnfinishedTrials,
+    index_of,
+    name_of,
+    quiet_tune,
+)
 from distrain.sweeps.spec import repeats, schedulers, searchers, space
 from distrain.sweeps.spec.file import Spec
 from distrain.sweeps.spec.scores import SCORE, worst
@@ -55,13 +61,6 @@ from distrain.tuning.trainable import make_trainable
 _CHECK_EVERY_S = 5.0
 _MAX_TRIED = 4  # values of a key, to see whether start_from fits them
 _SAVE_WAIT_S = 20.0  # after a signal; SLURM kills 30 s after its own
-_ENVIRONMENT = {
-    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
-    "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",
-    "TUNE_GLOBAL_CHECKPOINT_S": "1e9",  # the journal takes the place of Tune's snapshots
-    "TUNE_DISABLE_SIGINT_HANDLER": "1",
-    "RAY_AIR_NEW_OUTPUT": "0",
-}
 
 
 class Search(tune.Callback):
@@ -126,7 +125,7 @@ class Search(tune.Callback):
         base = type("TorchTrainable", (SweepTrainable,), facts)
         trainable = make_trainable(TorchTrainer, keywords, None, None, base, after_epoch, self._id)
         with (
-            _quiet_tune(),
+            quiet_tune(),
             self._folder.writing("trials"),
             contextlib.closing(self._runs),
             self._holding_signals(),
@@ -153,9 +152,9 @@ class Search(tune.Callback):
             name=run.name,
             storage_path=str(run.parent),
             num_samples=-1,
-            search_alg=_UnfinishedTrials(_DriverOnly(self._next), _DriverOnly(self._prepare)),
-            scheduler=scheduler or _InTurn(_DriverOnly(self._has_queue)),
-            stop=_Stopper(_DriverOnly(self._must_leave), _DriverOnly(self._must_stop_all)),
+            search_alg=UnfinishedTrials(DriverOnly(self._next), DriverOnly(self._prepare)),
+            scheduler=scheduler or InTurn(DriverOnly(self._has_queue)),
+            stop=Stopper(DriverOnly(self._must_leave), DriverOnly(self._must_stop_all)),
             checkpoint_config=tune.CheckpointConfig(checkpoint_frequency=1),
             trial_dirname_creator=lambda trial: trial.trial_id,
             callbacks=[self],
@@ -169,7 +168,7 @@ class Search(tune.Callback):
 
     def on_step_end(self, iteration: int, trials: list[Trial], **info: Any) -> None:
         self._table.show_running(
-            {_index_of(t.trial_id) for t in trials if t.status == Trial.RUNNING}
+            {index_of(t.trial_id) for t in trials if t.status == Trial.RUNNING}
         )
         if self._signal is not None:
             self._awaited &= self._logs.keys()
@@ -182,14 +181,14 @@ class Search(tune.Callback):
     def on_trial_result(
         self, iteration: int, trials: list[Trial], trial: Trial, result: Result, **info: Any
     ) -> None:
-        logs, index = result.pop(LOGS), _index_of(trial.trial_id)
+        logs, index = result.pop(LOGS), index_of(trial.trial_id)
         self._deadline.begin_epoch(self._folder.history.trials[index], result["time_this_iter_s"])
         self._logs[index] = list(logs)
         logs.clear()  # a scheduler may keep its copy of the result
 
     def on_trial_save(self, iteration: int, trials: list[Trial], trial: Trial, **info: Any) -> None:
         """An epoch counts once its checkpoint is there, so that the best always has its weights."""
-        saved, index = CheckpointRegistry(trial).latest, _index_of(trial.trial_id)
+        saved, index = CheckpointRegistry(trial).latest, index_of(trial.trial_id)
         folder, known = self._folder, self._folder.history.trials[index]
         if saved is None or saved.metrics["training_iteration"] <= known.num_epochs:
             self._logs.pop(index, None)
@@ -215,7 +214,7 @@ class Search(tune.Callback):
     def on_trial_complete(
         self, iteration: int, trials: list[Trial], trial: Trial, **info: Any
     ) -> None:
-        known = self._folder.history.trials[_index_of(trial.trial_id)]
+        known = self._folder.history.trials[index_of(trial.trial_id)]
         if known.index in self._pausing and known.status not in ENDED:
             self._table.show_pause(known)
         elif self._write(self._folder.record, "stop", trial=known.index):
@@ -225,7 +224,7 @@ class Search(tune.Callback):
     def on_trial_error(
         self, iteration: int, trials: list[Trial], trial: Trial, **info: Any
     ) -> None:
-        index, details = _index_of(trial.trial_id), _tune_internals.error_text(trial)
+        index, details = index_of(trial.trial_id), _tune_internals.error_text(trial)
         cause = _tune_internals.cause_of(trial)
         self._logs.pop(index, None)
         error = getattr(_tune_internals.error_of(trial), "cause", None)
@@ -268,7 +267,7 @@ class Search(tune.Callback):
         self._fatal = self._fatal or signals.ending_of(number)
 
     def _on_exploit(self, trial: Trial, donor: Trial, restart: float | None) -> None:
-        index, source = _index_of(trial.trial_id), _index_of(donor.trial_id)
+        index, source = index_of(trial.trial_id), index_of(donor.trial_id)
         facts = {
             "values": recorder.values_of(self._spec, trial.config),
             "checkpoint": self._folder.relative(CheckpointRegistry(trial).latest.checkpoint.path),
@@ -373,7 +372,7 @@ class Search(tune.Callback):
         if missing := _tune_internals.missing_in_trial(trial):
             raise RunError(f"{unsupported_ray(missing)} Install a Ray that distrain supports.")
         known = self._folder.history.trials[index]
-        trial.trial_id = _name_of(index, self._num_starts[index])
+        trial.trial_id = name_of(index, self._num_starts[index])
         self._num_starts[index] += 1
         trial.set_config(self._config_of(known))
         if place := known.checkpoint or (self._spec.start_from and start.PLACE):
@@ -391,10 +390,10 @@ class Search(tune.Callback):
         """Tell the scheduler and the searcher what has happened before the sweep was resumed."""
         history = self._folder.history
         if isinstance(scheduler, Population):
-            scheduler.report_to_sweep(_DriverOnly(self._on_exploit))
+            scheduler.report_to_sweep(DriverOnly(self._on_exploit))
             scheduler.recall([(e.number, e.value) for e in history.epochs], history.restarts)
         elif isinstance(scheduler, ASHAScheduler | MedianStoppingRule):
-            results = [(_name_of(epoch.trial), self._as_result(epoch)) for epoch in history.epochs]
+            results = [(name_of(epoch.trial), self._as_result(epoch)) for epoch in history.epochs]
             _tune_internals.replay_results(scheduler, results)
         if not searchers.is_random(self._spec):
             self._proposals = searchers.Proposals(self._spec)
@@ -427,82 +426,3 @@ class Search(tune.Callback):
             except DistrainError as error:  # an unknown metric, an unread key, or a full disk
                 self._fatal = error
         return self._fatal is None
-
-
-def _name_of(index: int, num_earlier: int = 0) -> str:
-    """The same after a resume, for Ray's schedulers. After a pause it needs a folder of its own."""
-    return f"trial-{index}" + f"-{num_earlier}" * bool(num_earlier)
-
-
-def _index_of(trial_id: str) -> int:
-    return int(trial_id.split("-")[1])
-
-
-class _DriverOnly:
-    """A callback into the driver, which is left out when Tune pickles its holder."""
-
-    def __init__(self, function: Callable[..., Any] | None) -> None:
-        self._function = function
-
-    def __call__(self, *args: Any) -> Any:
-        return self._function and self._function(*args)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _DriverOnly, (None,)
-
-    def __deepcopy__(self, memo: Any) -> "_DriverOnly":
-        return self
-
-
-class _UnfinishedTrials(BasicVariantGenerator):
-    def __init__(self, choose: _DriverOnly, prepare: _DriverOnly) -> None:
-        super().__init__()
-        self._choose, self._prepare = choose, prepare
-
-    def next_trial(self) -> Trial | None:
-        try:
-            if self.is_finished() or (index := self._choose()) is None:
-                return None
-        except searchers.Exhausted:
-            self.set_finished()
-            return None
-        trial: Trial = super().next_trial()
-        self._prepare(trial, index)
-        return trial
-
-
-class _InTurn(FIFOScheduler):
-    def __init__(self, has_queue: _DriverOnly) -> None:
-        super().__init__()
-        self._has_queue = has_queue
-
-    def choose_trial_to_run(self, tune_controller: Any) -> Trial | None:
-        """The chosen one gets the actor that has come free, and drops one that it is starting."""
-        return super().choose_trial_to_run(tune_controller) if self._has_queue() else None
-
-
-class _Stopper(tune.Stopper):
-    def __init__(self, must_leave: _DriverOnly, must_stop_all: _DriverOnly) -> None:
-        self._must_leave, self._must_stop_all = must_leave, must_stop_all
-
-    def __call__(self, trial_id: str, result: Result) -> bool:
-        return bool(self._must_leave(_index_of(trial_id), result))
-
-    def stop_all(self) -> bool:
-        return bool(self._must_stop_all())
-
-
-@contextlib.contextmanager
-def _quiet_tune() -> Iterator[None]:
-    """Silence Tune: the table shows each failure, and the journal replaces its logs."""
-    logger, before = logging.getLogger("ray.tune"), dict(os.environ)
-    level = logger.level
-    logger.setLevel(logging.CRITICAL)
-    os.environ.update(_ENVIRONMENT)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)
-        for name in _ENVIRONMENT:
-            os.environ.pop(name, None)
-        os.environ.update({name: before[name] for name in _ENVIRONMENT if name in before})
