@@ -1,7 +1,10 @@
 """Keep loader processes alive when a whole job is signalled, so that its step can end."""
 
 import multiprocessing
+import multiprocessing.reduction
+import multiprocessing.util
 import os
+import shutil
 import signal
 import subprocess
 import threading
@@ -29,7 +32,7 @@ class _Shielded:
         if hasattr(signal, "sigwaitinfo"):  # which alone tells the sender; macOS lacks it
             signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
             subprocess.Popen.__init__ = _unshielded(subprocess.Popen.__init__)  # type: ignore[method-assign]
-            threading.Thread(target=_obey_parent, daemon=True).start()
+            threading.Thread(target=_obey_parent, args=[_open_socket()], daemon=True).start()
         if self._own is not None:
             self._own(worker_id)
 
@@ -49,8 +52,23 @@ def _unshielded(start: Callable[..., None]) -> Callable[..., None]:
     return start_unshielded
 
 
-def _obey_parent() -> None:
+def _open_socket() -> str | None:
+    """Open the socket that passes tensors on, and return its folder if this process has made it.
+
+    Left to itself, the queue's thread opens it for the first tensor. In a process that is ended
+    early, that may be after multiprocessing has cleaned up, and the folder would stay.
+    """
+    # Private API: a process uses its parent's folder, if that had one.
+    is_inherited = multiprocessing.current_process()._config.get("tempdir")  # type: ignore[attr-defined]
+    with open(os.devnull) as file:
+        multiprocessing.reduction.DupFd(file.fileno())
+    return None if is_inherited else multiprocessing.util.get_temp_dir()
+
+
+def _obey_parent(own_folder: str | None) -> None:
     parent = multiprocessing.parent_process()
     while signal.sigwaitinfo(STOP_SIGNALS).si_pid != (parent and parent.pid):
         pass
+    if own_folder is not None:
+        shutil.rmtree(own_folder, ignore_errors=True)
     os._exit(0)

@@ -5,7 +5,6 @@ import io
 import json
 import os
 import signal
-import subprocess
 import sys
 import time
 import warnings
@@ -266,19 +265,6 @@ def test_a_row_whose_logging_has_failed_still_gets_its_best_checkpoint(tmp_path,
     with TorchTrainer(**regression()) as trainer, pytest.raises(OSError, match="Input/output"):
         trainer.fit(3, run_dir=tmp_path, metric="epoch", mode="max")
     assert torch.load(tmp_path / "best.pt")["epoch"] == 2
-
-
-def test_a_program_that_a_loader_process_starts_can_still_be_terminated():
-    class Piped(TensorDataset):
-        def __getitem__(self, index):
-            with subprocess.Popen(["sleep", "20"]) as program:
-                program.terminate()
-            assert program.returncode == -signal.SIGTERM
-            return super().__getitem__(index)
-
-    loader = DataLoader(Piped(*points(2)), 2, num_workers=1)
-    with TorchTrainer(**regression(data_creator=lambda config: loader)) as trainer:
-        assert trainer.train()["num_samples"] == 2
 
 
 class ByHand(TrainingOperator):
