@@ -1,4 +1,4 @@
-"""Emulated GPUs for torch's CUDA build. See docs/gpu-emulator.md.
+"""Emulated GPUs for torch's CUDA build. See README.md in this folder.
 
 These functions are for tests. Each acts on the process that calls it.
 """

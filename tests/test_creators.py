@@ -1,6 +1,7 @@
 """The DCGAN, the language model and the LoRA classifier, on two workers."""
 
 import math
+import textwrap
 
 import pytest
 import torch
@@ -8,8 +9,9 @@ import torch
 from creators import keywords_of, language_model, lora_classifier
 from distrain import BATCH_SIZE
 from tests.parts import SEED, assert_same
-from tests.scripts import ROOT
 from tests.test_fitting import board_of
+
+TEXT_FILE = textwrap.__file__  # mostly prose
 
 
 def test_the_dcgan_trains_both_models_in_fp16_and_logs_its_pictures(
@@ -45,7 +47,7 @@ def tiny_gpt(tmp_path_factory):
 def test_the_fine_tune_follows_a_plain_loop_on_one_worker_and_on_two(make_trainer, tiny_gpt):
     config = {
         "model": tiny_gpt,
-        "text_file": ROOT / "README.md",
+        "text_file": TEXT_FILE,
         "dropout": 0.0,
         "lr": 0.01,
         BATCH_SIZE: 5,
@@ -88,7 +90,7 @@ def test_a_metric_gets_a_causal_models_logits_lined_up_with_its_labels(make_trai
     trainer = make_trainer(
         **keywords_of("language_model"),
         metrics_creator=lambda _: {"perplexity": Perplexity(ignore_index=-100)},
-        config={"model": tiny_gpt, "text_file": ROOT / "README.md"},
+        config={"model": tiny_gpt, "text_file": TEXT_FILE},
     )
     scores = trainer.validate(num_steps=1)
     assert math.log(scores["val_perplexity"]) == pytest.approx(scores["val_loss"], abs=1e-5)
@@ -97,7 +99,7 @@ def test_a_metric_gets_a_causal_models_logits_lined_up_with_its_labels(make_trai
 def test_a_causal_model_predicts_without_its_cache_and_is_scored_by_token(make_trainer, tiny_gpt):
     from torchmetrics.classification import MulticlassAccuracy
 
-    config = {"model": tiny_gpt, "text_file": ROOT / "README.md"}
+    config = {"model": tiny_gpt, "text_file": TEXT_FILE}
     trainer = make_trainer(
         **keywords_of("language_model"),
         metrics_creator=lambda _: {

@@ -1,4 +1,4 @@
-"""The README's example, the scripts in integration/ and the modules in creators/."""
+"""The scripts in integration/ and the modules in creators/."""
 
 import gzip
 import re
@@ -8,23 +8,11 @@ import pytest
 
 from creators import fashion_mnist
 from integration import ray_data
-from tests.scripts import ROOT, run_python
+from tests.scripts import run_python
 
 
 def accuracies(output):
     return [float(value) for value in re.findall(r"accuracy:? ([\d.]+)", output)]
-
-
-@pytest.mark.slow
-def test_the_readme_example_runs_as_printed_outside_the_checkout(tmp_path):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    (tmp_path / "example.py").write_text("\n".join(blocks))
-    private = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
-    output = run_python("example.py", cwd=tmp_path, with_stderr=True, HOME=str(tmp_path), **private)
-    for name in ("runs/first/last.pt", "runs/pbt/report.html"):
-        assert name in output and (tmp_path / name).exists()
-    assert float(re.search(r"Best val_accuracy \(max\): ([\d.]+)", output)[1]) > 0.9
-    assert len(output.splitlines()) < 40, output
 
 
 @pytest.mark.slow

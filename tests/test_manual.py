@@ -1,5 +1,6 @@
-"""The examples in docs/, which go on from the README's ``parts``."""
+"""The examples of the README, and those in docs/, which go on from the ``parts.py`` of start.md."""
 
+import json
 import re
 import shlex
 
@@ -50,6 +51,10 @@ def blocks(path, language):
     return re.findall(rf"```{language}\n(.*?)```", path.read_text(), re.DOTALL)
 
 
+def name_of(page):
+    return str(page.relative_to(ROOT))
+
+
 def with_python(page):
     is_slow = page.stem in ("clusters", "recipes", "sharding", "sweeps", "tuning")
     marks = [pytest.mark.slow] * is_slow + [needs_fsdp] * (page.stem == "sharding")
@@ -60,7 +65,7 @@ def with_python(page):
 def test_a_pages_python_runs(cluster, tmp_path, monkeypatch, request, page):
     monkeypatch.chdir(tmp_path)
     names = {name: getattr(distrain, name) for name in distrain.__all__}
-    exec(blocks(ROOT / "README.md", "python")[0].partition("\nwith ")[0], names)
+    exec(blocks(ROOT / "docs/start.md", "python")[0], names)
     parts = names["parts"] = names["parts"] | {"num_workers": 1}
     with distrain.TorchTrainer(**parts) as names["trainer"]:
         for block in blocks(page, "python"):
@@ -125,6 +130,43 @@ def test_getting_started_ends_at_a_good_model(cluster, tmp_path, monkeypatch, ca
     assert float(re.search(r'"val_accuracy": ([\d.]+)', capsys.readouterr().out)[1]) > 0.9
 
 
+@pytest.mark.slow
+def test_the_readmes_job_learns_and_resumes_outside_the_checkout(tmp_path, tiny_gpt):
+    from peft import AutoPeftModelForCausalLM
+
+    job = blocks(ROOT / "README.md", "python")[0].replace("distilbert/distilgpt2", tiny_gpt)
+    (tmp_path / "job.py").write_text(job)
+    run_python("job.py", cwd=tmp_path)
+    logged = (tmp_path / "runs/gpt/metrics.jsonl").read_text()
+    rows = list(map(json.loads, logged.splitlines()))
+    assert [row["global_step"] for row in rows] == [10, 20, 30]
+    assert rows[-1]["val_perplexity"] < rows[0]["val_perplexity"]
+    exported = AutoPeftModelForCausalLM.from_pretrained(tmp_path / "runs/gpt/adapter")
+    assert all(weight.any() for name, weight in exported.named_parameters() if "lora_B" in name)
+
+    run_python("job.py", cwd=tmp_path)
+    assert (tmp_path / "runs/gpt/metrics.jsonl").read_text() == logged  # with the same timings
+
+
+@pytest.mark.slow
+def test_the_first_script_and_the_readmes_pbt_print_little_outside_the_checkout(tmp_path):
+    first, pbt = (
+        blocks(ROOT / "docs/start.md", "python")[0],
+        blocks(ROOT / "README.md", "python")[1],
+    )
+    (tmp_path / "example.py").write_text(first + pbt)
+    private = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+    output = run_python("example.py", cwd=tmp_path, with_stderr=True, HOME=str(tmp_path), **private)
+    for name in ("runs/script/last.pt", "runs/pbt/report.html"):
+        assert name in output and (tmp_path / name).exists()
+    assert float(re.search(r"Best val_accuracy \(max\): ([\d.]+)", output)[1]) > 0.9
+    assert len(output.splitlines()) < 40, output
+
+
+def test_the_readmes_pbt_takes_fifteen_lines_at_most():
+    assert len(blocks(ROOT / "README.md", "python")[1].splitlines()) <= 15
+
+
 def test_the_example_sweep_files_read(tmp_path):
     sizes = []
     for block in blocks(ROOT / "docs/sweeps.md", "yaml"):
@@ -133,11 +175,7 @@ def test_the_example_sweep_files_read(tmp_path):
     assert sizes == [[2], [5], [1], [1] * 6]
 
 
-def test_the_readmes_pbt_takes_fifteen_lines_at_most():
-    assert len(blocks(ROOT / "README.md", "python")[1].splitlines()) <= 15
-
-
-@pytest.mark.parametrize("page", [*ROOT.glob("*.md"), *PAGES], ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", [*ROOT.glob("*.md"), *ROOT.glob("[a-z]*/*.md")], ids=name_of)
 def test_each_link_has_its_target(page):
     for name, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
         headings = re.findall(r"^#+ (.*)", (page.parent / (name or page.name)).read_text(), re.M)
