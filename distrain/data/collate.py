@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, default_collate
 from distrain.data.counting import count_collated
 from distrain.data.generators import generators_in, generators_of_samplers, seed_generators
 from distrain.data.micro_batches import Part, Parts, length_of_sample
-from distrain.data.reader import Cut
+from distrain.data.reader import BatchReader, Cut, clone_loader
 
 
 class CountingCollate:
@@ -85,6 +85,21 @@ class CountingCollate:
         if batch is None:
             return None, 0 if self._is_split else None
         return batch, count_collated(batch, given)
+
+
+class CollatingReader(BatchReader):
+    """Owns a clone of a DataLoader, and the ``CountingCollate`` through which that collates."""
+
+    _clone: DataLoader[Any]
+    _collate: CountingCollate
+
+    def collate_in_parts(self, cut: Cut | None) -> None:
+        if cut != self._collate.cut:
+            self._collate.cut = cut
+            self.close()  # persistent processes have their own copy
+
+    def close(self) -> None:
+        self._clone = clone_loader(self._clone)
 
 
 def _shallow_copy(sample: Any) -> Any:

@@ -10,12 +10,10 @@ from torch.utils.data import BatchSampler, DataLoader, get_worker_info
 
 from distrain.data import order
 from distrain.data.batches import fingerprint
-from distrain.data.collate import CountingCollate
+from distrain.data.collate import CollatingReader, CountingCollate
 from distrain.data.counting import count_ready_made
 from distrain.data.generators import generators_in, generators_of_samplers, seed_generators
 from distrain.data.reader import (
-    BatchReader,
-    Cut,
     EpochStream,
     LocalBatch,
     Position,
@@ -81,8 +79,8 @@ def index_source(loader: DataLoader[Any]) -> Any:
     return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
 
 
-class IndexedReader(BatchReader):
-    """Owns a clone of the loader. Forms global batches in the sampler's order, and splits them.
+class IndexedReader(CollatingReader):
+    """Forms global batches in the sampler's order, and splits them.
 
     A custom batch sampler may have reasons for its batches, so those stay whole and go to the
     ranks round-robin.
@@ -130,14 +128,6 @@ class IndexedReader(BatchReader):
             return None
         full, rest = divmod(max(total - position.sample, 0), self._split.size)
         return full, self._split.size, 0 if self._source.drop_last else rest
-
-    def collate_in_parts(self, cut: Cut | None) -> None:
-        if cut != self._collate.cut:
-            self._collate.cut = cut
-            self.close()  # persistent processes have their own copy
-
-    def close(self) -> None:
-        self._clone = clone_loader(self._clone)
 
     def _rebatch(self, seed: int, position: Position) -> Iterator[_Fetch]:
         indices = order.indices(self._source.sampler, seed, position.epoch, position.sample)

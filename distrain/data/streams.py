@@ -11,12 +11,11 @@ from torch.utils.data import DataLoader, get_worker_info
 from distrain.containers import leaves, map_leaves
 from distrain.data import order
 from distrain.data.batches import clone_batch, count_samples, fingerprint
-from distrain.data.collate import CountingCollate
+from distrain.data.collate import CollatingReader, CountingCollate
 from distrain.data.counting import count_ready_made
 from distrain.data.generators import generators_in, seed_generators
 from distrain.data.reader import (
     BatchReader,
-    Cut,
     EpochStream,
     LocalBatch,
     Position,
@@ -68,8 +67,8 @@ class _SizeOnlySampler:
         return chain(first, repeat([None] * self._size))
 
 
-class StreamReader(BatchReader):
-    """Owns a clone of a DataLoader over an IterableDataset, which forms global batches."""
+class StreamReader(CollatingReader):
+    """Has a DataLoader over an IterableDataset form global batches, and splits them."""
 
     def __init__(
         self,
@@ -120,14 +119,6 @@ class StreamReader(BatchReader):
             for ((batch, num_own, num_all, *_), stream), is_last in marking_last(items)
         )
         return EpochStream(local_batches, first[0][0][3] if first else 0)
-
-    def collate_in_parts(self, cut: Cut | None) -> None:
-        if cut != self._collate.cut:
-            self._collate.cut = cut
-            self.close()  # persistent processes have their own copy
-
-    def close(self) -> None:
-        self._clone = clone_loader(self._clone)
 
 
 class RoundRobinReader(BatchReader):
