@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice, repeat
+from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -36,23 +37,31 @@ class OwnStream(NamedTuple):
     reader: str  # the key of this rank's bookmark
 
 
+class _Collated(NamedTuple):
+    data: Any
+    num_samples: int
+    num_consumed: int
+    first_checksum: int  # of the global batch's first sample, to check a stream's state
+    last_checksum: int  # of its last one, to compare the ranks
+
+
 class _CollateLocal:
     """Collates one rank's part of the samples of a global batch."""
 
-    def __init__(self, collate: CountingCollate, split: Split, rank: int) -> None:
-        self._collate = collate
+    def __init__(self, collate: CountingCollate, split: Split, rank: int, has_state: bool) -> None:
+        self._collate, self._has_state = collate, has_state
         self._split, self._rank, self._num_calls = split, rank, 0
-        self.checks_first = False
 
-    def __call__(self, samples: list[Any]) -> tuple[Any, int, int, int, int]:
-        first = fingerprint(samples[0]) if self.checks_first else 0
+    def __call__(self, samples: list[Any]) -> _Collated:
+        first = fingerprint(samples[0]) if self._has_state else 0
         own, is_own = self._split.take(samples)
-        seen = fingerprint(samples[-1]) if len(self._split.sizes) > 1 else 0
+        last = fingerprint(samples[-1]) if len(self._split.sizes) > 1 else 0
         self._num_calls += get_worker_info() is not None  # a process is seeded only at its start
         batch, size = self._collate(own, self._rank, self._num_calls)
         if size == 0 and len(self._split.sizes) > 1:
             batch = self._collate.whole(samples)
-        return batch, (len(own) if size is None else size) * is_own, len(samples), seen, first
+        size = len(own) if size is None else size
+        return _Collated(batch, size * is_own, len(samples), first, last)
 
 
 class _SizeOnlySampler:
@@ -83,8 +92,7 @@ class StreamReader(CollatingReader):
         self.global_batch_size = split.size
         self._sampler = _SizeOnlySampler(split.size)
         self._collate = CountingCollate(loader, is_split=len(split.sizes) > 1)
-        collate = _CollateLocal(self._collate, split, rank)
-        collate.checks_first = stateful is not None
+        collate = _CollateLocal(self._collate, split, rank, has_state=stateful is not None)
         self._clone = clone_loader(loader, batch_sampler=self._sampler, collate_fn=collate)
         # Processes are seeded, and copy the data set, only when they start. A stream that is
         # already split may count on them to carry its own generators into the next epoch.
@@ -111,14 +119,14 @@ class StreamReader(CollatingReader):
 
         if self._stateful is not None:
             start_epoch()  # before its state is loaded
-        items, is_there = _read(self._stateful, open_at, lambda item: item[4], position)
+        items, is_there = _read(self._stateful, open_at, attrgetter("first_checksum"), position)
         to_skip = 0 if is_there else position.sample
-        first, items = _peek(skipping(items, to_skip, lambda item: item[0][2]))
+        first, items = _peek(skipping(items, to_skip, lambda item: item[0].num_consumed))
         local_batches = (
-            LocalBatch(batch, num_own, num_all, is_last, stream=stream)
-            for ((batch, num_own, num_all, *_), stream), is_last in marking_last(items)
+            LocalBatch(item.data, item.num_samples, item.num_consumed, is_last, stream=stream)
+            for (item, stream), is_last in marking_last(items)
         )
-        return EpochStream(local_batches, first[0][0][3] if first else 0)
+        return EpochStream(local_batches, first[0][0].last_checksum if first else 0)
 
 
 class RoundRobinReader(BatchReader):
