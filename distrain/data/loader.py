@@ -1,8 +1,7 @@
 """Choose the reader that suits a loader, and check that all ranks see the same data."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from functools import partial
+from contextlib import suppress
 from itertools import chain, islice
 from typing import Any
 
@@ -16,7 +15,6 @@ from torch.utils.data import (
 
 from distrain.context import WorkerContext
 from distrain.data.agreement import have_same_samples, spans_all_ranks, without_padding
-from distrain.data.counting import count_ready_made
 from distrain.data.indexed import IndexedReader, index_source
 from distrain.data.order import layers_of, unshuffled
 from distrain.data.presplit import PresplitReader
@@ -26,10 +24,9 @@ from distrain.data.samplers import SamplerState
 from distrain.data.shield import shield
 from distrain.data.stateful import ALL_RANKS, StatefulStream, has_state
 from distrain.data.streams import OwnStream, RoundRobinReader, StreamReader
+from distrain.data.views import OperatorViews
 from distrain.distributed.communicator import Communicator
 from distrain.errors import ArgumentError
-
-Read = Callable[[], Iterator[Any]]
 
 
 class DistributedLoader:
@@ -55,8 +52,7 @@ class DistributedLoader:
         own_size = batch_size_of(self.loader)
         is_own = context.settings.max_workers > 1 and is_presplit(context, self.loader)
         self._is_presplit = is_own
-        self._on_own_batch: Callable[[int], None] | None = None
-        self._redirect: Callable[[Read], Iterator[Any]] | None = None
+        self.views = OperatorViews()
         self._is_split_here = context.settings.max_workers > 1 and not is_own
         is_elastic = context.settings.min_workers < context.settings.max_workers
         if is_elastic and (is_own or (for_training and own_size is None)):
@@ -150,56 +146,20 @@ class DistributedLoader:
             method = "train_epoch" if self._for_training else "validate"
             own_loop = getattr(self._context.settings.training_operator_cls, method, None)
             is_default = own_loop is None or own_loop.__module__ == "distrain.operator"
-            if is_default:
-                return self.loader
-            return _ObservedLoader(self.loader, partial(self._pass, self._whole_batches))
+            return self.loader if is_default else self.views.whole(self.loader)
 
-        def batches() -> Iterator[Any]:
+        def read() -> Iterator[LocalBatch]:
             seed, position = current()
             for batch in self._new_reader().read(seed, Position(position.epoch)).batches:
                 if batch.num_samples or self._for_training:
-                    self._announce(batch.num_samples)
-                    yield batch.data
+                    yield batch
 
-        length = self.reader.num_batches_left(Position())
-        return _LocalLoader(self.loader, partial(self._pass, batches), length)
-
-    @contextmanager
-    def observed(self, on_batch: Callable[[int], None]) -> Iterator[None]:
-        """Report the samples of each batch that an operator takes from its view of the loader."""
-        self._on_own_batch = on_batch
-        try:
-            yield
-        finally:
-            self._on_own_batch = None
-
-    @contextmanager
-    def redirected(self, redirect: Callable[[Read], Iterator[Any]]) -> Iterator[None]:
-        """``redirect`` gives each pass over the operator's view. It gets what would start one."""
-        self._redirect = redirect
-        try:
-            yield
-        finally:
-            self._redirect = None
+        return self.views.local(self.loader, read, self.reader.num_batches_left(Position()))
 
     @property
     def makes_new_tensors(self) -> bool:
         """Whether nothing here keeps a batch once the next has been read."""
         return isinstance(self.reader, IndexedReader) and self.loader.batch_sampler is not None
-
-    def _pass(self, read: Read) -> Iterator[Any]:
-        return read() if self._redirect is None else self._redirect(read)
-
-    def _whole_batches(self) -> Iterator[Any]:
-        def announced(batch: Any) -> Any:
-            self._announce(count_ready_made(batch))
-            return batch
-
-        return map(announced, self.loader)
-
-    def _announce(self, num_samples: int) -> None:
-        if self._on_own_batch is not None:
-            self._on_own_batch(num_samples)
 
     def empty_error(self) -> ArgumentError:
         hint = ""
@@ -278,86 +238,3 @@ def is_presplit(context: WorkerContext, loader: Any) -> bool:
         isinstance(layer, DistributedSampler) and layer.num_replicas > 1
         for layer in layers_of(loader)
     )
-
-
-class _LocalLoader:
-    def __init__(
-        self, loader: Any, batches: Callable[[], Iterator[Any]], length: int | None
-    ) -> None:
-        self._loader, self._batches, self._length = loader, batches, length
-
-    def __iter__(self) -> Iterator[Any]:
-        return self._batches()
-
-    def __len__(self) -> int:
-        if self._length is None:
-            raise TypeError("This loader has no length.")
-        return self._length
-
-    def __bool__(self) -> bool:
-        return True
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        value = getattr(self._loader, name)
-        lacks_set_epoch = name == "sampler" and not hasattr(value, "set_epoch")
-        return _SamplerView(value) if lacks_set_epoch else value
-
-
-class _SamplerView:
-    """Accepts a DistributedSampler's ``set_epoch``. The order follows the epoch anyway."""
-
-    def __init__(self, sampler: Any) -> None:
-        self._sampler = sampler
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:  # for isinstance
-        return type(self._sampler)
-
-    def set_epoch(self, epoch: int) -> None:
-        pass
-
-    def __iter__(self) -> Any:
-        return iter(self._sampler)
-
-    def __len__(self) -> int:
-        return len(self._sampler)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._sampler, name)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._sampler.__reduce_ex__(protocol)
-
-
-class _ObservedLoader:
-    """The user's loader in every respect, except that its batches are counted."""
-
-    def __init__(self, loader: Any, batches: Callable[[], Iterator[Any]]) -> None:
-        vars(self).update(_loader=loader, _batches=batches)
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:  # for isinstance
-        return type(self._loader)
-
-    def __iter__(self) -> Any:
-        return self._batches()
-
-    def __len__(self) -> int:
-        return len(self._loader)
-
-    def __bool__(self) -> bool:
-        return True
-
-    def __getitem__(self, index: Any) -> Any:
-        return self._loader[index]
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._loader, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._loader, name, value)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._loader.__reduce_ex__(protocol)

@@ -62,8 +62,8 @@ def _run_operator(
         with (
             step.evaluating(session.operator, call, "validate", loader) as iterator,
             session.context.timers.record("validation"),
-            loader.observed(call.count_own_batch),
-            loader.redirected(lambda read: iter(iterator) if call.is_whole else read()),
+            loader.views.observed(call.count_own_batch),
+            loader.views.redirected(lambda read: iter(iterator) if call.is_whole else read()),
             step.updater.schedulers.validating(),
         ):
             num_collectives = comm.count_collectives()

@@ -196,7 +196,7 @@ class TrainLoop:
         limit = self._context.context.settings.batches_in(call.limit)
         later = {} if self.is_divisible else later_arguments(operator, limit, call.start.epoch)
         with (
-            self._loader.observed(self._begin_own_batch),
+            self._loader.views.observed(self._begin_own_batch),
             BatchIterator(batches, call.length, has_ended_epoch) as iterator,
             nullcontext() if self.is_divisible else own.following(iterator),
         ):

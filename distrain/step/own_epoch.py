@@ -47,7 +47,7 @@ class OwnEpoch:
         try:
             if self._is_weighted:
                 self._watch()
-            with self._loader.redirected(lambda read: self._over_loader(iterator, read)):
+            with self._loader.views.redirected(lambda read: self._over_loader(iterator, read)):
                 yield
         finally:
             while self._hooks:
