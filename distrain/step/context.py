@@ -13,7 +13,7 @@ from distrain.context import Components, WorkerContext
 from distrain.data.loader import DistributedLoader
 from distrain.data.micro_batches import micro_batches
 from distrain.data.reader import LocalBatch, Position
-from distrain.data.whole_set import from_all_ranks
+from distrain.distributed.communicator import Communicator
 from distrain.distributed.rng import derive, seed_globals
 from distrain.errors import ArgumentError
 from distrain.fast_paths.channels_last import ChannelsLast
@@ -185,7 +185,7 @@ class StepContext:
             if is_replay and loader is not None:
                 call.batches = loader.reader.read(self.seed, call.start).batches
             own: Iterator[LocalBatch] = islice(call.batches, call.limit)
-            chosen = from_all_ranks(self.context.comm, own) if call.is_whole else own
+            chosen = _from_all_ranks(self.context.comm, own) if call.is_whole else own
             index = call.start.batch - 1
             for local, data in fetch(self.context, call, micro_batches(chosen, call.cut)):
                 index += local.begins_batch
@@ -219,3 +219,9 @@ class StepContext:
 def seed_path_of(batch: LocalBatch) -> tuple[int, ...]:
     """So that the micro-batches of one batch draw different dropout masks."""
     return (batch.micro.number,) if batch.micro else ()
+
+
+def _from_all_ranks(comm: Communicator, own: Iterator[LocalBatch]) -> Iterator[LocalBatch]:
+    """For a score that cannot be joined from parts: in the data's order, and with no dummies."""
+    while any(batches := comm.all_gather_object(next(own, None))):
+        yield from (batch for batch in batches if batch is not None and batch.num_samples)
