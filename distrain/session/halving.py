@@ -146,10 +146,8 @@ class MicroBatching:
         return None if purpose == "train" else "Pass a smaller micro_batch_size."
 
     def _why_too_late(self, purpose: Purpose) -> str | None:
-        session = self._session
-        is_in_update = session.step.updater.is_half_applied or not session.loop.can_resume
         reason = f"A smaller batch would not help the optimizer. {_SMALLER_MODEL}"
-        return reason if purpose == "train" and is_in_update else None
+        return reason if purpose == "train" and not self._session.loop.can_resume else None
 
     def _why_result_would_change(self, purpose: Purpose, failed: int) -> str | None:
         session = self._session

@@ -54,15 +54,21 @@ class TrainLoop:
         self._transaction, self._updater = step.transaction, step.updater
         self._is_custom = has_custom_loop(operator)
         self.is_divisible = not overrides(operator, "train_epoch")
-        self.failed_mid_update = False  # whether the last call failed after an optimizer stepped
-        self.can_resume = True  # whether a run from where the last call has failed would be exact
         self._holds_gradients = False  # for a later update, as when an operator accumulates by hand
-        self._has_half_step = False  # whether the user's code did, and the step was rolled back
+        # What a failure has left. `_after_failure` sets all three.
+        self.failed_mid_update = False  # whether the last call failed after an optimizer stepped
+        self._has_half_step = False  # whether a step was rolled back, but its updates have stayed
+        self._has_lost_work = False  # gradients, or the user's code after an update or an epoch
         self.drift: str | None = None  # how the ranks' weights differed when last compared
         self._open_batches: Iterator[LocalBatch] | None = None  # so that a stream is read once
         self.on_step_start: Callable[[], None] | None = None
         self._shown_loss: float | None = None
         self._next_loss_reading = 0.0
+
+    @property
+    def can_resume(self) -> bool:
+        """Whether a run from where the last call has failed would be exact."""
+        return not (self._has_lost_work or self._updater.is_half_applied)
 
     def train(
         self,
@@ -84,14 +90,7 @@ class TrainLoop:
                     returned = self._default_epoch(info) if is_default else self._own_epoch(info)
             self._end_call()
         except BaseException as error:
-            self._rollback()
-            is_half = self.failed_mid_update and step.batch.num_updates > 0
-            self._has_half_step = is_half and not is_link_failure(error)  # recovery mends that
-            # The user's code that follows an update, or the last batch, has not run.
-            is_cut = self.failed_mid_update or (
-                not self.is_divisible and self._transaction.is_at_epoch_end
-            )
-            self.can_resume = not (self._holds_gradients or (is_cut and not is_link_failure(error)))
+            self._after_failure(error)
             if self.is_divisible:
                 step.end_epoch_if_done(step_schedulers=info[SCHEDULER_STEP] == "epoch")
             raise
@@ -259,6 +258,17 @@ class TrainLoop:
         updater.end_step()
         updater.monitor.end_step(start, transaction.position, updater.last_lr)
 
+    def _after_failure(self, error: BaseException) -> None:
+        """Roll back, and note what that could not undo."""
+        transaction = self._transaction
+        self._rollback()
+        is_own_fault = not is_link_failure(error)  # recovery mends the others
+        is_mid_update = self.failed_mid_update and is_own_fault
+        self._has_half_step = is_mid_update and transaction.batch.num_updates > 0
+        # The user's code that follows an update, or the last batch, has not run.
+        is_after_epoch = is_own_fault and not self.is_divisible and transaction.is_at_epoch_end
+        self._has_lost_work = self._holds_gradients or is_mid_update or is_after_epoch
+
     def _rollback(self) -> None:
         """Return to the start of the open step, or count it if all its updates have been made."""
         transaction, updater = self._transaction, self._updater
@@ -310,8 +320,8 @@ class TrainLoop:
     ) -> Call:
         step, start = self._context, self._transaction.position
         step.meters, self._transaction.has_micro_batches = AverageMeterCollection(), cut is not None
-        self.can_resume = True
-        self.failed_mid_update, self._next_loss_reading, self._report = False, 0.0, on_progress
+        self.failed_mid_update = self._has_lost_work = False
+        self._next_loss_reading, self._report = 0.0, on_progress
         # A fit that keeps logs also saves after an exception, with the metrics so far.
         step.context.step_log.open(step.strategy.is_syncing or self._updater.monitor.keeps_logs)
         batches, self._open_batches = self._open_batches, None
