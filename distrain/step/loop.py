@@ -50,7 +50,8 @@ class TrainLoop:
     def __init__(
         self, step: StepContext, operator: TrainingOperator, loader: DistributedLoader
     ) -> None:
-        self._context, self._operator, self._loader = step, operator, loader
+        self._context, self._step_context = step.context, step
+        self._operator, self._loader = operator, loader
         self._transaction, self._updater = step.transaction, step.updater
         self._is_custom = has_custom_loop(operator)
         self.is_divisible = not overrides(operator, "train_epoch")
@@ -78,13 +79,13 @@ class TrainLoop:
         cut: Cut | None,
     ) -> tuple[Any, Call]:
         """Train to the end of the epoch, or for so many steps. Return the result and the counts."""
-        step, operator = self._context, self._operator
+        step, operator = self._step_context, self._operator
         if self._has_half_step:
             raise RunError(_HALF_STEP)
         call = self._begin_call(num_steps, on_progress, cut)
         listening = listener.set(None if uses_defaults(operator, _LOOPS) else step.record_metrics)
         try:
-            with step.running(operator, *_LOOPS), step.context.timers.record("train_epoch"):
+            with step.running(operator, *_LOOPS), self._context.timers.record("train_epoch"):
                 is_default = step.defers_metrics and not step.updater.direct_steps.needs_closure
                 with step.strategy.training(is_default), reaching_checkpointed_weights():
                     returned = self._default_epoch(info) if is_default else self._own_epoch(info)
@@ -114,13 +115,13 @@ class TrainLoop:
 
     def keep_finished_metrics(self) -> None:
         """For a failed call that will go on. A worker that is alone has not logged them yet."""
-        step = self._context
-        if not step.context.step_log.is_kept and (summary := step.meters.summary())[BATCH_COUNT]:
-            step.context.step_log.record_all(self._call.start.global_batch, summary)
+        step = self._step_context
+        if not self._context.step_log.is_kept and (summary := step.meters.summary())[BATCH_COUNT]:
+            self._context.step_log.record_all(self._call.start.global_batch, summary)
 
     def compare_replicas(self, ends_call: bool = False) -> None:
         """Collective. It follows all that may change weights, so that a save needs one rank."""
-        step = self._context
+        step = self._step_context
         self.drift = step.strategy.find_drift(step.position.global_step, ends_call)
 
     def _step(
@@ -129,7 +130,7 @@ class TrainLoop:
         steps_schedulers: bool,
     ) -> None:
         """The default step. An operator's own goes through the same calls, a batch at a time."""
-        step, updater, operator = self._context, self._updater, self._operator
+        step, updater, operator = self._step_context, self._updater, self._operator
         optimizers = chosen_optimizers(operator)
         with step.channels_last(), step.gradient_views(optimizers):
             for local, data in batches:
@@ -147,7 +148,7 @@ class TrainLoop:
                 self._end_batch()
             parameters = updater.finish_gradients(optimizers)
             step.batch.steps_schedulers = steps_schedulers
-            with step.context.timers.record("optimizer"):
+            with self._context.timers.record("optimizer"):
                 update = updater.check(optimizers, parameters)
                 updater.clip(update)
                 updater.apply(update)
@@ -156,27 +157,27 @@ class TrainLoop:
     def _default_epoch(self, info: dict[str, Any]) -> dict[str, Any]:
         frequency = info[SCHEDULER_STEP]
         zero_grad(chosen_optimizers(self._operator))  # each update clears them for the next
-        batches = fetch(self._context.context, self._call, self._call.batches)
+        batches = fetch(self._context, self._call, self._call.batches)
         for first in batches:
             self._step(chain([first], batches), frequency == "batch")
             if self._call.is_over:
                 break
         self._end_pass()
-        self._context.end_epoch_if_done(step_schedulers=frequency == "epoch")
-        return self._context.meters.summary()
+        self._step_context.end_epoch_if_done(step_schedulers=frequency == "epoch")
+        return self._step_context.meters.summary()
 
     def _own_epoch(self, info: dict[str, Any]) -> Any:
         """Run ``operator.train_epoch``. Asking for the next batch ends the one before."""
         call, transaction, operator = self._call, self._transaction, self._operator
-        own = OwnEpoch(self._context, self._loader, self._put_back)
+        own = OwnEpoch(self._step_context, self._loader, self._put_back)
 
         def batches(is_replay: bool) -> Generator[Any]:
             own.begin_pass()
             if is_replay:
                 self._rewind()
-            for local, data in fetch(self._context.context, call, call.batches):
+            for local, data in fetch(self._context, call, call.batches):
                 batch = self._begin_batch(local, data)
-                with self._context.weighing.plain_backward():
+                with self._step_context.weighing.plain_backward():
                     yield data  # the operator runs forward, then calls self.backward and self.step
                 own.end_batch(batch)
                 if batch.ends_step or self._updater.is_step_done:
@@ -192,7 +193,7 @@ class TrainLoop:
         def has_ended_epoch() -> bool:
             return transaction.is_at_epoch_end or transaction.position.epoch > call.start.epoch
 
-        limit = self._context.context.settings.batches_in(call.limit)
+        limit = self._context.settings.batches_in(call.limit)
         later = {} if self.is_divisible else later_arguments(operator, limit, call.start.epoch)
         with (
             self._loader.views.observed(self._begin_own_batch),
@@ -205,9 +206,9 @@ class TrainLoop:
         return returned
 
     def _begin_batch(self, local: LocalBatch, data: Any) -> Batch:
-        step = self._context
+        step = self._step_context
         # Exact resuming needs a restart in each batch, which waits for the device.
-        is_exact = step.context.settings.deterministic
+        is_exact = self._context.settings.deterministic
         step.reseed("step", *seed_path_of(local), restarts_rnn_dropout=is_exact)
         self._updater.last_lr = self._updater.current_lr()
         if step.training_inputs is None:
@@ -245,7 +246,9 @@ class TrainLoop:
     def _has_unused_gradients(self, batch: Batch) -> bool:
         if batch.num_updates or batch.skipped:
             return False
-        return any(p.grad is not None for p in parameters_of(self._context.components.optimizers))
+        return any(
+            p.grad is not None for p in parameters_of(self._step_context.components.optimizers)
+        )
 
     def _count_step(self) -> None:
         transaction, updater = self._transaction, self._updater
@@ -281,7 +284,7 @@ class TrainLoop:
             self._count_step()
         elif transaction.start is not None:
             transaction.rollback()
-            for model in self._context.components.models:
+            for model in self._step_context.components.models:
                 model.zero_grad()
         updater.discard()
 
@@ -318,18 +321,18 @@ class TrainLoop:
     def _begin_call(
         self, num_steps: int | None, on_progress: ProgressCallback | None, cut: Cut | None
     ) -> Call:
-        step, start = self._context, self._transaction.position
+        step, start = self._step_context, self._transaction.position
         step.meters, self._transaction.has_micro_batches = AverageMeterCollection(), cut is not None
         self.failed_mid_update = self._has_lost_work = False
         self._next_loss_reading, self._report = 0.0, on_progress
         # A fit that keeps logs also saves after an exception, with the metrics so far.
-        step.context.step_log.open(step.strategy.is_syncing or self._updater.monitor.keeps_logs)
+        self._context.step_log.open(step.strategy.is_syncing or self._updater.monitor.keeps_logs)
         batches, self._open_batches = self._open_batches, None
         if batches is None:
             batches = micro_batches(
-                self._loader.read(step.seed, start, cut), cut, step.context.comm
+                self._loader.read(step.seed, start, cut), cut, self._context.comm
             )
-        limit = step.context.settings.batches_in(num_steps)
+        limit = self._context.settings.batches_in(num_steps)
         self._call = Call(start, num_steps, self._loader.length(start, limit), batches)
         return self._call
 
@@ -345,7 +348,7 @@ class TrainLoop:
         is_cut_short = call.is_over and not transaction.is_at_epoch_end
         if transaction.position.epoch == call.start.epoch and not is_cut_short:
             transaction.is_at_epoch_end = True
-            self._context.end_epoch_if_done(step_schedulers=False)
+            self._step_context.end_epoch_if_done(step_schedulers=False)
         self._updater.end_step()  # for an update that came after the last batch
         transaction.strategy.end_call()
         self._refuse_drift(ends_call=True)
@@ -370,11 +373,11 @@ class TrainLoop:
         now = transaction.position
         start = replace(call.start, global_step=now.global_step, global_batch=now.global_batch)
         transaction.position, transaction.is_at_epoch_end = start, False
-        call.batches, call.num_steps = self._loader.read(self._context.seed, start), 0
+        call.batches, call.num_steps = self._loader.read(self._step_context.seed, start), 0
 
     def _should_stop(self, batch: Batch) -> bool:
         """Report progress. A stop that it requests takes effect once all ranks have heard of it."""
-        context, call = self._context.context, self._call
+        context, call = self._context, self._call
         log = context.step_log
         if self._report is not None:
             # Reading the loss makes the host wait for a GPU, so it is done only now and then.
@@ -390,7 +393,7 @@ class TrainLoop:
 
     def _speeds(self) -> tuple[float | None, float]:
         """The call's tokens a second so far, and the share of its time that it has waited."""
-        step, call = self._context, self._call
+        step, call = self._step_context, self._call
         seconds, length = time.perf_counter() - call.began, step.tokens_per_sample
         num_samples = step.position.sample - call.start.sample
         return length and length * num_samples / seconds, call.data_seconds / seconds
