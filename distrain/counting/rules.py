@@ -13,8 +13,8 @@ from torch import Tensor
 
 from distrain.containers import leaves
 from distrain.counting.graph import Term
+from distrain.metrics.losses import IGNORED_LABEL
 
-IGNORED_LABEL = -100
 NUM_LESSONS = 3  # batches that are measured before a rule is trusted
 _PARTS = (slice(None), slice(1, None), slice(None, -1))  # of a sequence: causal models shift it
 

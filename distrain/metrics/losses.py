@@ -15,6 +15,7 @@ from distrain.containers import Columns, target_in
 from distrain.errors import ArgumentError
 from distrain.metrics.meters import Deferred, to_plain
 
+IGNORED_LABEL = -100  # torch's default, and Hugging Face's convention
 _MAX_LISTED = 256
 _NOT_BY_SAMPLE = {"loss", "loss_count", "past_key_values", "cache", "cache_params"}
 _BY_CLASS = (nn.CrossEntropyLoss, nn.NLLLoss)
@@ -109,7 +110,7 @@ def accuracy(result: LossOutput, criterion: Any) -> Deferred | None:
     predicted = output.argmax(1)
     if predicted.shape != target.shape:
         return None
-    counted = target != getattr(criterion, "ignore_index", -100)
+    counted = target != ignored_label(criterion)
     count = counted.sum()
     return Deferred(((predicted == target) & counted).sum().double() / count, count)
 
@@ -126,7 +127,7 @@ def count_by_convention(model: Any, batch: Any) -> float | None:
     labels = batch.get("labels") if isinstance(batch, Mapping) else None
     if not (generates(model) and holds_classes(labels)):
         return None
-    return float((_aligned(model, None, labels)[1] != -100).sum())
+    return float((_aligned(model, None, labels)[1] != IGNORED_LABEL).sum())
 
 
 def _scored(criterion: Any, output: Any, target: Any, on_host: Any, num_samples: int) -> LossOutput:
@@ -247,6 +248,10 @@ def _denominator(criterion: Any, target: Any, num_samples: int) -> float:
     if weight is None:
         return float(counted.sum())
     return float(weight.to(target.device)[target[counted].long()].sum())
+
+
+def ignored_label(criterion: Any) -> Any:
+    return getattr(criterion, "ignore_index", IGNORED_LABEL)
 
 
 def holds_classes(target: Any) -> bool:

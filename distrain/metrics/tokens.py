@@ -8,13 +8,19 @@ import torch
 from torch import Tensor, nn
 
 from distrain.containers import target_in
-from distrain.metrics.losses import LossOutput, field_of, generates, holds_classes
+from distrain.metrics.losses import (
+    IGNORED_LABEL,
+    LossOutput,
+    field_of,
+    generates,
+    holds_classes,
+    ignored_label,
+)
 from distrain.metrics.meters import Deferred
 from distrain.metrics.reduction import Result
 
 TOKENS_PER_SAMPLE = "tokens_per_sample"
 LOG_PERPLEXITY = "val_log_perplexity"  # a mean, which the ranks can join as they do a loss
-_IGNORED = -100
 
 
 def is_over_tokens(result: LossOutput, model: Any) -> bool:
@@ -38,7 +44,7 @@ def count(batch: Any, model: Any, criterion: Any) -> int:
     total = int(mask.count_nonzero()) if mask is not None and has_mask else 0
     has_decoder = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
     if isinstance(target, Tensor) and (has_decoder or not has_mask):
-        total += int((target != getattr(criterion, "ignore_index", _IGNORED)).sum())
+        total += int((target != ignored_label(criterion)).sum())
     return total
 
 
@@ -83,7 +89,7 @@ def with_perplexity(result: Result) -> Result:
 
 
 def _cross_entropy(
-    scores: Tensor, target: Tensor, ignored: int = _IGNORED
+    scores: Tensor, target: Tensor, ignored: int = IGNORED_LABEL
 ) -> tuple[Tensor, Tensor]:
     """The mean and its count. Any label outside the classes is taken for padding."""
     target, num_classes = target.to(scores.device).long(), scores.shape[-1]

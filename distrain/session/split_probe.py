@@ -14,7 +14,7 @@ from distrain.data.batches import clone_batch, fingerprint
 from distrain.data.micro_batches import Part, longest_first, parts_of, take_rows
 from distrain.data.reader import Cut, LocalBatch, Position
 from distrain.errors import ArgumentError
-from distrain.metrics.losses import LossOutput, holds_classes
+from distrain.metrics.losses import LossOutput, holds_classes, ignored_label
 from distrain.step.calls import Call
 
 if TYPE_CHECKING:
@@ -85,7 +85,7 @@ def _summed_scores(output: LossOutput, criterion: Any) -> Tensor | None:
     if not holds_classes(target):
         return scores.float().abs().sum(0) if scores.ndim <= 2 else None
     scores = scores if output.has_classes_last or scores.ndim < 3 else scores.movedim(1, -1)
-    is_counted = target != getattr(criterion, "ignore_index", -100)
+    is_counted = target != ignored_label(criterion)
     is_lined_up = scores.shape[:-1] == target.shape
     return scores[is_counted.to(scores.device)].float().abs().sum(0) if is_lined_up else None
 
