@@ -74,11 +74,7 @@ class TrainingCounter:
         self._divisors = _DivisorWatch()
 
     def count(
-        self,
-        loss: Tensor,
-        subject: Subject,
-        run_again: Callable[[], Tensor] | None = None,
-        is_whole: bool = False,
+        self, loss: Tensor, subject: Subject, run_again: Callable[[], Tensor] | None, is_whole: bool
     ) -> Count | None:
         """None if the loss hides it. ``run_again`` computes the loss, and leaves no trace of that.
 
@@ -98,7 +94,7 @@ class TrainingCounter:
                 raise ArgumentError(_REFUSAL.format(error)) from None
             return Count(subject.num_samples, is_sum=not is_whole and bool(self._was_sum))
 
-    def by_samples(self, subject: Subject, is_whole: bool = False) -> Count:
+    def by_samples(self, subject: Subject, is_whole: bool) -> Count:
         """For a loss that hides its count, unless the batch shows that it has another."""
         if subject.num_samples and not is_whole and has_ignored_labels(subject.data):
             cause = "is reduced in compiled or custom code, and the batch has labels of -100"

@@ -47,10 +47,12 @@ def step_logs(results: Sequence[Result], notes: Notes) -> list[Entry]:
         parts = [
             value.series for value in found if isinstance(value, Summary) and not value.is_last
         ]
-        values = Series.by_step(parts, logged) if parts else {}
-        if name == TOKENS_PER_SAMPLE and parts:
+        if not parts:
+            continue
+        if name == TOKENS_PER_SAMPLE:
             entries += _tokens_per_second(parts, logged, entries)
         else:
+            values = Series.by_step(parts, logged)
             entries += [Entry(f"step/{name}", step, value) for step, value in values.items()]
     return entries
 
@@ -66,7 +68,7 @@ def _tokens_per_second(
     lengths = Series.by_step(parts, spans)
     return [
         Entry("step/tokens_per_second", step, speed * lengths[step])
-        for name, step, speed in (entry[:3] for entry in entries)
+        for name, step, speed in entries
         if name == "step/samples_per_second" and step in lengths
     ]
 

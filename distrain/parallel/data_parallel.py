@@ -38,7 +38,7 @@ class _AfterBackward(NamedTuple):
 class DataStrategy(Strategy):
     """Owns hooks that all-reduce the gradients of any backward pass, with no model wrapper."""
 
-    _max_riding_bytes = 16 * 1024  # of buffers, which then need no broadcast of their own
+    _max_buffer_bytes = 16 * 1024  # in a status message, which saves the buffers a broadcast
 
     def __init__(self, context: WorkerContext) -> None:
         super().__init__(context)
@@ -213,10 +213,10 @@ class DataStrategy(Strategy):
         self._buffers, self._batchnorms = buffers, cross_rank.sync_batchnorms(models)
         packed = buffers.pack()
         size = sum(flat.nbytes for flat in packed)
-        may_ride = size <= self._max_riding_bytes and all(flat.is_cpu for flat in packed)
-        may_ride &= not (self._context.comm.is_asynchronous or buffers.has_constants)
+        fits_status = size <= self._max_buffer_bytes and all(flat.is_cpu for flat in packed)
+        fits_status &= not (self._context.comm.is_asynchronous or buffers.has_constants)
         self._exchange = StatusExchange(
-            self._context, len(parameters), size * may_ride, self._all_gather_bytes()
+            self._context, len(parameters), size * fits_status, self._all_gather_bytes()
         )
         self._devices = list(dict.fromkeys(parameter.device for parameter in parameters))
         for device in self._devices:

@@ -47,8 +47,7 @@ class Prediction:
         session.learn_inputs()
         seed, cut = session.step.seed, session.micro_batching.cut("predict")
         batches = loader.read(seed, start, cut) if start.batch else loader.read_nonempty(seed, cut)
-        self._cut = cut
-        self._batches = self._following(batches)
+        self._cut, self._batches = cut, self._following(batches)
 
     def next_piece(self, limit: int, ema: bool, task: Task) -> Piece:
         self._checksums = {} if Task.CHECKSUMS in task else None

@@ -28,6 +28,7 @@ class StepMonitor:
 
     def __init__(self, context: WorkerContext) -> None:
         self._context, self._policy = context, context.settings.on_nan
+        self._is_late = context.device.type != "cpu"  # whether values are read some steps behind
         self._first: NonFinite | None = None
         self._own_loss: NonFinite | None = None  # among the batches of the update to come
         self._num_skipped_in_a_row = 0
@@ -40,7 +41,6 @@ class StepMonitor:
         self._overflowed: set[int] = set()
         self._bad_steps: set[int] = set()  # skipped, and not for a mere overflow
         self._step_ends = array("q", [start.global_batch])  # the count of batches after each step
-        self._is_late = self._context.device.type != "cpu"
         self._entries: list[Entry] = []
         self._norms: dict[int, float] = {}  # by step, over all of its optimizers
         self._unread: list[tuple[int, int, Tensor]] = []  # kind, step and value

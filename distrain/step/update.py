@@ -164,8 +164,10 @@ class Updater:
         """Unscale the gradients, and find out whether an overflow or ``on_nan`` forbids them."""
         strategy = self._transaction.strategy
         update = Update(optimizers, parameters, list(map(self.fused.prepare, optimizers)))
-        is_scaled = self.precision.are_gradients_scaled
-        if is_scaled := is_scaled and any(p.grad is not None for p in parameters):
+        is_scaled = self.precision.are_gradients_scaled and any(
+            p.grad is not None for p in parameters
+        )
+        if is_scaled:
             self._unscale(update)
         step = self._transaction.step_number
         if self._context.settings.on_nan == "skip" and self._may_learn_late(update):
@@ -339,11 +341,8 @@ class Updater:
         zero_grad(optimizers)
 
     def _settle_later(self, update: Update) -> None:
-        transaction = self._transaction
-        steps_schedulers, transaction.batch.steps_schedulers = (
-            transaction.batch.steps_schedulers,
-            False,
-        )
+        transaction, batch = self._transaction, self._transaction.batch
+        steps_schedulers, batch.steps_schedulers = batch.steps_schedulers, False
         overflow = None if update.overflow is None else HostCopy(update.overflow)
         arguments = (update.optimizers, overflow, transaction.step_number, steps_schedulers)
         transaction.await_confirmation(partial(self._settle, *arguments))

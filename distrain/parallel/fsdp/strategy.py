@@ -43,7 +43,7 @@ class FSDPStrategy(DataStrategy):
 
     name = "fsdp"
     leaves_cycles = True  # through FSDP's hooks
-    _max_riding_bytes = 0
+    _max_buffer_bytes = 0
 
     def __init__(self, context: WorkerContext) -> None:
         super().__init__(context)

@@ -163,9 +163,8 @@ class DDPStrategy(DataStrategy):
         comm = self._context.comm
         if not self.is_default_step:  # the ranks may be out of step, which would abort gloo
             statuses = self._exchange.on_host(self._status(Phase.BEFORE_BACKWARD), may_block=False)
-            self._weight = gradient_weights([s.num_items for s in statuses], self._is_sum)[
-                comm.rank
-            ]
+            weights = gradient_weights([status.num_items for status in statuses], self._is_sum)
+            self._weight = weights[comm.rank]
         elif self._is_sum:
             self._weight = float(self._count > 0)
         else:  # `_correct` mends it, if the counts turn out not to add up to this
