@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from distrain.sweeps.report.analysis import report
+    from distrain.sweeps.report.result import SweepResult
     from distrain.sweeps.run.commands import sweep
-    from distrain.sweeps.run.job import SweepResult
     from distrain.tuning.pb2 import PB2
     from distrain.tuning.pbt import PBT
     from distrain.tuning.promotion import ASHA
@@ -19,7 +19,7 @@ _HOMES = {
     "PB2": "tuning.pb2",
     "PBT": "tuning.pbt",
     "Schedule": "tuning.schedule",
-    "SweepResult": "sweeps.run.job",
+    "SweepResult": "sweeps.report.result",
     "report": "sweeps.report.analysis",
     "sweep": "sweeps.run.commands",
 }

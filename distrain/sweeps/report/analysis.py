@@ -16,7 +16,7 @@ from distrain.errors import ArgumentError, CheckpointError, RunError
 from distrain.metrics.best import check_mode, numbers_in, required_mode, sort_key
 from distrain.metrics.reduction import Result
 from distrain.sweeps.report import outputs, table
-from distrain.sweeps.run.job import SweepResult, best_of
+from distrain.sweeps.report.result import SweepResult, result_of
 from distrain.sweeps.spec.file import checked_columns
 from distrain.sweeps.spec.length import Length
 from distrain.sweeps.spec.scores import metric_in
@@ -98,7 +98,7 @@ def report(
     with saved.as_directory() as place:
         warnings = outputs.write_best(folder, Path(place, CHECKPOINT_FILE), keywords)
     table.ProgressTable(folder, table.TimeLeft()).show_results(warnings)
-    return best_of(folder)
+    return result_of(folder)
 
 
 def _goal(analysis: Any, metric: str | None, mode: str | None) -> tuple[str, str]:

@@ -18,10 +18,11 @@ from distrain.metrics.reduction import Result
 from distrain.pipes import ignoring_closed_pipes
 from distrain.settings import check_count
 from distrain.sweeps.report import outputs, table
+from distrain.sweeps.report.result import SweepResult
 from distrain.sweeps.report.table import ProgressTable, TimeLeft
 from distrain.sweeps.run import for_each, head_start, signals, single
 from distrain.sweeps.run.for_each import Summary
-from distrain.sweeps.run.job import Job, SweepResult
+from distrain.sweeps.run.job import Job
 from distrain.sweeps.spec import file as specs
 from distrain.sweeps.spec.file import Spec
 from distrain.sweeps.store import replacement, salvage

@@ -4,23 +4,21 @@ Ray is imported only where it is used, since ``launcher="auto"`` takes it once i
 """
 
 import contextlib
-import json
 import os
 import secrets
 import time
 import uuid
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from distrain.checkpoint import PathLike
-from distrain.config import MISSING, Config, merge, value_at, with_values
-from distrain.constants import CHECKPOINT_FILE
-from distrain.errors import ArgumentError, CheckpointError, DistrainError, RunError
-from distrain.metrics.reduction import Result
-from distrain.sweeps.report import certainty, outputs
+from distrain.config import MISSING, merge, value_at, with_values
+from distrain.errors import ArgumentError, CheckpointError, DistrainError
+from distrain.sweeps.report import outputs
+from distrain.sweeps.report.result import SweepResult, result_of
 from distrain.sweeps.report.table import ProgressTable, TimeLeft
 from distrain.sweeps.run import single
 from distrain.sweeps.run.deadline import Deadline
@@ -42,40 +40,6 @@ _STORED_KEYS: tuple[str, ...] = (
     "columns",
 )
 _STORED_KEYS += ("finalists", "early_stopping", "start_from", "start", "start_mark", "promotes")
-
-
-@dataclass(frozen=True)
-class SweepResult:
-    """The best epoch of any trial in a sweep. With ``repeat``, the last repeat's at the best mean.
-
-    Attributes:
-        folder: The sweep's folder.
-        config: That epoch's whole config, as best/config.json holds it.
-        value: Its value of the sweep's metric. With ``repeat``, the mean.
-        metrics: All its numbers, with ``global_step``.
-        trial: The trial's index, from 0.
-        epoch: The epoch's number, from 1. In a sweep that counts steps, the validation's.
-        failures: The cause of each failed trial, by index.
-        spread: The standard deviation over the repeats, or None if the value is of one run.
-        rivals: The searched values of each config that the repeats cannot tell from the winner.
-        test_metrics: Its numbers on the data of ``test_creator``, such as ``test_loss``.
-    """
-
-    folder: Path
-    config: Config
-    value: float
-    metrics: Result
-    trial: int
-    epoch: int
-    failures: dict[int, str]
-    spread: float | None = None
-    rivals: list[dict[str, Any]] = field(default_factory=list)
-    test_metrics: Result | None = None
-
-    @property
-    def checkpoint(self) -> Path:
-        """That epoch's checkpoint, for ``TorchTrainer.load``."""
-        return self.folder / "best" / CHECKPOINT_FILE
 
 
 class Job:
@@ -202,7 +166,7 @@ class Job:
                     with table:
                         search.run(keywords, after_epoch, max_concurrent, table, deadline)
                 self._test(keywords, test_creator)
-        return best_of(self.folder)
+        return result_of(self.folder)
 
     def train(self, schedule: Schedule | None) -> SweepResult:
         with (
@@ -215,7 +179,7 @@ class Job:
             if self.folder.history.num_epochs_left:
                 raise KeyboardInterrupt  # fit has caught the original, to shut down cleanly
             self._test(keywords, test_creator)
-        return best_of(self.folder)
+        return result_of(self.folder)
 
     @contextlib.contextmanager
     def _running(self, keywords: dict[str, Any], time_left: TimeLeft) -> Iterator[ProgressTable]:
@@ -317,35 +281,6 @@ class Job:
                 home.clear(home.manifest) if folder is home else replacement.discard_successor(home)
         if self.folder is not home:
             table.print(f"The earlier run stays in {home.path}, since this one has no result.")
-
-
-def best_of(folder: SweepFolder) -> SweepResult:
-    history = folder.history
-    failures = {t.index: t.cause for t in history.trials if t.status == "failed"}
-    if failures and len({history.trials[index].config for index in failures}) == len(
-        history.configs
-    ):
-        what = "trials" if len(failures) == len(history.trials) else "configs"
-        raise RunError(
-            f"All {what} in {folder.path} have failed. The first: {failures[min(failures)]}"
-        )
-    if (winner := history.winner) is None and history.is_out_of_time:
-        raise RunError("time_limit has ended the sweep before any config had a score. Raise it.")
-    if winner is None:
-        raise RunError(f"No trial in {folder.path} has a finite {folder.manifest['metric']}.")
-    best = winner.epoch
-    return SweepResult(
-        folder=folder.path,
-        config=json.loads((folder.path / "best/config.json").read_bytes()),
-        value=winner.value,
-        metrics=best.metrics,
-        trial=best.trial,
-        epoch=best.number if history.length.validate_every else best.time,
-        failures=failures,
-        spread=certainty.spread_of(winner),
-        rivals=[config.values for config in certainty.rivals_of(history)],
-        test_metrics=history.test_metrics,
-    )
 
 
 def _without_search(spec: Spec) -> Spec:
