@@ -18,6 +18,7 @@ from rich.text import Text
 
 from distrain.errors import did_you_mean
 from distrain.sweeps.report import certainty
+from distrain.sweeps.spec.schedulers import STOPPERS
 from distrain.sweeps.spec.scores import number_in
 from distrain.sweeps.store.folder import SweepFolder
 from distrain.sweeps.store.history import (
@@ -28,8 +29,6 @@ from distrain.sweeps.store.history import (
     TrialRecord,
 )
 from distrain.tuning.text import printable
-
-EARLY_STOPPING = ("asha", "hyperband", "median")
 
 _UNLIMITED_WIDTH = 10_000
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
@@ -353,7 +352,7 @@ class ProgressTable:
 
     def _left(self) -> str:
         manifest = self._folder.manifest
-        stops_early = manifest["scheduler"]["name"] in EARLY_STOPPING
+        stops_early = manifest["scheduler"]["name"] in STOPPERS
         stops_early = stops_early or bool(manifest.get("early_stopping"))
         return self._time_left.describe(self._folder.history.num_epochs_left, stops_early)
 

@@ -63,7 +63,7 @@ class Dispatcher:
     @property
     def may_have_more(self) -> bool:
         """Once ``next`` has given None: whether a running trial may change that."""
-        has_finals = self._spec.finalists is not None and not schedulers.is_rays(self._spec)
+        has_finals = self._spec.finalists is not None and not schedulers.decides_in_tune(self._spec)
         return bool(self.live) and (self.is_paced or has_finals)
 
     def is_at_rest(self, config: ConfigRecord) -> bool:
@@ -74,7 +74,7 @@ class Dispatcher:
         """Whether a trial can start now. If so, it is chosen."""
         if not self._ready and self.is_searching:
             self._ready += self._from_search()
-            if not (self._ready or self.live or schedulers.is_rays(self._spec)):
+            if not (self._ready or self.live or schedulers.decides_in_tune(self._spec)):
                 self.is_searching = False
         if not (self._ready or self.is_searching or self._is_winding_down):
             self._ready += self._from_finals()
@@ -266,10 +266,10 @@ class Dispatcher:
 
     def _time(self, parent: EpochRecord | None, number: int, metrics: Result) -> float:
         """That of a result, on the scheduler's clock."""
-        clock = self._options.get("time_attr", "training_iteration")
+        clock = schedulers.clock_of(self._options)
         if clock == "time_total_s":
             return (parent.total_seconds if parent else 0.0) + float(metrics.get("seconds", 0))
-        return number if clock == "training_iteration" else float(metrics[clock])
+        return number if clock == schedulers.VALIDATIONS else float(metrics[clock])
 
     def _milestone(self, config: ConfigRecord) -> float:
         if self._rungs is None or not self.is_searching:

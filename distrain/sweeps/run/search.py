@@ -52,7 +52,6 @@ from distrain.sweeps.store.history import ENDED, EpochRecord, TrialRecord
 from distrain.trainer import TorchTrainer
 from distrain.tuning import _tune_internals, mutation
 from distrain.tuning._tune_internals import CheckpointRegistry
-from distrain.tuning.hyperband import LimitedHyperBand
 from distrain.tuning.population import Population, unsupported_ray
 from distrain.tuning.resources import request_of
 from distrain.tuning.storage import check_shared
@@ -145,7 +144,7 @@ class Search(tune.Callback):
         if not self._dispatcher.has_next():
             return
         run = self._folder.new_run()
-        has_own_limit = isinstance(scheduler, Population | LimitedHyperBand)
+        has_own_limit = scheduler and self._spec.scheduler["name"] in schedulers.LOCKSTEP
         self._limit = None if has_own_limit else self._max_concurrent
         tune.run(
             trainable,
@@ -406,7 +405,7 @@ class Search(tune.Callback):
         """What a scheduler reads in a result."""
         result = {"training_iteration": epoch.number, "progress": epoch.number} | epoch.metrics
         result[SCORE] = epoch.value if math.isfinite(epoch.value) else worst(self._spec.mode)
-        if self._spec.scheduler.get("time_attr") == "time_total_s":
+        if schedulers.clock_of(self._spec.scheduler) == "time_total_s":
             result["time_total_s"] = epoch.total_seconds
         return result
 

@@ -27,6 +27,7 @@ mutation = lazy_import("distrain.tuning.mutation")
 
 POPULATIONS = ("pbt", "pb2")
 LOCKSTEP = (*POPULATIONS, "hyperband")  # their trials start at once, and advance together
+STOPPERS = ("asha", "hyperband", "median")  # they end trials early
 
 _SHARED = (
     "perturbation_interval",
@@ -59,7 +60,8 @@ _OPTIONS = {
     "hyperband": ("max_t", "reduction_factor", "stop_last_trials", "time_attr"),
     "median": ("grace_period", "min_samples_required", "min_time_slice", "hard_stop", "time_attr"),
 }
-_CLOCKS = ("training_iteration", "global_step", "progress", "time_total_s")
+VALIDATIONS = "training_iteration"  # the clock of a scheduler that names no other
+_CLOCKS = (VALIDATIONS, "global_step", "progress", "time_total_s")
 _DURATIONS = ("perturbation_interval", "max_t", "grace_period")  # by default, in validations
 _SWITCHES = ("synch", "log_config", "require_attrs", "stop_last_trials", "hard_stop")
 # The least and the greatest value. Others are from 1 up.
@@ -82,7 +84,7 @@ def parse(entry: Any) -> dict[str, Any]:
     if "time_attr" in options:
         with located("time_attr"):
             options["time_attr"] = one_of(options["time_attr"], _CLOCKS)
-    has_own_clock = options.get("time_attr", _CLOCKS[0]) != _CLOCKS[0]
+    has_own_clock = clock_of(options) != VALIDATIONS
     if has_own_clock and (absent := set(_DURATIONS).intersection(_OPTIONS[name]) - options.keys()):
         raise ArgumentError(f"with that time_attr, {min(absent)} has no default. Give it too.")
     for option in options.keys() - {"name", "time_attr"}:
@@ -90,6 +92,11 @@ def parse(entry: Any) -> dict[str, Any]:
             with located(option):
                 _check_option(option, options[option], has_own_clock)
     return options
+
+
+def clock_of(options: Mapping[str, Any]) -> str:
+    """The number in a result that is the scheduler's time."""
+    return str(options.get("time_attr", VALIDATIONS))
 
 
 def settings_of(given: dict[str, Any], length: Length, promotes: bool = True) -> dict[str, Any]:
@@ -113,19 +120,22 @@ def settings_of(given: dict[str, Any], length: Length, promotes: bool = True) ->
     return {"name": given["name"], **defaults.get(given["name"], {}), **given}
 
 
-def is_rays(spec: "Spec") -> bool:
+def decides_in_tune(spec: "Spec") -> bool:
     """Whether a scheduler in Tune decides, and not the sweep by its journal."""
-    name = spec.scheduler["name"]
-    return name != "none" and not (name == "asha" and spec.promotes)
+    return spec.scheduler["name"] != "none" and not _is_promoting(spec)
+
+
+def _is_promoting(spec: "Spec") -> bool:
+    return spec.scheduler["name"] == "asha" and spec.promotes
 
 
 def rungs(spec: "Spec") -> Rungs[int] | None:
     """ASHA's, for the configs by their index."""
-    if spec.scheduler["name"] != "asha" or not spec.promotes:
+    if not _is_promoting(spec):
         return None
     options = settings_of(spec.scheduler, spec.length)
     end, factor = options["max_t"], options["reduction_factor"]
-    if options.get("time_attr", _CLOCKS[0]) == _CLOCKS[0]:
+    if clock_of(options) == VALIDATIONS:
         end = min(end, spec.length.at_first.num_validations)
     times = milestones(options["grace_period"], factor, end)
     # A searcher learns from whole runs, and under a time limit the last config is not known.
@@ -154,12 +164,12 @@ def check_combinations(spec: "Spec") -> None:
     if name == "hyperband" and spec.finalists and "max_t" in spec.scheduler:
         raise ArgumentError("max_t would stop the `finalists` too. Set epochs or steps instead.")
     if spec.repeat and spec.finalists is None:
-        if name in ("hyperband", "median"):
+        if name in STOPPERS and name != "asha":
             raise ArgumentError(
                 f"{name} judges single runs, and cannot wait for the mean of a `repeat`. Use asha, "
                 "or add `finalists`."
             )
-        if spec.scheduler.get("time_attr", _CLOCKS[0]) != _CLOCKS[0]:
+        if clock_of(spec.scheduler) != VALIDATIONS:
             raise ArgumentError(
                 "time_attr: a `repeat` is compared at the same validation. Leave it out."
             )
@@ -167,7 +177,7 @@ def check_combinations(spec: "Spec") -> None:
 
 def build(spec: "Spec", max_concurrent: int | None = None) -> Any:
     """The scheduler for Tune, or None where the sweep decides."""
-    options = {"metric": SCORE, "mode": spec.mode, "time_attr": _CLOCKS[0]}
+    options = {"metric": SCORE, "mode": spec.mode, "time_attr": VALIDATIONS}
     options |= settings_of(spec.scheduler, spec.length, spec.promotes)
     name = options.pop("name")
     if name in POPULATIONS:
@@ -180,6 +190,7 @@ def build(spec: "Spec", max_concurrent: int | None = None) -> Any:
         return hyperband.LimitedHyperBand(max_concurrent or spec.num_trials, **options)
     if name == "median":
         return schedulers.MedianStoppingRule(**options)
+    assert name == "none", f"{name} is in _OPTIONS, and nothing builds it"
     return None
 
 

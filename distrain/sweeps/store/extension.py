@@ -10,6 +10,7 @@ from distrain.checkpoint.format import State
 from distrain.config import changed_keys, name_keys
 from distrain.constants import CHECKPOINT_FILE
 from distrain.errors import ArgumentError, CheckpointError
+from distrain.sweeps.spec import schedulers
 from distrain.sweeps.spec.file import Spec
 from distrain.sweeps.store.folder import SweepFolder
 
@@ -52,8 +53,7 @@ def plan(folder: SweepFolder, spec: Spec, manifest: dict[str, Any]) -> dict[str,
             raise _refusal(folder, f"`{name}` can only grow, and is {had} there, not {has}")
     if not is_longer and spec.samples == history.samples:
         return None
-    counts_validations = spec.scheduler.get("time_attr") in (None, "training_iteration")
-    if is_longer and counts_validations:
+    if is_longer and schedulers.clock_of(spec.scheduler) == schedulers.VALIDATIONS:
         limit = spec.scheduler.get("max_t", length.num_validations)
         if limit <= history.length.num_validations:
             raise _refusal(
