@@ -130,7 +130,7 @@ def render_summary(name: str, headings: list[str], rows: list[dict[str, Any]]) -
 def _facts(folder: SweepFolder) -> list[tuple[str, str]]:
     """The scheduler, the searcher, the budget and what has been used of it."""
     manifest, history, length = folder.manifest, folder.history, folder.history.length
-    count = len(history.trials) + history.num_unsuggested * history.repeats_in_search
+    count = len(history.trials) + history.num_unsuggested_trials
     budget = f"{count:,} trial{'s' * (count != 1)} of {length}"
     if len(length.ends) > 1:
         budget += f"; extended from {length.ends[0]:,}"

@@ -43,9 +43,9 @@ def shown(value: Any) -> str:
 
 
 def counts_of(history: SweepHistory) -> str:
-    statuses = [t.shown_status for t in history.trials] + ["queued"] * (
-        history.num_unsuggested * history.repeats_in_search
-    )
+    statuses = [t.shown_status for t in history.trials] + [
+        "queued"
+    ] * history.num_unsuggested_trials
     return ", ".join(f"{statuses.count(name)} {name}" for name in sorted(set(statuses))) or "none"
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import hashlib
-import itertools
 import json
 import math
 import re
@@ -17,8 +16,8 @@ from distrain.errors import ArgumentError, CheckpointError, DistrainError
 from distrain.redaction import SECRET
 from distrain.sweeps.report import certainty, outputs, page, table
 from distrain.sweeps.spec import file as specs
-from distrain.sweeps.spec import limits
-from distrain.sweeps.spec.entries import located
+from distrain.sweeps.spec import limits, repeats
+from distrain.sweeps.spec.entries import flattened, located
 from distrain.sweeps.spec.file import Spec
 from distrain.sweeps.spec.scores import number_in
 from distrain.sweeps.store import replacement
@@ -37,15 +36,14 @@ def load(
     settings: Sequence[tuple[str, Any]] = (),
     reads_space: bool = True,
 ) -> list[Spec]:
-    """As ``spec.load``, for each combination. Without ``for_each`` there is one, with no label."""
+    """As ``specs.load``, for each combination. Without ``for_each`` there is one, with no label."""
     whole = specs.load(file, changes, settings, reads_space)
     pinned = {_plain_name(name) for name, _ in settings}
     with located(whole.file), located("for_each"):
         varied = _checked(whole.for_each)
     varied = {name: values for name, values in varied.items() if _plain_name(name) not in pinned}
     found, total = [], limits.Total(math.prod(map(len, varied.values())))
-    for values in itertools.product(*varied.values()):
-        chosen = dict(zip(varied, values, strict=True))
+    for chosen in repeats.combinations(varied):
         spec = specs.load(file, changes, settings, reads_space, chosen)
         total.add(spec)
         if "instance" in spec.searcher and varied:  # each sweep's searcher learns its own results
@@ -169,17 +167,13 @@ def _row(label: str, folder: SweepFolder, replaced: list[str]) -> dict[str, Any]
     return row | {"trials": table.counts_of(history)}
 
 
-def _checked(entries: Mapping[Any, Any], prefix: str = "") -> dict[str, Sequence[Any]]:
-    """By dotted key. Like a space, it may be nested."""
-    varied: dict[str, Sequence[Any]] = {}
-    for name, values in entries.items():
-        if isinstance(values, Mapping) and values:
-            varied |= _checked(values, f"{prefix}{name}.")
-        elif isinstance(values, list | tuple) and values:
-            varied[f"{prefix}{name}"] = values
-        else:
-            with located(f"{prefix}{name}"):
+def _checked(entries: Mapping[Any, Any]) -> dict[str, list[Any]]:
+    varied = {}
+    for name, values in flattened(entries):
+        with located(name):
+            if not (isinstance(values, list | tuple) and values):
                 raise ArgumentError(f"expected a list of one value or more, not {values!r:.60}.")
+        varied[name] = list(values)
     if math.prod(map(len, varied.values())) > MAX_COMBINATIONS:
         raise ArgumentError(f"it makes more than {MAX_COMBINATIONS} sweeps, the limit.")
     return varied

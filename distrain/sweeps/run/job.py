@@ -30,7 +30,7 @@ from distrain.sweeps.store.folder import SweepFolder
 from distrain.trainer import checked_settings
 from distrain.tuning.schedule import Schedule
 
-_STORED_KEYS: tuple[str, ...] = (
+_STORED_KEYS = (
     "config",
     "scheduler",
     "metric",
@@ -38,8 +38,13 @@ _STORED_KEYS: tuple[str, ...] = (
     "samples",
     "seed",
     "columns",
+    "finalists",
+    "early_stopping",
+    "start_from",
+    "start",
+    "start_mark",
+    "promotes",
 )
-_STORED_KEYS += ("finalists", "early_stopping", "start_from", "start", "start_mark", "promotes")
 
 
 class Job:
@@ -84,9 +89,14 @@ class Job:
             folder.read()
             length = folder.history.length
             every = spec.validate_every or length.validate_every
-            spec = replace(spec, earlier_ends=length.ends, validate_every=every, start=length.start)
-            spec = replace(spec, promotes=folder.manifest["promotes"])
-            spec = replace(spec, start_mark=folder.manifest["start_mark"])
+            spec = replace(
+                spec,
+                earlier_ends=length.ends,
+                validate_every=every,
+                start=length.start,
+                start_mark=folder.manifest["start_mark"],
+                promotes=folder.manifest["promotes"],
+            )
             spare_seed = folder.manifest["seed"]
         with spec.keywords() as (keywords, _):
             self.settings = checked_settings(keywords)
@@ -95,7 +105,7 @@ class Job:
             self._drawn = space.draw(spec.space, keywords["config"], spec.samples, seed)
         if not self._is_resumed:
             spec = self._checked_as_new(spec)
-        if self._is_resumed and spec.step_numbers is None:
+        elif spec.step_numbers is None:
             numbers = migration.step_numbers(folder, self.settings.accumulate_batches)
             spec = replace(spec, step_numbers=numbers)
         self.spec, self._manifest = spec, _manifest(spec, command, self._home.path)

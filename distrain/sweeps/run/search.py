@@ -31,6 +31,7 @@ from distrain.sweeps.run.trial import (
     READS_ON,
     UNREAD,
     CannotStart,
+    Goal,
     SweepTrainable,
 )
 from distrain.sweeps.run.tune_hooks import (
@@ -116,7 +117,7 @@ class Search(tune.Callback):
         scheduler = schedulers.build(spec, max_concurrent)
         self._recall(scheduler)
         facts = {
-            "_goal": (spec.metric, spec.mode, isinstance(scheduler, Population)),
+            "_goal": Goal(spec.metric, spec.mode, keeps_nan=isinstance(scheduler, Population)),
             "_searched": space.keys_to_read(spec.space) | spec.repeat.keys() - {repeats.SEED},
             "_length": spec.length,
             "_other_values": self._other_values() if spec.start_from else {},

@@ -7,7 +7,7 @@ import math
 import sys
 import time
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from distrain.sweeps.run.head_start import collector_paused
 
@@ -42,6 +42,12 @@ class CannotStart(ArgumentError):
     """The checkpoint of ``start_from`` does not fit. That is the file's mistake, not a trial's."""
 
 
+class Goal(NamedTuple):
+    metric: str
+    mode: str
+    keeps_nan: bool  # or else such a score becomes the worst value
+
+
 def _without_seed(config: Config) -> Config:
     return {name: value for name, value in config.items() if (name,) != SEED}
 
@@ -49,7 +55,7 @@ def _without_seed(config: Config) -> Config:
 class SweepTrainable(TorchTrainable):
     """Adds to each result what the journal, the logs and the scheduler need."""
 
-    _goal: ClassVar[tuple[str, str, bool]]  # the metric, the mode, and whether NaN may stay
+    _goal: ClassVar[Goal]
     _searched: ClassVar[set[Key]]
     _length: ClassVar[Length]
     _other_values: dict[Key, list[Any]]  # of searched keys, which start_from must fit too
@@ -89,7 +95,7 @@ class SweepTrainable(TorchTrainable):
         return super().train() | {LOGS: self._logs}
 
     def _ranked_by(self) -> tuple[str, str]:
-        return SCORE, self._goal[1]
+        return SCORE, self._goal.mode
 
     def _start_from(self, folder: str) -> None:
         """Another run's checkpoint, whose creators and config may differ in any way."""

@@ -34,6 +34,20 @@ def as_mapping(value: Any) -> dict[Any, Any]:
     return dict(value or {})
 
 
+def as_whole(value: Any) -> Any:
+    """``1e4`` and ``3.0`` are read as floats."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def flattened(entries: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """By dotted key, since a section may be nested like the config."""
+    for name, entry in entries.items():
+        if isinstance(entry, Mapping) and entry:
+            yield from flattened(entry, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", entry
+
+
 def check_keys(given: Collection[Any], known: Collection[str]) -> None:
     for key in given:
         if key not in known:

@@ -35,7 +35,7 @@ from distrain.sweeps.spec import (
     stopping,
     trackers,
 )
-from distrain.sweeps.spec.entries import as_mapping, check_keys, located, one_of, path_in
+from distrain.sweeps.spec.entries import as_mapping, as_whole, check_keys, located, one_of, path_in
 from distrain.sweeps.spec.length import MAX_VALIDATIONS, Length
 from distrain.trainer import checked_settings
 
@@ -63,13 +63,8 @@ KEYS = (
     "loggers",
 )
 MAX_COLUMNS = 12
-_SECTIONS = (
-    "trainer",
-    "scheduler",
-    "searcher",
-    "early_stopping",
-    "repeat",
-)  # --set reaches into these
+# --set reaches into these.
+_SECTIONS = ("trainer", "scheduler", "searcher", "early_stopping", "repeat")
 _WORDS = ("launcher", "use_gpu", "backend", "precision", "scheduler_step_freq", "strategy")
 
 
@@ -322,7 +317,7 @@ def _checked(
     is_path = isinstance(start_from, str | os.PathLike) and "\0" not in str(start_from)
     if start_from is not None and not (is_path and str(start_from).strip()):
         raise ArgumentError(f"start_from must be a checkpoint's path, not {start_from!r:.60}.")
-    seed = _whole(given.get("seed", trainer.get("seed")))
+    seed = as_whole(given.get("seed", trainer.get("seed")))
     counts = _counts(given)
     if seed is not None:
         check_count("seed", seed, 0)
@@ -372,18 +367,13 @@ def _counts(given: dict[str, Any]) -> dict[str, Any]:
     counts = {"samples": 1, "epochs": None if "steps" in given else 10}
     counts |= {"steps": None, "validate_every": None, "finalists": None}
     for name in filter(given.__contains__, counts):
-        counts[name] = _whole(given[name])
+        counts[name] = as_whole(given[name])
         check_count(name, counts[name], 1)
     if (counts["steps"] or 0) > (counts["validate_every"] or math.inf) * MAX_VALIDATIONS:
         raise ArgumentError(
             f"validate_every: a trial may validate {MAX_VALIDATIONS:,} times at most. Raise it."
         )
     return counts
-
-
-def _whole(value: Any) -> Any:
-    """``1e4`` and ``3.0`` are read as floats."""
-    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def checked_columns(entry: Any) -> list[str]:

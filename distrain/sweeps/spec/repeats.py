@@ -9,7 +9,7 @@ from typing import Any
 from distrain.config import Config, Key, dotted, name_keys, overlapping, to_storable
 from distrain.errors import ArgumentError
 from distrain.sweeps.spec import space as spaces
-from distrain.sweeps.spec.entries import located, path_in
+from distrain.sweeps.spec.entries import as_whole, flattened, located, path_in
 
 Repeat = dict[Key, list[Any]]  # the values of each key, by its path in the config
 
@@ -25,7 +25,7 @@ def parse(entry: Any, config: Config) -> Repeat:
     if not isinstance(entry, Mapping | None):
         raise ArgumentError(f"expected keys with lists, {_EXAMPLE}, not {entry!r:.60}.")
     repeat: Repeat = {}
-    for name, values in _flattened(entry or {}):
+    for name, values in flattened(entry or {}):
         with located(name):
             is_trainers = name.strip().lower() in ("seed", "trainer.seed")
             key = SEED if is_trainers else path_in(config, name.removeprefix("config."))
@@ -74,14 +74,6 @@ def refuse_searched_luck(space: spaces.Space) -> None:
             )
 
 
-def _flattened(entries: Mapping[Any, Any], prefix: str = "") -> Iterable[tuple[str, Any]]:
-    for name, entry in entries.items():
-        if isinstance(entry, Mapping) and entry:
-            yield from _flattened(entry, f"{prefix}{name}.")
-        else:
-            yield f"{prefix}{name}", entry
-
-
 def _checked(entry: Any, are_seeds: bool) -> list[Any]:
     if not isinstance(entry, list | tuple | range) or not entry:
         raise ArgumentError(f"expected a list, such as [0, 1, 2], not {entry!r:.60}.")
@@ -89,7 +81,7 @@ def _checked(entry: Any, are_seeds: bool) -> list[Any]:
         raise ArgumentError(f"it makes more than {spaces.MAX_TRIALS:,} trials, the limit.")
     values = list(map(spaces.as_python, entry))
     if are_seeds:
-        values = [int(v) if isinstance(v, float) and v.is_integer() else v for v in values]
+        values = list(map(as_whole, values))
         if wrong := [value for value in values if type(value) is not int or value < 0]:
             raise ArgumentError(f"expected whole numbers from 0 up, not {wrong[0]!r:.60}.")
     if len(set(map(repr, values))) < len(values):

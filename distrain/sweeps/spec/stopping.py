@@ -11,7 +11,7 @@ from distrain.callbacks import EarlyStopping
 from distrain.errors import ArgumentError
 from distrain.metrics.best import BestMetric, mode_of, numbers_in
 from distrain.metrics.reduction import Result
-from distrain.sweeps.spec.entries import check_keys, located, one_of
+from distrain.sweeps.spec.entries import as_whole, check_keys, located, one_of
 from distrain.sweeps.spec.scores import metric_in, number_in
 
 _UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
@@ -37,8 +37,7 @@ def parse_early_stopping(entry: Any, metric: str, mode: str) -> dict[str, Any] |
         raise ArgumentError(f"mode: say whether `{name:.60}` should be min or max.")
     with located("mode"):
         options["mode"] = one_of(options["mode"] or own_mode, ("min", "max"))
-    if isinstance(options["patience"], float) and options["patience"].is_integer():
-        options["patience"] = int(options["patience"])
+    options["patience"] = as_whole(options["patience"])
     EarlyStopping(**options)
     return options | {"metric": name.strip()}
 

@@ -14,7 +14,7 @@ from distrain.sweeps.spec import schedulers
 from distrain.sweeps.spec.file import Spec
 from distrain.sweeps.store.folder import SweepFolder
 
-_FIXED_KEYS: tuple[str, ...] = (
+_FIXED_KEYS = (
     "command",
     "config",
     "space",
@@ -23,8 +23,12 @@ _FIXED_KEYS: tuple[str, ...] = (
     "metric",
     "mode",
     "seed",
+    "validate_every",
+    "repeat",
+    "finalists",
+    "early_stopping",
+    "start_from",
 )
-_FIXED_KEYS += ("validate_every", "repeat", "finalists", "early_stopping", "start_from")
 _LENGTH_OPTIONS = ("T_max", "total_steps")  # of torch's schedulers
 _ENDLESS = ("gamma", "patience", "T_0", "decay_rate")  # options of those that have no end
 _SLACK = 1.1  # for a warm-up or a short last batch

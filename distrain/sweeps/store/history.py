@@ -159,6 +159,10 @@ class SweepHistory:
         return max(0, self.samples - len(self.configs))
 
     @property
+    def num_unsuggested_trials(self) -> int:
+        return self.num_unsuggested * self.repeats_in_search
+
+    @property
     def is_over(self) -> bool:
         have_ended = all(trial.status in ENDED for trial in self.trials)
         return have_ended and not (self.num_unsuggested or self.due_finalists())
@@ -166,7 +170,7 @@ class SweepHistory:
     @property
     def num_epochs_left(self) -> int:
         """If no trial is stopped. It counts the trials that are yet to be made, too."""
-        unknown = self.num_unsuggested * self.repeats_in_search
+        unknown = self.num_unsuggested_trials
         if self._finalists:
             places = min(self._finalists, len(self.configs) + self.num_unsuggested)
             num_open = places - sum(len(config.trials) > 1 for config in self.configs)
