@@ -15,11 +15,13 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+import ray
 from ray import cloudpickle, tune
 from ray.tune.experiment import Trial
 from ray.tune.schedulers import PopulationBasedTraining
 
 from distrain.config import Config
+from distrain.errors import RunError
 from distrain.metrics.reduction import Result
 
 Saved = Any  # Tune's record of a `checkpoint`, with the `metrics` that it belongs to
@@ -91,6 +93,16 @@ def missing_in_trial(trial: Trial) -> list[str]:
 def missing_in_controller(tune_controller: Any) -> list[str]:
     """What ``TrialActors`` needs and this version of Ray lacks."""
     return _missing(_unwrapped(tune_controller), _CONTROLLER_NAMES)
+
+
+def require_private(
+    missing: list[str], advice: str = "Install a Ray that distrain supports."
+) -> None:
+    if missing:
+        raise RunError(
+            f"Ray {ray.__version__} lacks the private {', '.join(missing)}, which distrain uses. "
+            f"{advice}"
+        )
 
 
 def _missing(owner: Any, names: Iterable[str]) -> list[str]:

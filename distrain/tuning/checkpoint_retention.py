@@ -1,4 +1,4 @@
-"""Which checkpoints a Tune experiment or a sweep keeps."""
+"""Which checkpoints a Tune experiment writes and keeps. A sweep decides by its journal."""
 
 import math
 from collections.abc import Iterable, Mapping

@@ -11,17 +11,22 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import ray
 from ray.tune.experiment import Trial
 from ray.tune.schedulers import TrialScheduler
 from ray.tune.utils import flatten_dict
 
 from distrain.config import Key, name_keys
-from distrain.errors import ArgumentError, RunError
+from distrain.errors import ArgumentError
 from distrain.metrics.best import unknown_metric
 from distrain.metrics.reduction import Result
 from distrain.tuning import policy, trial_checkpoints
-from distrain.tuning._tune_internals import CheckpointRegistry, RayPBT, TrialActors, error_of
+from distrain.tuning._tune_internals import (
+    CheckpointRegistry,
+    RayPBT,
+    TrialActors,
+    error_of,
+    require_private,
+)
 from distrain.tuning.shape_keys import ShapeKeys
 
 MAX_RESTARTS = 3
@@ -38,10 +43,6 @@ class _Member:
     must_reload: bool = False
     has_crashed: bool = False
     num_restarts: int = 0
-
-
-def unsupported_ray(missing: list[str]) -> str:
-    return f"Ray {ray.__version__} lacks the private {', '.join(missing)}, which distrain uses."
 
 
 class Population(RayPBT):
@@ -80,10 +81,11 @@ class Population(RayPBT):
         if trial in self._members:  # Tune adds a trial again when it retries it
             return
         super().on_trial_add(tune_controller, trial)
-        if not self._members and (missing := self._missing_in_ray(tune_controller, trial)):
-            raise RunError(
-                f"{unsupported_ray(missing)} Choose a scheduler other than PBT and PB2, or "
-                "install a Ray that distrain supports."
+        if not self._members:
+            require_private(
+                self._missing_in_ray(tune_controller, trial),
+                "Choose a scheduler other than PBT and PB2, or install a Ray that distrain "
+                "supports.",
             )
         if self._on_exploit is None:
             trial_checkpoints.recover_latest(trial)

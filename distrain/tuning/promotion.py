@@ -13,14 +13,13 @@ from ray.tune.schedulers import FIFOScheduler, TrialScheduler
 from ray.tune.search import BasicVariantGenerator
 from ray.tune.utils import flatten_dict
 
-from distrain.errors import ArgumentError, RunError
+from distrain.errors import ArgumentError
 from distrain.metrics.best import check_mode, sort_key, unknown_metric
 from distrain.metrics.reduction import Result
 from distrain.settings import check_count
 from distrain.tuning import _tune_internals, trial_checkpoints
 from distrain.tuning._tune_internals import CheckpointRegistry, TrialActors
 from distrain.tuning.asha import Rungs, milestones
-from distrain.tuning.population import unsupported_ray
 
 
 class ASHA(FIFOScheduler):
@@ -176,8 +175,7 @@ class ASHA(FIFOScheduler):
                 "nothing. Leave it out, or use distrain.tuning.sweep, which has it for both."
             )
         missing = _tune_internals.missing_in_controller(tune_controller)
-        if missing := missing + _tune_internals.missing_in_trial(trial):
-            raise RunError(f"{unsupported_ray(missing)} Install a Ray that distrain supports.")
+        _tune_internals.require_private(missing + _tune_internals.missing_in_trial(trial))
         self._rungs = Rungs[str](
             self._times, self._reduction_factor, self._mode, self._brackets, is_eager=not is_random
         )

@@ -15,7 +15,7 @@ from ray.tune.experiment import Trial
 from ray.tune.schedulers import ASHAScheduler, MedianStoppingRule
 
 from distrain.config import Config, Key, merge, value_at, with_values
-from distrain.errors import ArgumentError, DistrainError, RunError
+from distrain.errors import ArgumentError, DistrainError
 from distrain.metrics.log_buffer import Entry
 from distrain.metrics.reduction import Result
 from distrain.runtime.launchers.ray.placement import is_cluster_fixed, num_that_fit
@@ -53,7 +53,7 @@ from distrain.sweeps.store.history import ENDED, EpochRecord, TrialRecord
 from distrain.trainer import TorchTrainer
 from distrain.tuning import _tune_internals, mutation
 from distrain.tuning._tune_internals import CheckpointRegistry
-from distrain.tuning.population import Population, unsupported_ray
+from distrain.tuning.population import Population
 from distrain.tuning.resources import request_of
 from distrain.tuning.storage import check_shared
 from distrain.tuning.trainable import make_trainable
@@ -369,8 +369,7 @@ class Search(tune.Callback):
 
     def _prepare(self, trial: Trial, index: int) -> None:
         """Give a new trial of Tune's the name, config and checkpoint of an unfinished one."""
-        if missing := _tune_internals.missing_in_trial(trial):
-            raise RunError(f"{unsupported_ray(missing)} Install a Ray that distrain supports.")
+        _tune_internals.require_private(_tune_internals.missing_in_trial(trial))
         known = self._folder.history.trials[index]
         trial.trial_id = name_of(index, self._num_starts[index])
         self._num_starts[index] += 1
