@@ -53,9 +53,8 @@ class Uses(Checksums):
         """It runs the creators again, so ask it last."""
         session = self.session
         keys = {role: set(tracker.reads) for role, tracker in session.trackers.items()}
-        is_held = any(tracker.is_held for tracker in session.trackers.values())
         shapes = {name: tuple(w.shape) for name, w in self.weights().items() if w.requires_grad}
-        return Readers(keys, is_held, self._idle, shapes, digest_of_built(session))
+        return Readers(keys, session.holds_config, self._idle, shapes, digest_of_built(session))
 
 
 def promise_of(key: Key) -> Promise:

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -64,7 +65,12 @@ class SessionBuilder:
         self._updates_per_epoch = batches and context.settings.steps_in(batches)
         self._replaced: dict[tuple[Any, ...], torch.Tensor] = {}  # see `_follow_broadcast`
 
-    def build(self, kept: BuiltModels | None, tracks_setup: bool = True) -> Built:
+    def build(self, kept: BuiltModels | None) -> Built:
+        with suppress(NeedsPlainConfig):
+            return self._build(kept, tracks_setup=True)
+        return self._build(kept, tracks_setup=False)
+
+    def _build(self, kept: BuiltModels | None, tracks_setup: bool) -> Built:
         context = self._context
         config = with_values(self._config, kept.written if kept else {})
         registration = self._loaders.registration
@@ -104,19 +110,7 @@ class SessionBuilder:
         models.ran_collectives |= context.comm.num_gathers != num_gathers
         inventory = Inventory(step.components, operator, context.device)
         inventory.refuse_replaced(models.requires_grad)
-        step.updater.schedulers.record(
-            [s for name, s in inventory.schedulers.items() if name in inventory.held]
-        )
-        step.updater.schedulers.history = []  # the steps that setup takes, it takes each time
-        self._agree_on_order(inventory)
-        self._follow_broadcast(inventory)
-        if context.settings.precision in ("bf16", "fp16"):  # setup may have thawed or added some
-            half_weights.widen(list(inventory.modules().values()), context.settings)
-        held = [item for name, item in inventory.optimizers.items() if name in inventory.held]
-        step.updater.direct_steps.guard(held)
-        step.updater.direct_steps.has_own_scaler = any(
-            isinstance(value, torch.amp.GradScaler) for value in reuse.values_of(operator)
-        )
+        self._take_in_setup(step, operator, inventory)
         # A second optimizer must not allocate beside the first, and setup must not have seen
         # what the later creators wrote.
         models.must_rebuild |= (
@@ -126,6 +120,25 @@ class SessionBuilder:
             or bool(models.operator and changed_keys(config_before, creators.config))
         )
         return Built(models, step, operator, inventory, creators.trackers)
+
+    def _take_in_setup(
+        self, step: StepContext, operator: TrainingOperator, inventory: Inventory
+    ) -> None:
+        """Treat the modules, optimizers and schedulers that ``setup`` has made like the others."""
+        settings = step.context.settings
+        step.updater.schedulers.record(
+            [s for name, s in inventory.schedulers.items() if name in inventory.held]
+        )
+        step.updater.schedulers.history = []  # the steps that setup takes, it takes each time
+        self._agree_on_order(inventory)
+        self._follow_broadcast(inventory)
+        if settings.precision in ("bf16", "fp16"):  # setup may have thawed or added some
+            half_weights.widen(list(inventory.modules().values()), settings)
+        held = [item for name, item in inventory.optimizers.items() if name in inventory.held]
+        step.updater.direct_steps.guard(held)
+        step.updater.direct_steps.has_own_scaler = any(
+            isinstance(value, torch.amp.GradScaler) for value in reuse.values_of(operator)
+        )
 
     def _settings_for(self, components: Components) -> Settings:
         """With what was left out, and follows from the parts."""

@@ -77,7 +77,7 @@ class KeyEffects:
         """Raise if nothing has read a key, and nothing holds the config to read it later."""
         keys_read = set().union(*session.context.comm.all_gather_object(session.keys_read))
         unread = (changed - overlapping(changed, keys_read)) | (changed & self._without_effect)
-        if unread and not any(tracker.is_held for tracker in session.trackers.values()):
+        if unread and not session.holds_config:
             raise ArgumentError(
                 f"Changing {name_keys(unread)} would have no effect: no creator reads it."
             )

@@ -166,7 +166,14 @@ class LiveSession:
             if check is not None:
                 check(session)
             known = after if given else before
-            patch = SettingsPatch(session, state, changed, known, not kept, check is not None)
+            patch = SettingsPatch(
+                session,
+                state,
+                changed,
+                known,
+                has_new_models=not kept,
+                is_resuming=check is not None,
+            )
             if check is None:
                 self.effects.judge(session, origin["config"], changed, patch.sets)
             patch.apply(snapshot if given else device_view)

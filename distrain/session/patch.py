@@ -124,7 +124,7 @@ class SettingsPatch:
             ["scheduler", "operator"] if names & session.inventory.held.keys() else ["scheduler"]
         )
         if (
-            overlapping(self._changed, self._reads(*roles))
+            self._changed_and_read_by(*roles)
             or old.get("schedulers") != new["schedulers"]
             or (self._is_resuming and old.get("formulas", new["formulas"]) != new["formulas"])
         ):
@@ -149,9 +149,10 @@ class SettingsPatch:
     def _replay(self) -> None:
         """Step the new schedulers to the state's position, and take over what they then hold."""
         session, inventory = self._session, self._session.inventory
-        history = _history(self._state, session, self._changed)
         if self._is_resuming and _is_sized_in_epochs(session):
             history = _history_in_epochs(self._state, session, self._old)
+        else:
+            history = _history(self._state, session, self._changed)
         replay(history, list(inventory.schedulers.values()))
         parts = snapshot(session.state.objects.saved(inventory.schedulers))
         self._state = with_objects(self._state, parts) | {"scheduler_history": history}
@@ -251,11 +252,11 @@ class SettingsPatch:
         if any(before[name] != now[name] for name in before.keys() & now.keys()):
             raise ValueError("the optimizer would hold other parameters")
 
-    def _reads(self, *roles: str) -> set[Key]:
-        return set().union(*(self._session.trackers[role].reads for role in roles))
+    def _changed_and_read_by(self, *roles: str) -> set[Key]:
+        return overlapping(self._changed, self._session.keys_read_by(*roles))
 
     def _refusal(self, reason: str, *roles: str) -> DistrainError:
-        read, reason = overlapping(self._changed, self._reads(*roles)), reason.rstrip(".")
+        read, reason = self._changed_and_read_by(*roles), reason.rstrip(".")
         if self._is_resuming:
             edit = f" So the edit of {name_keys(read)} cannot take effect." if read else ""
             return CheckpointError(f"{reason[:1].upper()}{reason[1:]}.{edit}")
@@ -366,8 +367,9 @@ def _add_missing_state(optimizer: Optimizer) -> None:
         small.grad = torch.zeros_like(small)
     blank.step()
     for parameter, small in tiny.items():
-        learned = optimizer.state.get(parameter)
-        for name, value in blank.state.get(small, {}).items() if learned else ():
-            if learned is not None and name not in learned:
+        if not (learned := optimizer.state.get(parameter)):
+            continue
+        for name, value in blank.state.get(small, {}).items():
+            if name not in learned:
                 is_moment = isinstance(value, Tensor) and value.shape == small.shape
                 learned[name] = torch.zeros_like(parameter) if is_moment else value

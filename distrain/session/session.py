@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from distrain.checkpoint.snapshot import snapshot
 from distrain.config import Config, Key, merge, to_storable
-from distrain.config_reads import NeedsPlainConfig
 from distrain.constants import BATCH_COUNT, NUM_SAMPLES, NUM_STEPS, SCHEDULER_STEP, USE_FP16
 from distrain.containers import leaves
 from distrain.context import WorkerContext
@@ -69,11 +68,7 @@ class Session:
         self.config_digests = config_digests(config)
         self.training, self.validation = loaders.distribute(context)
         readers = (self.training, next(iter(self.validation.values()), None))
-        builder = SessionBuilder(context, config, seed, loaders, readers, is_recovery)
-        built = None
-        with suppress(NeedsPlainConfig):
-            built = builder.build(kept)
-        built = built or builder.build(kept, tracks_setup=False)
+        built = SessionBuilder(context, config, seed, loaders, readers, is_recovery).build(kept)
         self.models, self.step, self.operator, self.inventory, self.trackers = built
         self.context = self.step.context  # with the settings that follow from the parts
         self.components, self.origin = self.step.components, dict[str, Any]()
@@ -153,7 +148,15 @@ class Session:
 
     @property
     def keys_read(self) -> set[Key]:
-        return self._keys_read_earlier.union(*(tracker.reads for tracker in self.trackers.values()))
+        return self._keys_read_earlier | self.keys_read_by(*self.trackers)
+
+    def keys_read_by(self, *roles: str) -> set[Key]:
+        return set().union(*(self.trackers[role].reads for role in roles))
+
+    @property
+    def holds_config(self) -> bool:
+        """Whether the user's code still refers to the config, and so may read more keys later."""
+        return any(tracker.is_held for tracker in self.trackers.values())
 
     def train(
         self,

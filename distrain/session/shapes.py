@@ -39,7 +39,7 @@ def shapes_with(live: LiveSession, key: Key, value: Any) -> Any:
 def _may_shape(session: Session, key: Key, is_float: bool) -> bool:
     """Most searched keys are an optimizer's rates or a batch size, for which nothing is built."""
     roles = ["model", "operator"] + ["optimizer"] * (not is_float)
-    reads = set().union(*(session.trackers[role].reads for role in roles))
+    reads = session.keys_read_by(*roles)
     loaders = session.loaders
     if loaders.registration or overlapping(changed_keys({}, loaders.written), reads):
         reads |= loaders.tracker.reads  # such as a vocabulary's size, which the model then reads
