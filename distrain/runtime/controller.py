@@ -61,7 +61,7 @@ class Controller:
         self._seed = self._new_seed()
         self.run_id: str | None = None
         self.validation_sets: list[str | None] = []
-        self._warned_of: set[str] = set()
+        self._has_warned = False  # of a value that is not finite
         self._last_saved: str | None = None
         self._failed_call: Retries | None = None
         self.num_changes = 0  # by update_scheduler and reconfigure
@@ -119,7 +119,7 @@ class Controller:
         self._failed_call = None
         results = RankResults(segments)
         if found := results.non_finite():
-            self._warn_once("on_nan", f"{found} {_AFTER_NON_FINITE[self.settings.on_nan]}")
+            self._warn_once(f"{found} {_AFTER_NON_FINITE[self.settings.on_nan]}")
         return results
 
     def salvage(self, has_all_workers: bool) -> RankResults:
@@ -317,7 +317,7 @@ class Controller:
         """Begin a new run with another config, on the same workers."""
         config, seed = self.settings.checked_config(config), self._new_seed()
         infos = self._call(Worker.start, config, seed, changed_keys(self._config, config))
-        self.validation_sets, self._warned_of = infos[0].validation_sets, set()
+        self.validation_sets, self._has_warned = infos[0].validation_sets, False
         self._adopt(config, seed)
         self.keys.begin([info.keys for info in infos])
         self.remember_initial_weights()
@@ -359,9 +359,9 @@ class Controller:
             raise ArgumentError("ema=True needs a trainer that was built with ema_decay.")
         return self.settings.ema_decay is not None and ema is not False
 
-    def _warn_once(self, topic: str, message: str | None) -> None:
-        if message is not None and topic not in self._warned_of:
-            self._warned_of.add(topic)
+    def _warn_once(self, message: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
             warnings.warn(message, stacklevel=4)
 
     def _adopt(self, config: Config, seed: int) -> None:
