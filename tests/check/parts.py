@@ -1,5 +1,7 @@
 """Small jobs for ``check``. Each worker imports this file afresh, so its globals start anew."""
 
+from functools import partial
+
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -20,6 +22,10 @@ def points(size=64):
 
 def loaders(config, make=points, **options):
     return DataLoader(make(), 8, shuffle=True, **options), DataLoader(make(), 12, **options)
+
+
+def training_only(config):
+    return loaders(config)[0]
 
 
 def sentences():
@@ -59,6 +65,14 @@ PARTS = {
     "use_gpu": False,
     "launcher": "local",
 }
+
+
+def with_layer(layer):
+    return {"model_creator": lambda config: mlp(config, layer())}
+
+
+def with_text(collate_fn):
+    return {"data_creator": partial(loaders, make=sentences, collate_fn=collate_fn)}
 
 
 def check(**keywords):

@@ -22,7 +22,9 @@ from tests.check.parts import (
     mlp,
     padded,
     points,
-    sentences,
+    training_only,
+    with_layer,
+    with_text,
 )
 
 num_calls = 0
@@ -190,16 +192,10 @@ def dice(config):
     return loss
 
 
-def with_layer(layer):
-    return {"model_creator": lambda config: mlp(config, layer())}
-
-
 def operator(kind, validates=False):
-    data = {} if validates else {"data_creator": lambda config: loaders(config)[0]}
+    data = {} if validates else {"data_creator": training_only}
     return {"training_operator_cls": kind} | data
 
-
-TEXT = {"data_creator": partial(loaders, make=sentences, collate_fn=padded)}
 
 # The keywords, and for each experiment that fails, words of its finding.
 FAULTS = {
@@ -244,14 +240,12 @@ FAULTS = {
         {"workers": ["differs by 50%", "self.world_size"]},
     ),
     "a wrong count, under bf16": (
-        TEXT | {"model_creator": Tagger, "loss_creator": counts_sentences, "precision": "bf16"},
+        with_text(padded)
+        | {"model_creator": Tagger, "loss_creator": counts_sentences, "precision": "bf16"},
         {"workers": ["true count"], "validation": ["`val_loss`", "no mean over the samples"]},
     ),
     "padding that is not masked, under a masking collator": (
-        {
-            "model_creator": partial(Tagger, looks_ahead=True),
-            "data_creator": partial(loaders, make=sentences, collate_fn=masked),
-        },
+        with_text(masked) | {"model_creator": partial(Tagger, looks_ahead=True)},
         {"workers": ["`batch[0]` is padded"], "validation": ["`batch[0]` is padded"]},
     ),
     "a collator that standardises its batch": (

@@ -1,7 +1,6 @@
 """Jobs that keep the promises, though their runs differ: ``check`` must pass them."""
 
 import time
-from functools import partial
 
 import numpy as np
 import pytest
@@ -21,7 +20,9 @@ from tests.check.parts import (
     mlp,
     padded,
     points,
-    sentences,
+    training_only,
+    with_layer,
+    with_text,
 )
 from tests.sharding.parts import needs_fsdp
 
@@ -58,10 +59,7 @@ class Encoder(nn.Module):
         return self.head(states).transpose(1, 2)
 
 
-TEXT = {
-    "model_creator": Encoder,
-    "data_creator": partial(loaders, make=sentences, collate_fn=padded),
-}
+TEXT = with_text(padded) | {"model_creator": Encoder}
 
 
 class Denoises(Step):
@@ -152,17 +150,17 @@ SOUND = {
         ),
     },
     "attention, a masking collator, label smoothing and accumulation": TEXT
+    | with_text(masked)
     | {
-        "data_creator": partial(loaders, make=sentences, collate_fn=masked),
         "config": {"lr": 0.1, "label_smoothing": 0.1},
         "accumulate_batches": 2,
         "activation_checkpointing": True,
         "block_classes": [nn.TransformerEncoderLayer],
     },
-    "a layer that insists on bf16": {"model_creator": lambda config: mlp(config, InBf16())},
+    "a layer that insists on bf16": with_layer(InBf16),
     "fp16, and a sum for a loss": {"precision": "fp16", "config": {"reduction": "sum"}},
     "noise in the step": {"training_operator_cls": Denoises},
-    "masks from NumPy": {"model_creator": lambda config: mlp(config, NumpyMask())},
+    "masks from NumPy": with_layer(NumpyMask),
     "gathered negatives": {"training_operator_cls": Gathers, "num_workers": 2},
     "accumulation by hand": {"training_operator_cls": AccumulatesByHand},
     "a stream": {"data_creator": lambda config: [DataLoader(Stream(), 7) for _ in range(2)]},
@@ -176,7 +174,7 @@ SOUND = {
     },
     "a DistributedSampler": {"data_creator": presplit, "num_workers": 2},
     "a closure": {"optimizer_creator": torch.optim.LBFGS, "config": {"max_iter": 3, "lr": 0.1}},
-    "a ReLU that rounding decides": {"model_creator": lambda config: mlp(config, RoundsByBatch())},
+    "a ReLU that rounding decides": with_layer(RoundsByBatch),
 }
 
 
@@ -196,7 +194,7 @@ def test_shards_pass_too():
 def test_it_prints_a_line_for_each_experiment_and_leaves_nothing(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    findings = check(data_creator=lambda config: loaders(config)[0])
+    findings = check(data_creator=training_only)
     verdicts = [line[:8].strip() for line in capsys.readouterr().out.splitlines()[1:-1]]
     assert list(filter(None, verdicts)) == ["passed", "passed", "not run", "passed"]
     assert list(findings.not_run) == ["validation"]
