@@ -96,6 +96,11 @@ def decode(encoded: Any, device: torch.device, live: Any = None) -> Any:
     return encoded
 
 
+def kind_of(encoded: Any) -> str | None:
+    """None for a scalar."""
+    return encoded[0] if isinstance(encoded, tuple) else None
+
+
 def checksum(encoded: Any, of_tensor: Callable[[Tensor], int], start: int = 0) -> int:
     if isinstance(encoded, list | tuple):
         for item in encoded:

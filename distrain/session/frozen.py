@@ -3,9 +3,8 @@
 import contextlib
 import copy
 from collections.abc import Iterator, Sequence
-from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from distrain.checkpoint.format import State
 from distrain.config import Config, from_storable, merge
@@ -17,7 +16,7 @@ from distrain.session.creators import Creators
 from distrain.session.models import models_on_host
 from distrain.session.session import Session
 from distrain.state.digest import tensor_digest, tensor_digests
-from distrain.state.weights import plain_name
+from distrain.state.weights import parameters_by_name
 
 
 def without_frozen(session: Session, state: State) -> State:
@@ -40,7 +39,7 @@ def with_frozen(session: Session, state: State) -> State:
     models = list(map(copy.copy, state["models"]))
     for candidates in _sources(session, state):
         for model, weights, wanted in zip(candidates, models, missing, strict=False):
-            found = {name: p for name, p in _parameters(model).items() if name in wanted}
+            found = {name: p for name, p in parameters_by_name(model).items() if name in wanted}
             # A checkpoint of format 2 has the digests from before any was widened.
             for values in (found, {name: as_it_came(p) for name, p in found.items()}):
                 values = {name: value for name, value in values.items() if name in wanted}
@@ -76,7 +75,7 @@ def _sources(session: Session, state: State) -> Iterator[Sequence[nn.Module]]:
 
 def _unchanged(session: Session, model: nn.Module) -> dict[str, int]:
     """The digests of the whole weights that are frozen, and as they were made."""
-    made, parameters = session.models.digests, _parameters(model)
+    made, parameters = session.models.digests, parameters_by_name(model)
     names = session.step.strategy.unchanged_everywhere(
         [
             name
@@ -88,8 +87,3 @@ def _unchanged(session: Session, model: nn.Module) -> dict[str, int]:
     return {name: made[parameters[name]] for name in names} | tensor_digests(
         cut, session.context.comm
     )
-
-
-def _parameters(model: nn.Module) -> dict[str, Tensor]:
-    entries: dict[str, Any] = model.state_dict(keep_vars=True)
-    return {plain_name(name): p for name, p in entries.items() if isinstance(p, nn.Parameter)}

@@ -8,9 +8,9 @@ import contextlib
 import copy
 import gc
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from distrain.checkpoint import outline
 from distrain.checkpoint.format import State
@@ -24,7 +24,7 @@ from distrain.session.loaders import LoaderInfo, Loaders, create_loaders, create
 from distrain.session.preload import preload_optimizers
 from distrain.session.session import Session
 from distrain.state.part import Scope
-from distrain.state.weights import plain_name
+from distrain.state.weights import parameters_by_name
 
 # Step, epoch, and updates in a step that is not committed, or less than 0 after half an update.
 # The greatest is the most advanced.
@@ -71,7 +71,7 @@ class _Kept:
     def with_parameters(self, session: Session) -> "_Kept":
         """Not the buffers, since the failure may have come before their broadcast."""
         models = session.components.models if self.entries else []
-        return replace(self, parameters=list(map(_parameters, models)))
+        return replace(self, parameters=list(map(parameters_by_name, models)))
 
     def on_the_host(self) -> "_Kept":
         """For a survivor whose creators run again."""
@@ -215,8 +215,3 @@ def _load(
     for weights, parameters in zip(state["models"], kept.parameters if kept else (), strict=False):
         weights.update(parameters)
     session.state.load_state_dict(state, device_view if own or holders is not None else snapshot)
-
-
-def _parameters(model: nn.Module) -> dict[str, Any]:
-    entries = model.state_dict(keep_vars=True).items()
-    return {plain_name(name): p for name, p in entries if isinstance(p, nn.Parameter)}

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from distrain.checkpoint.snapshot import snapshot
+from distrain.checkpoint.values import kind_of
 from distrain.config import MISSING, dotted, same
 from distrain.containers import leaves
 from distrain.optimizers import is_from_torch, is_zero_redundancy
@@ -57,7 +58,7 @@ class Attributes:
                 raise ValueError(f"{type(self._root).__name__} has no `{dotted(path[:-1])}`")
             owner = owners[path[:-1]]
             live = owner.get(path[-1])
-            if isinstance(live, dict | list) and _kind(encoded) == _kind_of(live):
+            if isinstance(live, dict | list) and kind_of(encoded) == _container_kind(live):
                 live.clear()  # in place, since a wrapper may share it with the inner optimizer
                 fill = live.update if isinstance(live, dict) else live.extend
                 fill(decoder.decode(encoded, self._device))
@@ -128,11 +129,7 @@ def _is_bulk(path: Path, encoded: Any) -> bool:
     return path[-1] == "state" or _has_tensors(encoded)
 
 
-def _kind(encoded: Any) -> str | None:
-    return encoded[0] if isinstance(encoded, tuple) else None
-
-
-def _kind_of(value: Any) -> str:
+def _container_kind(value: Any) -> str:
     return "dict" if isinstance(value, dict) else "list"
 
 

@@ -16,8 +16,8 @@ from distrain.checkpoint import values
 from distrain.checkpoint.snapshot import snapshot
 from distrain.containers import leaves
 from distrain.fast_paths.hooks import count_hooks
-from distrain.state.digest import tensor_digest
-from distrain.state.holders import OF_EVERY_MODULE, holds_secret, overwritten
+from distrain.state.digest import encoded_digest
+from distrain.state.holders import attributes_of, holds_secret, overwritten, unsaved_buffers
 from distrain.state.weights import plain_name
 
 Changes = dict[str, dict[str, Any]]  # encoded values, by module and attribute
@@ -51,7 +51,7 @@ class CarriedTensors:
 class _BuiltModule:
     def __init__(self, module: nn.Module) -> None:
         self._num_hooks = count_hooks(module)
-        self._buffers = list(map(weakref.ref, _unsaved_buffers(module)))
+        self._buffers = list(map(weakref.ref, unsaved_buffers(module)))
         self._encoded: dict[str, Any] = {}
         self._addresses = set(map(_address, _tensors(_attributes(module))))
         self._ids = {key: id(value) for key, value in _attributes(module).items()}
@@ -73,7 +73,9 @@ class _BuiltModule:
                 if id(value) != self._ids.get(key):
                     return {}
                 continue
-            if key not in self._encoded or _checksum(encoded) != _checksum(self._encoded[key]):
+            if key not in self._encoded or encoded_digest(encoded) != encoded_digest(
+                self._encoded[key]
+            ):
                 changed[key] = encoded
         tensors = _tensors({key: attributes[key] for key in changed})
         if not tensors or holds_secret("", {key: attributes[key] for key in changed}):
@@ -87,7 +89,7 @@ class _BuiltModule:
     def _is_newly_equipped(self, module: nn.Module) -> bool:
         """With a hook, or a buffer outside the ``state_dict``, which a load would lack."""
         known = {id(reference()) for reference in self._buffers}
-        has_new_buffer = any(id(buffer) not in known for buffer in _unsaved_buffers(module))
+        has_new_buffer = any(id(buffer) not in known for buffer in unsaved_buffers(module))
         return has_new_buffer or count_hooks(module) > self._num_hooks
 
     def reset(self, module: nn.Module, key: str, device: torch.device) -> None:
@@ -122,15 +124,9 @@ def _attributes(module: nn.Module) -> dict[str, Any]:
     derived = {name.rpartition("_")[0] for name, _ in module.named_parameters(recurse=False)}
     return {
         key: value
-        for key, value in vars(module).items()
-        if key not in OF_EVERY_MODULE and not (key in derived and isinstance(value, Tensor))
+        for key, value in attributes_of(module).items()
+        if not (key in derived and isinstance(value, Tensor))
     }
-
-
-def _unsaved_buffers(module: nn.Module) -> list[Tensor]:
-    buffers = dict(module.named_buffers(recurse=False))
-    saved = module.state_dict(keep_vars=True) if buffers else {}
-    return [buffer for name, buffer in buffers.items() if name not in saved]
 
 
 def _tensors(value: Any) -> list[Tensor]:
@@ -144,7 +140,3 @@ def _address(tensor: Tensor) -> int:
 def _can_take(live: Any, value: Tensor) -> bool:
     is_alike = (live.shape, live.dtype, live.device) == (value.shape, value.dtype, value.device)
     return is_alike and not (live.requires_grad or live.is_inference())
-
-
-def _checksum(encoded: Any) -> int:
-    return values.checksum(encoded, tensor_digest)

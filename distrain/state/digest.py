@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from distrain.checkpoint import values
 from distrain.checkpoint.shard_file import read_if_stored
 from distrain.config import Config, Key, to_storable
 from distrain.config_reads import untracked
@@ -41,6 +42,11 @@ def tensor_digests(tensors: Mapping[K, Tensor], comm: Communicator) -> dict[K, i
             for key, (checksum, num_bytes) in zip(sharded, parts, strict=True):
                 digests[key] = _multiply(digests[key], _shift_by(8 * num_bytes)) ^ checksum
     return digests
+
+
+def encoded_digest(encoded: Any) -> int:
+    """Of what ``values.encode`` has returned."""
+    return values.checksum(encoded, tensor_digest)
 
 
 def content_digest(value: Any) -> int:

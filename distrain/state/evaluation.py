@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from distrain.parallel.buffers import Buffers
-from distrain.state.holders import OF_EVERY_MODULE
+from distrain.state.holders import attributes_of
 
 
 @contextmanager
@@ -25,7 +25,7 @@ def keeping_buffers(models: Sequence[nn.Module], buffers: Buffers) -> Iterator[N
     if any(map(nn.parameter.is_lazy, (*joined.parameters(), *joined.buffers()))):
         yield  # the first forward pass builds them
         return
-    before = {module: (_buffers_of(module), _attributes_of(module)) for module in joined.modules()}
+    before = {module: (_buffers_of(module), attributes_of(module)) for module in joined.modules()}
     shapes, saved = _shapes(joined), buffers.save(is_synced=True)
     try:
         yield
@@ -41,7 +41,7 @@ def keeping_buffers(models: Sequence[nn.Module], buffers: Buffers) -> Iterator[N
 
 
 def _put_back(module: nn.Module, buffers: dict[str, Tensor], attributes: dict[str, Any]) -> None:
-    for name in _attributes_of(module).keys() - attributes.keys():
+    for name in attributes_of(module).keys() - attributes.keys():
         del vars(module)[name]
     for name in _buffers_of(module).keys() - buffers.keys():
         setattr(module, name, None)
@@ -52,10 +52,6 @@ def _put_back(module: nn.Module, buffers: dict[str, Tensor], attributes: dict[st
 
 def _buffers_of(module: nn.Module) -> dict[str, Tensor]:
     return dict(module.named_buffers(recurse=False, remove_duplicate=False))
-
-
-def _attributes_of(module: nn.Module) -> dict[str, Any]:
-    return {name: value for name, value in vars(module).items() if name not in OF_EVERY_MODULE}
 
 
 def _shapes(models: nn.Module) -> list[torch.Size]:

@@ -82,18 +82,27 @@ def has_arrays(holder: Any) -> bool:
     return any(isinstance(item, Tensor | np.ndarray) and item.ndim for item in found)
 
 
+def attributes_of(module: nn.Module) -> dict[str, Any]:
+    """Its plain ones, which torch knows nothing of."""
+    return {key: value for key, value in vars(module).items() if key not in OF_EVERY_MODULE}
+
+
+def unsaved_buffers(module: nn.Module) -> list[Tensor]:
+    buffers = dict(module.named_buffers(recurse=False))
+    saved = module.state_dict(keep_vars=True) if buffers else {}
+    return [buffer for name, buffer in buffers.items() if name not in saved]
+
+
 def unsaved_tensors(module: nn.Module) -> list[Tensor]:
-    own = [value for key, value in vars(module).items() if key not in OF_EVERY_MODULE]
+    own = list(attributes_of(module).values())
     own += [item for value in own if type(value) in (list, tuple) for item in value]
     own += [item for value in own if type(value) is dict for item in value.values()]
-    if buffers := dict(module.named_buffers(recurse=False)):
-        own += [buffers[name] for name in buffers.keys() - module.state_dict(keep_vars=True).keys()]
-    return [value for value in own if type(value) is Tensor]
+    return [value for value in (*own, *unsaved_buffers(module)) if type(value) is Tensor]
 
 
 def equipment_of(module: nn.Module) -> int:
     """How many hooks, functions, objects and tensors it has outside its ``state_dict``."""
-    own = (value for key, value in vars(module).items() if key not in OF_EVERY_MODULE)
+    own = attributes_of(module).values()
     others = sum(type(value) not in (type(None), bool, int, float, str) for value in own)
     return others + len(unsaved_tensors(module)) + count_hooks(module)
 

@@ -24,6 +24,12 @@ def with_plain_names(weights: Any) -> Any:
     return _renamed(weights, plain_name) if any(_COMPILED in name for name in weights) else weights
 
 
+def parameters_by_name(model: nn.Module) -> dict[str, Tensor]:
+    """As in its state, where a tied one has several names."""
+    entries = model.state_dict(keep_vars=True).items()
+    return {plain_name(name): p for name, p in entries if isinstance(p, nn.Parameter)}
+
+
 def load_weights(model: nn.Module, saved: Any, is_strict: bool = True) -> None:
     """``saved`` may have plain names or not."""
     own, saved = model.state_dict(keep_vars=True), with_plain_names(saved)
