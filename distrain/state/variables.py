@@ -17,9 +17,7 @@ from distrain.containers import leaves
 from distrain.errors import CheckpointError
 from distrain.operator import TrainingOperator, has_custom_loop
 from distrain.state.digest import digest, encoded_digest
-from distrain.state.holders import (
-    holds_secret,
-)
+from distrain.state.holders import holds_secret
 from distrain.state.inventory import Inventory
 from distrain.state.lazy_values import LazyValues
 from distrain.state.rollback import Rollback
@@ -132,23 +130,16 @@ class Variables:
         are_caches_stale, self._read_earlier = reads != self._digests_of(reads), set(reads)
         loaded: dict[Path, int | None] = {}
         for name, watched in self._watched.items():
-            built = watched.built
             own = {path[1:]: _Saved(*entry) for path, entry in saved.items() if path[0] == name}
             if is_reconfigured:  # a value that the new config sets differently takes effect
                 own = {
                     path: entry
                     for path, entry in own.items()
-                    if entry.built in (None, built.checksums.get(path))
+                    if entry.built in (None, watched.built.checksums.get(path))
                     and (not entry.is_from_config or self._is_in_config(entry.encoded))
                     and not (entry.is_cache and are_caches_stale)
                 }
-            for path, (owner, key, _) in watched.changed().items():
-                if path in own:
-                    continue
-                if path in built.encoded:
-                    watched.put(path, built.encoded[path], is_in_place=True)
-                elif isinstance(owner, dict):
-                    del owner[key]
+            watched.reset_all_but(own)
             for path, entry in own.items():
                 watched.put(path, entry.encoded, entry.is_in_place)
                 loaded[name, *path] = encoded_digest(entry.encoded) if entry.is_cache else None

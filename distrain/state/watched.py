@@ -4,7 +4,7 @@ import io
 import weakref
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum
@@ -88,6 +88,16 @@ class Watched(ABC):
             self._note_as_built()
             _BUILT[id(root)] = self.built
             weakref.finalize(root, _BUILT.pop, id(root), None)
+
+    def reset_all_but(self, kept: Container[Path]) -> None:
+        """The others return to what they were built with, and those that training has added go."""
+        for path, (owner, key, _) in self.changed().items():
+            if path in kept:
+                continue
+            if path in self.built.encoded:
+                self.put(path, self.built.encoded[path], is_in_place=True)
+            elif isinstance(owner, dict):
+                del owner[key]
 
     @abstractmethod
     def changed(self, lost: list[Path] | None = None) -> dict[Path, Place]:
