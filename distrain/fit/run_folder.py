@@ -1,90 +1,33 @@
 """The checkpoints of one ``fit``, in a local folder or at a URL. docs/fit.md has the layout."""
 
 import contextlib
-import math
 import os
-import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from fsspec.implementations.local import LocalFileSystem
 
 from distrain import checkpoint
 from distrain.checkpoint import PathLike, folder
-from distrain.checkpoint.atomic import resolve_url
 from distrain.checkpoint.claim import Claim
 from distrain.checkpoint.format import check_format
 from distrain.checkpoint.lock import locked
 from distrain.checkpoint.migration import StepNumbers, counts_batches, migrated
-from distrain.checkpoint.storage import StoreError, names_in
+from distrain.checkpoint.storage import StoreError, names_in, resolve_url
 from distrain.errors import ArgumentError, CheckpointError, RunError
 from distrain.fit import migration
+from distrain.fit.best import BEST_STEP, SavedBest, best_step_name
 from distrain.fit.history import History
 from distrain.fit.log_files import (
+    BOARDS,
     METRICS_FILE,
     SCALARS_FILE,
     LocalLogFiles,
     LogFiles,
     RemoteLogFiles,
 )
-from distrain.fit.options import FitOptions
-from distrain.metrics.best import BestMetric, sort_key
 from distrain.metrics.reduction import Result
-
-_BEST_STEP = re.compile(r"best-step-(\d+)\.pt")
-
-
-class SavedBest(NamedTuple):
-    """The best checkpoints in a folder. After a kill or a lost save, the history cannot tell."""
-
-    row: Result  # the result that earned best.pt, or an empty one
-    steps: frozenset[int] = frozenset()  # those with a file of their own
-
-
-class BestCheckpoints:
-    """Decides which results get a checkpoint: best.pt, and a file for each of the best few."""
-
-    def __init__(self, options: FitOptions, history: Sequence[Result], saved: SavedBest) -> None:
-        self._options, self._earlier, self._saved = options, list(history), saved
-        self._best: BestMetric | None = None  # made once a result shows which metrics there are
-        self._ranking: list[tuple[float, int]] = []  # sort key and step
-        self._outranked: list[str] = []
-        self.summary = ""
-
-    def update(self, result: Result) -> list[str]:
-        """The names of the files that the result has earned."""
-        if (goal := self._options.goal(result)) is None:
-            return []
-        metric, mode = goal
-        if self._best is None:
-            to_beat = [self._saved.row] if metric in self._saved.row else self._earlier
-            self._best = BestMetric(metric, mode, history=to_beat)
-            for row in self._earlier:
-                if row["global_step"] in self._saved.steps:
-                    self._rank(row, metric, mode)
-        names = ["best.pt"] if self._best.update(result) else []
-        if names:
-            self.summary = f"{metric} {result[metric]:.4g} at step {result['global_step']}"
-        if self._rank(result, metric, mode) and self._options.keep_best > 1:
-            names.append(_name_of(result["global_step"]))
-        return names
-
-    def take_outranked(self) -> list[str]:
-        outranked, self._outranked = self._outranked, []
-        return outranked
-
-    def _rank(self, row: Result, metric: str, mode: str) -> bool:
-        entry, count = (
-            (sort_key(row.get(metric), mode), row["global_step"]),
-            self._options.keep_best,
-        )
-        if entry[0] == math.inf or count == 1:
-            return False
-        ranking = sorted([*self._ranking, entry])
-        self._ranking = ranking[:count]
-        self._outranked += [_name_of(step) for _, step in ranking[count:]]
-        return entry in self._ranking
 
 
 class RunFolder:
@@ -169,10 +112,6 @@ class RunFolder:
         for name in names:
             folder.delete(self.location_of(name))
 
-    def describe(self, step: int, best: BestCheckpoints) -> str:
-        line = f"Saved step {step} in {self.location_of('last.pt')}."
-        return f"{line} best.pt has {best.summary}." if best.summary else line
-
     def close(self) -> None:
         self._held.close()
 
@@ -184,7 +123,7 @@ class RunFolder:
             return names_in(self.location_of(subfolder))
 
     def _best_steps(self) -> list[int]:
-        found = map(_BEST_STEP.fullmatch, self._names_in(""))
+        found = map(BEST_STEP.fullmatch, self._names_in(""))
         return sorted(int(name[1]) for name in found if name and self._has(name[0]))
 
     def _resumed(self, name: str) -> Any:
@@ -197,13 +136,14 @@ class RunFolder:
         return migrated(stored, size)
 
     def _renumber(self, numbers: StepNumbers) -> None:
-        boards = [name for name in self._names_in("tensorboard") if "tfevents" in name]
-        migration.keep_originals(self.location_of, [f"tensorboard/{name}" for name in boards])
+        boards = [f"{BOARDS}/{name}" for name in self._names_in(BOARDS) if "tfevents" in name]
+        migration.keep_originals(self.location_of, boards)
         scalars = migration.renumbered_scalars(self.location_of, numbers)
         self.logs.replace(SCALARS_FILE, b"".join(scalars))
-        for name in map(_name_of, self._best_steps()):  # those of one update have the same weights
+        # Those of one update have the same weights.
+        for name in map(best_step_name, self._best_steps()):
             with contextlib.suppress(CheckpointError):  # a damaged one stays as it is
-                if (new := _name_of(self._read(name)["position"]["global_step"])) != name:
+                if (new := best_step_name(self._read(name)["position"]["global_step"])) != name:
                     folder.copy(self.location_of(name), self.location_of(new))
                     folder.delete(self.location_of(name))
 
@@ -243,7 +183,3 @@ class RunFolder:
             raise
         except Exception as error:  # each store has its own
             raise kind(f"Cannot write to {self._location}: {error}") from error
-
-
-def _name_of(step: int) -> str:
-    return f"best-step-{step}.pt"

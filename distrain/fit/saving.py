@@ -10,9 +10,10 @@ from typing import Any
 from distrain.checkpoint.format import State
 from distrain.data.reader import Position
 from distrain.errors import CheckpointError, RunError
+from distrain.fit.best import BestCheckpoints, SavedBest
 from distrain.fit.options import FitOptions
 from distrain.fit.record import Record
-from distrain.fit.run_folder import BestCheckpoints, RunFolder, SavedBest
+from distrain.fit.run_folder import RunFolder
 from distrain.fit.uploads import Uploads, Write
 from distrain.runtime.controller import Controller
 from distrain.runtime.stores import BackgroundSave, write_file
@@ -155,7 +156,8 @@ class Saver:
     def summary(self) -> str | None:
         if self.step is None or self._has_diverged:
             return None
-        return self._folder.describe(self.step, self._best)
+        line = f"Saved step {self.step} in {self._folder.location_of('last.pt')}."
+        return f"{line} best.pt has {self._best.summary}." if self._best.summary else line
 
     def close(self) -> None:
         self._uploads.close()
