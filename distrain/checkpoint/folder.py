@@ -232,16 +232,14 @@ def _committed(location: str) -> Save:
         raise ValueError(f"it is a folder with no {MANIFEST}, so no save has ended in it.")
     try:
         manifest = json.loads(text)
-        version, save = manifest["format"], Save(location, "", 0)
-        if version <= FOLDER_FORMAT:
+        if (version := manifest["format"]) <= FOLDER_FORMAT:
             save = Save(location, manifest["subfolder"], manifest["num_files"])
             if not (_SUBFOLDER.fullmatch(save.subfolder) and save.num_files > 0):
                 raise ValueError
+            return save
     except (ValueError, KeyError, TypeError):
         raise ValueError(f"its {MANIFEST} is damaged.") from None
-    if version > FOLDER_FORMAT:
-        raise ValueError(f"it has folder format {version}. Upgrade distrain.")
-    return save
+    raise ValueError(f"it has folder format {version}. Upgrade distrain.")
 
 
 def _copy_file(source: str, target: str) -> None:

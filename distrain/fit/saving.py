@@ -1,11 +1,14 @@
-"""Write a fit's checkpoints into its run folder."""
+"""Write a fit's checkpoints into its run folder.
+
+A store at a URL may be away for a while. A file's state is on the driver, so ``Uploads`` sends
+the same one again. Workers do not keep their shards of a failed save, so a new save is made.
+"""
 
 import time
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
 from distrain.checkpoint.format import State
 from distrain.data.reader import Position
@@ -16,7 +19,7 @@ from distrain.fit.record import Record
 from distrain.fit.run_folder import RunFolder
 from distrain.fit.uploads import Uploads, Write
 from distrain.runtime.controller import Controller
-from distrain.runtime.stores import BackgroundSave, write_file
+from distrain.runtime.stores import BackgroundSave, CheckpointStore, write_file
 
 _NON_FINITE_FILE = "non-finite.pt"
 _SAVE_EVERY_S = 600.0
@@ -73,16 +76,6 @@ class Saver:
     def note_row(self) -> None:
         self._is_unranked = True
 
-    def _names_earned(self, record: Record) -> list[str]:
-        """The best checkpoints to write for the history's last row."""
-        *earlier, result = record.history.rows
-        if self._has_lost_save:
-            if (saved := self._controller.group.read_once(self._saved_best)) is None:
-                return []
-            rows = [row for row in earlier if row["global_step"] in saved.steps]
-            self._best, self._has_lost_save = BestCheckpoints(self._options, rows, saved), False
-        return self._best.update(result)
-
     def catch_up(self) -> None:
         """Wait for the save before, so that the logs are one row ahead at most."""
         try:
@@ -103,28 +96,11 @@ class Saver:
         self.step = step = position.global_step
         is_final = self._options.limit.is_reached(position) or record.ended is not None
         own = {"fit": {"run_id": controller.run_id} | record.for_checkpoint(is_final)}
-        # last.pt comes last, so that a run that is killed in between repeats the interval.
-        names, outranked = [*dict.fromkeys(self._earned), "last.pt"], self._best.take_outranked()
-        if state.get("non_finite") and self._has_finite_checkpoint:
-            names, outranked = [_NON_FINITE_FILE], []
-            self._warn_of_divergence(state["non_finite"][0], step)
-        else:
-            self._has_finite_checkpoint, self._has_diverged = not state.get("non_finite"), False
+        names, outranked = self._names_to_write(state.get("non_finite"), step)
         if folder.is_remote and store is stores.files:
             self._upload(state | own, names, outranked)
-            self._earned = []
-            return
-        self.catch_up()
-        self._upload({}, [], [])
-        paths = list(map(folder.location_of, names))
-        try:
-            if folder.is_remote:
-                controller.group.read_once(folder.check_claim)
-            save = BackgroundSave(paths, partial(folder.delete, outranked), self._note_lost_save)
-            store.save_in_background(state, own, save)
-            self._failure = None
-        except CheckpointError as error:
-            self._outlast(error)
+        else:
+            self._write_in_background(store, state, own, names, outranked)
         self._earned = []
 
     def finish(self, record: Record) -> None:
@@ -148,6 +124,14 @@ class Saver:
         self._is_unranked |= is_validated and self._has_lost_save
         self.save(record)
 
+    def wait_for_files(self) -> None:
+        """For what this process writes, so it needs no other."""
+        self._controller.stores.files.wait()
+        if self._folder.is_remote and self._controller.group.is_leader:
+            self._uploads.wait()
+            self._uploads.submit({"logs": self._folder.join_logs})
+            self._uploads.wait()
+
     def give_up(self) -> dict[str, Write]:
         """The best checkpoints that still wait, whose states the trainer has left behind."""
         left = self._uploads.close()
@@ -165,20 +149,56 @@ class Saver:
         with suppress(CheckpointError):  # `finish` has raised it, or a second signal has come
             self._controller.stores.files.wait()
 
+    def _names_earned(self, record: Record) -> list[str]:
+        """The best checkpoints to write for the history's last row."""
+        *earlier, result = record.history.rows
+        if self._has_lost_save:
+            if (saved := self._controller.group.read_once(self._saved_best)) is None:
+                return []
+            rows = [row for row in earlier if row["global_step"] in saved.steps]
+            self._best, self._has_lost_save = BestCheckpoints(self._options, rows, saved), False
+        return self._best.update(result)
+
+    def _names_to_write(
+        self, non_finite: list[str] | None, step: int
+    ) -> tuple[list[str], list[str]]:
+        """And those to delete afterwards."""
+        outranked = self._best.take_outranked()
+        if non_finite and self._has_finite_checkpoint:
+            self._warn_of_divergence(non_finite[0], step)
+            return [_NON_FINITE_FILE], []
+        self._has_finite_checkpoint, self._has_diverged = not non_finite, False
+        # last.pt comes last, so that a run that is killed in between repeats the interval.
+        return [*dict.fromkeys(self._earned), "last.pt"], outranked
+
+    def _write_in_background(
+        self,
+        store: CheckpointStore,
+        state: State,
+        own: State,
+        names: list[str],
+        outranked: list[str],
+    ) -> None:
+        """A local file, or shards anywhere."""
+        folder = self._folder
+        self.catch_up()
+        self._upload({}, [], [])  # only the logs
+        paths = list(map(folder.location_of, names))
+        try:
+            if folder.is_remote:
+                self._controller.group.read_once(folder.check_claim)
+            save = BackgroundSave(paths, partial(folder.delete, outranked), self._note_lost_save)
+            store.save_in_background(state, own, save)
+            self._failure = None
+        except CheckpointError as error:
+            self._outlast(error)
+
     def _is_whole(self) -> bool:
         try:
             return self._controller.stores.folders.wait() and self._failure is None
         except CheckpointError as error:
             self._outlast(error)
             return False
-
-    def wait_for_files(self) -> None:
-        """For what this process writes, so it needs no other."""
-        self._controller.stores.files.wait()
-        if self._folder.is_remote and self._controller.group.is_leader:
-            self._uploads.wait()
-            self._uploads.submit({"logs": self._folder.join_logs})
-            self._uploads.wait()
 
     def _upload(self, state: State, names: list[str], outranked: list[str]) -> None:
         folder = self._folder
@@ -215,7 +235,7 @@ class Saver:
     def _note_lost_save(self) -> None:
         self._has_lost_save, self._best.summary = True, ""
 
-    def _warn_of_divergence(self, name: Any, step: int) -> None:
+    def _warn_of_divergence(self, name: str, step: int) -> None:
         if not self._has_diverged:
             self._has_diverged = True
             warnings.warn(

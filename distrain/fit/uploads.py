@@ -77,7 +77,7 @@ class Uploads:
                     continue
                 older = {k: write for k, write in self._taken.items() if k not in self._waiting}
                 self._waiting, self._taken = older | self._waiting, {}
-                if is_of_the_store(error):
+                if _is_of_the_store(error):
                     self._changed.wait_for(lambda: not self._waiting, pause_s)
                 else:
                     self._final_error = error
@@ -99,7 +99,7 @@ class Uploads:
             self._before_each()
             write()
         except Exception as error:  # each store has its own
-            if is_of_the_store(error):
+            if _is_of_the_store(error):
                 self._warn(f"has failed, and will be tried again. {error}")
             return error
         finally:
@@ -114,7 +114,7 @@ class Uploads:
                 warnings.warn(f"Training goes on. A write to {self._location} {what}", stacklevel=1)
 
 
-def is_of_the_store(error: BaseException) -> bool:
+def _is_of_the_store(error: BaseException) -> bool:
     """As against a refusal of distrain's own, such as of a state that no file can hold."""
     return not isinstance(error, DistrainError) or error.__cause__ is not None
 

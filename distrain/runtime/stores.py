@@ -2,9 +2,9 @@
 
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from distrain import checkpoint
@@ -96,8 +96,12 @@ class FileStore(CheckpointStore):
         return int(state["position"]["global_step"])
 
     def prepare(self, state_dict: Callable[[], State]) -> State:
-        with self._for_writing():
+        """Meanwhile, a process that writes no files gathers no weights and moments."""
+        self._is_for_writing = True
+        try:
             return state_dict()
+        finally:
+            self._is_for_writing = False
 
     def save_in_background(self, prepared: State, metadata: State, save: BackgroundSave) -> None:
         def write(state: State) -> None:
@@ -115,15 +119,6 @@ class FileStore(CheckpointStore):
         if writing is not None:
             writing.result()
         return True
-
-    @contextmanager
-    def _for_writing(self) -> Iterator[None]:
-        """In this block, a process that writes no files gathers no weights and moments."""
-        self._is_for_writing = True
-        try:
-            yield
-        finally:
-            self._is_for_writing = False
 
 
 class FolderStore(CheckpointStore):
