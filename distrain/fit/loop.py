@@ -103,21 +103,24 @@ class Fit:
     def _attempt(self) -> None:
         """The end, a signal and an exception all leave through ``_wind_up``."""
         with contextlib.ExitStack() as held:
-            try:
+            with self._announcing_errors():
                 self._resume(held)
-            except Exception as error:
-                self._controller.announce(error)
-                raise
             try:
                 self._run_intervals()
             except BaseException as error:
                 self._wind_up_after(error)
                 raise
-            try:
+            with self._announcing_errors():
                 self._wind_up()
-            except Exception as error:
-                self._controller.announce(error)
-                raise
+
+    @contextlib.contextmanager
+    def _announcing_errors(self) -> Iterator[None]:
+        """Under a launcher, the other processes would wait for this one."""
+        try:
+            yield
+        except Exception as error:
+            self._controller.announce(error)
+            raise
 
     def _wind_up(self) -> None:
         if (saver := self._saver) is None or self._folder is None:
@@ -354,33 +357,38 @@ class Fit:
             self._saved = self._record.version
 
     def _resume(self, held: contextlib.ExitStack) -> None:
-        controller, folder, self._saver, state = self._controller, self._folder, None, None
+        controller, folder, self._saver = self._controller, self._folder, None
         new_id = controller.group.read_once(lambda: self._new_run_id)
-        run_id = controller.run_id or new_id
-        if folder is not None:
-            held.callback(folder.close)  # last, since it holds the lock
-            state = controller.group.read_once(folder.open)
-            saver = Saver(controller, self._options, folder, self._trainer.state_dict)
-            held.callback(saver.close)
-            saver.choose_store()
-            if state is not None:
-                self._go_on_from(state, folder.location_of("last.pt"))
-            run_id = new_id if state is None else controller.run_id or new_id
-            self._saved, unsaved = self._record.version, controller.unsaved_fit
-            place, controller.unsaved_fit = (folder.location_of(""), controller.run_id), None
-            if is_behind := unsaved is not None and unsaved.place == place:
-                is_at_its_step = unsaved.step == self._position().global_step
-                self._record = unsaved.record if is_at_its_step else Record(unsaved.record.history)
-                self._saved, run_id = None, controller.run_id or new_id
-            saver.begin(state, self._record, unsaved.writes if is_behind else None)
-            self._saver = saver
+        goes_on = folder is None or self._open_folder(folder, held)
+        run_id = (controller.run_id or new_id) if goes_on else new_id
         controller.begin_run(run_id)
         files = folder.logs if folder is not None and self._is_leader else None
         step, rows = self._position().global_step, self._record.history.rows
         is_renumbered = folder is not None and folder.is_renumbered
         self._logs.open(files, run_id, controller.config, rows, step, is_renumbered)
 
-    def _go_on_from(self, state: dict[str, Any], source: str) -> None:
+    def _open_folder(self, folder: RunFolder, held: contextlib.ExitStack) -> bool:
+        """Return whether it belongs to a run that has begun."""
+        controller = self._controller
+        held.callback(folder.close)  # last, since it holds the lock
+        state = controller.group.read_once(folder.open)
+        saver = Saver(controller, self._options, folder, self._trainer.state_dict)
+        held.callback(saver.close)
+        saver.choose_store()
+        if state is not None:
+            self._go_on_from(state, folder)
+        self._saved, left = self._record.version, None
+        unsaved, controller.unsaved_fit = controller.unsaved_fit, None
+        if unsaved is not None and unsaved.place == (folder.location_of(""), controller.run_id):
+            is_at_its_step = unsaved.step == self._position().global_step
+            self._record = unsaved.record if is_at_its_step else Record(unsaved.record.history)
+            self._saved, left = None, unsaved.writes
+        saver.begin(state, self._record, left)
+        self._saver = saver
+        return state is not None or left is not None
+
+    def _go_on_from(self, state: dict[str, Any], folder: RunFolder) -> None:
+        source = folder.location_of("last.pt")
         controller, saved_step = self._controller, state.get("position", {}).get("global_step", 0)
         if self._position().global_step == 0:
             # One that has lost its workers' state already is that run, perhaps through a load.
@@ -398,7 +406,7 @@ class Fit:
             )
         self._record = Record.of(state, is_at_its_step=step == saved_step)
         self._console.print(f"Resuming {source} at step {step}.")
-        if self._folder is not None and self._folder.is_renumbered:
+        if folder.is_renumbered:
             self._console.print(
                 "It has counted batches, and now counts updates, as max_steps does."
             )
