@@ -204,18 +204,14 @@ class TensorBoardLogger(Logger):
 
     Args:
         folder: It is made if it is missing, and may hold the files of earlier loggers.
-        purge_step: TensorBoard hides what those files hold from this step on.
     """
 
-    def __init__(self, folder: Path, purge_step: int | None = None) -> None:
+    def __init__(self, folder: Path) -> None:
         from tensorboardX import summary  # takes a while to import
         from tensorboardX.proto import event_pb2
 
         self._summary, self._event = summary, event_pb2.Event
         self._writer = self._new_writer(folder)
-        if purge_step is not None:
-            start = event_pb2.SessionLog(status=event_pb2.SessionLog.START)
-            self._write(purge_step, session_log=start)
 
     def log_scalars(self, scalars: Mapping[str, float], step: int) -> None:
         for name, value in scalars.items():

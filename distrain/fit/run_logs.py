@@ -3,21 +3,23 @@
 import contextlib
 import json
 import math
+import struct
 import threading
+import time
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from operator import methodcaller
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from distrain.config import Config, to_storable
 from distrain.errors import RunError
-from distrain.fit.board import Board
 from distrain.fit.history import json_line
-from distrain.fit.log_files import METRICS_FILE, SCALARS_FILE, LogFiles
-from distrain.loggers import Logger
+from distrain.fit.log_files import BOARDS, METRICS_FILE, SCALARS_FILE, LogFiles
+from distrain.loggers import Logger, TensorBoardLogger
 from distrain.metrics.log_buffer import Entry
 from distrain.metrics.reduction import Result
 
@@ -31,7 +33,7 @@ class RunLogs:
         self._location = location
         self._loggers = [BackgroundLogger(logger) for logger in loggers]
         self._files: LogFiles | None = None
-        self._board: Board | None = None
+        self._board: _Board | None = None
         self._run_id: str | None = None
         self._is_finished = False
 
@@ -52,7 +54,7 @@ class RunLogs:
                 if stored := files.read(SCALARS_FILE):
                     scalars = [entry for entry in _read_scalars(stored) if entry.step <= step]
                     files.replace(SCALARS_FILE, "".join(map(_scalar_line, scalars)).encode())
-                self._board = Board(files, purge_step=0 if is_renumbered else step + 1)
+                self._board = _Board(files, purge_step=0 if is_renumbered else step + 1)
                 for number, values in _so_far(scalars, history) if is_renumbered else ():
                     self._board.log_scalars(values, number)
         if self._run_id is None:
@@ -112,6 +114,37 @@ class RunLogs:
                 f"Cannot write the logs in {self._location}: {error.strerror or error}. The last "
                 "checkpoint is whole, so mend that and run again."
             ) from None
+
+
+class _Board(TensorBoardLogger):
+    """Is its own writer, since tensorboardX's can write only to a path, and not to ``files``.
+
+    TensorBoard hides what earlier files hold from ``purge_step`` on.
+    """
+
+    def __init__(self, files: LogFiles, purge_step: int) -> None:
+        from tensorboardX.proto.event_pb2 import SessionLog
+
+        now = time.time_ns()
+        self._files, self._name = files, f"{BOARDS}/events.out.tfevents.{now // 10**9}.{now}"
+        super().__init__(Path(BOARDS))
+        self._write(purge_step, session_log=SessionLog(status=SessionLog.START))
+
+    def write_event(self, event: Any) -> None:
+        """As a TFRecord: a length and the data, each with its checksum."""
+        from tensorboardX.record_writer import masked_crc32c
+
+        data = event.SerializeToString()
+        parts = (struct.pack("<Q", len(data)), data)
+        record = b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in parts)
+        self._files.append(self._name, record)
+
+    def flush(self) -> None:
+        pass
+
+    def _new_writer(self, folder: Path) -> Any:
+        self.write_event(self._event(wall_time=time.time(), file_version="brain.Event:2"))
+        return self
 
 
 class BackgroundLogger:
