@@ -49,6 +49,9 @@ class Logger:
 class MLflowLogger(Logger):
     """Logs to one MLflow run, which a resumed fit finds again by its tag ``distrain.run_id``.
 
+    MLflow lets no parameter change, so a value that differs on resuming becomes a tag. Names are
+    changed where MLflow would refuse them, and values are cut at 6,000 characters.
+
     Args:
         experiment: Its name. It is created if it is missing. A deleted one stays deleted and keeps
             its name, so the runs then go to ``"NAME (2)"``.

@@ -56,6 +56,9 @@ class _Given:
 class TrainingOperator(RegisteringOperator):
     """Runs the batches on one worker. Subclass it and pass it as ``training_operator_cls``.
 
+    A closure that it gives to ``optimizer.step`` returns the loss over all workers. An optimizer
+    with ``train`` and ``eval``, as a schedule-free one, is in eval mode for scoring and export.
+
     Attributes:
         config: The trainer's config, with what the creators wrote into it.
         models, optimizers, schedulers: Lists of what the creators returned.
@@ -125,6 +128,11 @@ class TrainingOperator(RegisteringOperator):
         self, iterator: Iterable[Any], info: dict[str, Any], *args: Any, **keywords: Any
     ) -> dict[str, Any]:
         """Train on this call's batches, step the schedulers and return the metrics.
+
+        An override may skip batches, and iterating again replays this call's. A loop that trains on
+        ``self.train_loader`` gets the same batches; any other pass over that covers the whole epoch
+        and counts no steps. If it never steps the schedulers, distrain does. Sums of its own count
+        dummy batches and are lost in a failure, unlike those of an ``AverageMeterCollection``.
 
         Args:
             iterator: This rank's batches, on its device. Taking one ends the one before.
@@ -239,9 +247,14 @@ class TrainingOperator(RegisteringOperator):
     def backward(self, loss: torch.Tensor, count: float | torch.Tensor | None = None) -> None:
         """``loss.backward()`` with loss scaling and accumulation. Follow it with ``self.step``.
 
+        Afterwards ``.grad`` holds the unscaled gradients of this one batch. Accumulation therefore
+        costs an operator one more copy of the gradients.
+
         Args:
             loss: A mean or a sum over this rank's batch.
             count: How many items, such as tokens, it is a mean over. By default the loss tells.
+                One that is compiled, or comes from a custom autograd function, is taken for a mean
+                over samples. A constant that equals the first batch's size is taken for that size.
         """
         count = None if count is None else losses.checked_count(count)
         self._distrain_step.weighing.backward(loss, count)
@@ -259,6 +272,8 @@ class TrainingOperator(RegisteringOperator):
 
     def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
         """Join the workers' rows in rank order, with gradients. Dummy batches are left out.
+
+        The loss may cover all rows, or just this worker's own against the gathered ones.
 
         Args:
             tensor: This worker's rows. Workers may have different numbers of them.

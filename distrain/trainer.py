@@ -88,7 +88,8 @@ class TorchTrainer:
             for resources (30 s).
         use_tqdm: Shows a progress bar. Left out: on a terminal or in a notebook.
         wrap_ddp: ``False`` leaves gradient sync to your operator.
-        ddp_args: Keywords for ``DistributedDataParallel``. Any dict selects DDP.
+        ddp_args: Keywords for ``DistributedDataParallel``. Any dict selects DDP. Those that
+            would change the result and cannot be applied are refused, and mere hints are ignored.
         add_dist_sampler: ``False`` if the loaders are already split by rank.
         serialize_data_creation: One worker on each host runs ``data_creator`` before the others,
             so that downloads do not collide.
@@ -473,7 +474,9 @@ class TorchTrainer:
         """Change the config of the live run: ``trainer.reconfigure({"lr": 0.01})``.
 
         Each setting becomes what a run begun with the new config would have by now, and all that
-        was learned stays. If that cannot be done, nothing changes.
+        was learned stays. If that cannot be done, nothing changes. A key that nothing reads is
+        refused, at the latest by the next call that should have read it, unless ``setup`` reads the
+        whole config or a creator keeps it in what it builds.
 
         Args:
             changes: Merged into the config, level by level.

@@ -379,8 +379,8 @@ class Worker:
     @command(collective=False)
     def take_back_step(self) -> bool:
         """Undo what a failed step has done to the variables. Return whether the state is whole."""
-        self.session.rank_differences.variables.undo_unfinished_step()
-        return self.session.loop.can_resume and not self.session.step.updater.is_half_applied
+        self.session.variables.undo_unfinished_step()
+        return self.session.loop.can_resume
 
     @command(collective=False)
     def recovery_status(self) -> WorkerStatus:

@@ -1,7 +1,8 @@
 """Learn how a loss's count follows from the batch, so that the host can tell it without the loss.
 
 That serves where the loss is out of sight, under ``no_grad`` or in compiled code, and on a GPU,
-where reading the count would make the host wait.
+where reading the count would make the host wait. The first three batches teach it, so a loss that
+later changes its form goes unnoticed.
 """
 
 import math

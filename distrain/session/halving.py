@@ -89,7 +89,7 @@ class MicroBatching:
     def halve(self, purpose: Purpose) -> Halving:
         """After ``OutOfMemory``. Collective."""
         session = self._session
-        session.rank_differences.variables.undo_unfinished_step()
+        session.variables.undo_unfinished_step()
         session.loop.close_batches()
         gc.collect()
         if session.context.device.type == "cuda":

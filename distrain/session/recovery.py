@@ -99,7 +99,7 @@ class Recovery:
     def state(self) -> RecoveryState:
         """Everything that a new process group needs in order to continue."""
         session, goes_back = self._live.session, self._must_go_back()
-        session.rank_differences.variables.undo_unfinished_step()
+        session.variables.undo_unfinished_step()
         part = outline.split(self._live.state_before_call if goes_back else self._live.capture())
         progress = None if goes_back else self._progress()
         state = host_view(part.outline)
@@ -165,7 +165,7 @@ class Recovery:
 
     def _to_keep(self, given: RecoveryState) -> _Kept:
         live, session = self._live, self._live.session
-        session.rank_differences.variables.undo_unfinished_step()
+        session.variables.undo_unfinished_step()
         if given.progress is None and live.state_before_call is not None:
             return _Kept.of(session, live.state_before_call, is_at_same_step=True)
         is_at_same_step = self._is_at_same_step(given.progress, given.state)

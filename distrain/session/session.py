@@ -44,6 +44,7 @@ from distrain.state.operator import OperatorState
 from distrain.state.part import Entry, Scope
 from distrain.state.parts import DataPosition, Models
 from distrain.state.registry import StateRegistry
+from distrain.state.variables import Variables
 from distrain.step.calls import Call
 from distrain.step.loop import TrainLoop
 
@@ -82,8 +83,9 @@ class Session:
         self.micro_batching = MicroBatching(self)
         self.extras = Extras(self.components)
         trackers = [self.trackers[role] for role in ("operator", "loss")]
-        self.rank_differences = RankDifferences(context, self.inventory, trackers)
-        self.loop.on_step_start = self.rank_differences.variables.step_hook
+        self.variables = Variables(self.inventory, trackers)
+        self.rank_differences = RankDifferences(context, self.inventory, self.variables)
+        self.loop.on_step_start = self.variables.step_hook
         self.modes = Modes(self.inventory, config)
         self.state = self._registry()
         self._connect()

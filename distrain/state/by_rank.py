@@ -6,7 +6,6 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from distrain.config_reads import ConfigTracker
 from distrain.containers import leaves
 from distrain.context import WorkerContext
 from distrain.metrics.progress import Progress, ProgressCallback
@@ -26,14 +25,12 @@ class RankDifferences:
     at any step, so those are compared after each call.
     """
 
-    def __init__(
-        self, context: WorkerContext, inventory: Inventory, readers: list[ConfigTracker]
-    ) -> None:
+    def __init__(self, context: WorkerContext, inventory: Inventory, variables: Variables) -> None:
         self._comm, self._inventory = context.comm, inventory
         self.names: set[str] = set()
         self._candidates: dict[str, Any] = {}
         self._compares, self._is_in_step = False, context.settings.wrap_ddp
-        self.variables = Variables(inventory, readers)
+        self.variables = variables
         if self._comm.size == 1:
             return
         self.names = {

@@ -1,7 +1,9 @@
 """The tensors that training leaves in a model's plain attributes, such as a hidden state.
 
 A cache looks just the same, and is valid only beside the attributes that describe it. So all that
-has changed in a module is saved together, or none of it.
+has changed in a module is saved together, or none of it: a module that replaces a buffer with
+``persistent=False``, or gains a hook, saves no tensors. They come back only to the same rank, with
+as many workers and the same config.
 """
 
 import weakref

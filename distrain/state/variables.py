@@ -2,6 +2,19 @@
 
 Counters, running tensors and generators are in no ``state_dict``. They are found by comparing the
 attributes with what they were when they were built. One that has not changed is a setting.
+
+In an operator without a ``state_dict``, or a loss of the user's own class, that covers numbers,
+strings, tensors, arrays, generators and objects with a ``state_dict``, also inside containers and
+the user's own objects. Each worker gets its own back. In a model it covers numbers, flags and the
+tensors of carried.py. These are not saved:
+
+- functions, hooks, files and a library's objects, and the flags beside one that training has made;
+- a ``cached_property``, and a value that holds a credential;
+- a list that starts empty and gains more numbers or strings than the run has had batches.
+
+A change of config keeps the variables, except one that ``setup`` now starts at another value, or a
+float that was copied from a changed key. A value that only the first step has set counts as a
+cache, and is made again if a key changes that the operator or the loss reads.
 """
 
 from collections.abc import Callable, Iterable
