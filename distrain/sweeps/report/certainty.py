@@ -83,10 +83,10 @@ def _about_repeats(history: SweepHistory, winner: Score) -> list[str]:
     found = [
         f"That is the mean of {len(winner.values)} repeats, with a standard deviation of "
         f"{spread:.2g}, from {min(winner.values):.6g} to {max(winner.values):.6g}. best/ holds the "
-        f"last, trial {winner.epoch.trial}."
+        f"last repeat, trial {winner.epoch.trial}."
     ]
     test, others = f"a paired t-test at {_LEVEL:.0%}", _compared(history, winner)
-    if not spread:
+    if not spread and _have_one_loss(history, winner):
         found.append("All repeats have the very same score. Check that they differ as you meant.")
     if rivals := rivals_of(history):
         names = ", ".join(str(config.index) for config in rivals[:_MAX_NAMED])
@@ -94,11 +94,24 @@ def _about_repeats(history: SweepHistory, winner: Score) -> list[str]:
         found.append(
             f"Config{'s' * (len(rivals) > 1)} {names}{more} cannot be told from it by {test}."
         )
+        if len(winner.values) == 2:  # the gap must then be 12.7 times its standard error
+            found.append("Two repeats are too few to tell even a wide gap. Use three or more.")
     elif others and spread:
         found.append(
             f"As far as each has trained, it beats all others that have its repeats, by {test}."
         )
     return found
+
+
+def _have_one_loss(history: SweepHistory, winner: Score) -> bool:
+    """Repeats that differ may still tie on a coarse score, such as an accuracy."""
+    epochs = [trial.by_number.get(winner.number) for trial in history.config_of(winner).trials]
+    losses = {
+        repr([value for name, value in epoch.metrics.items() if name.endswith("_loss")])
+        for epoch in epochs
+        if epoch is not None
+    }
+    return len(losses) == 1
 
 
 def _compared(history: SweepHistory, winner: Score) -> dict[ConfigRecord, tuple[Score, Score]]:

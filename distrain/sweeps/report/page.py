@@ -147,7 +147,7 @@ def _facts(folder: SweepFolder) -> list[tuple[str, str]]:
     ]
     facts = [(what, _with_options(entry)) for what, entry in methods if entry and not folder.is_fit]
     facts += [("Budget", budget), ("Trained", trained)]
-    return facts + [("Seed", manifest["seed"])] * (manifest["seed"] is not None)
+    return facts + [("The sweep's seed", manifest["seed"])] * (manifest["seed"] is not None)
 
 
 def _with_options(entry: dict[str, Any]) -> str:

@@ -254,6 +254,22 @@ def test_the_result_names_the_configs_that_cannot_be_told_from_the_winner(tmp_pa
     assert table.config_rows(sweep.folder)[1][0] == [0, "finished", 3, 5, 4, 1]
 
 
+def test_two_repeats_are_called_too_few_if_they_leave_rivals(tmp_path):
+    levels, repeat = [(0.1, 0.1), (5.0, 9.0)], {"fold": [0, 1]}
+    sweep = Sweep(tmp_path, lambda c, fold, _: levels[c][fold], repeat=repeat, samples=2, epochs=1)
+    sweep.run()
+    *_, rivals, advice = certainty.lines(sweep.folder)
+    assert rivals.startswith("Config 1 cannot be told") and advice.startswith("Two repeats are too")
+
+
+def test_repeats_that_tie_are_taken_for_copies_only_if_their_losses_tie_too(tmp_path):
+    sweep = Sweep(tmp_path, lambda *_: 1.0, repeat=FOLDS, samples=1, epochs=1)
+    history = sweep.run()
+    assert "the very same score" in certainty.lines(sweep.folder)[-1]
+    history.epochs[0].metrics["train_loss"] = 0.5
+    assert "the very same score" not in certainty.lines(sweep.folder)[-1]
+
+
 def test_on_a_tie_the_first_row_is_the_winners_and_one_run_is_called_so(tmp_path, monkeypatch):
     monkeypatch.setattr("distrain.sweeps.report.page.render", lambda folder: "")
     sweep = Sweep(tmp_path, lambda *_: 1.0, 2, lambda config: 2 - config, samples=2, epochs=1)
