@@ -18,10 +18,11 @@ import pytest
 import torch
 
 from creators import fashion_mnist
-from distrain import TorchTrainer
+from distrain import ArgumentError, TorchTrainer
 from distrain.session.reuse import existing_parameters
 from tests import warm_ray
 from tests.parts import PARTS, SEED
+from tests.sharding.parts import HAS_FSDP
 
 
 def pytest_configure(config):
@@ -34,6 +35,17 @@ def pytest_itemcollected(item):
     launchers = [value.get("launcher") if type(value) is dict else value for value in values]
     if "cluster" in item.fixturenames or "ray" in (v for v in launchers if type(v) is str):
         item.add_marker("ray")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """On an older torch, a case that shards is skipped where the trainer refuses it."""
+    try:
+        return (yield)
+    except ArgumentError as error:
+        if not HAS_FSDP and "needs torch 2.13" in str(error):
+            pytest.skip(str(error))
+        raise
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -8,6 +8,7 @@ import torch
 from distrain import TorchTrainer
 from release_tests.endings.draws import Draw, faults_of
 from tests.defaults.support import regression
+from tests.sharding.parts import needs_fsdp
 
 
 @pytest.mark.slow
@@ -19,7 +20,7 @@ from tests.defaults.support import regression
         Draw("local", loader_processes=1, ending="SIGTERM to all", step=14),
         Draw("local", ending="SIGUSR1 to all", step=5),
         Draw("torchrun", loader_processes=2, ending="SIGTERM", step=11),
-        Draw("torchrun", "fsdp", ending="callback", step=8),
+        pytest.param(Draw("torchrun", "fsdp", ending="callback", step=8), marks=needs_fsdp),
     ],
     ids=lambda draw: f"{draw.launcher}, {draw.ending}",
 )
