@@ -8,6 +8,7 @@ BIN := $(VENV)/bin
 # From the PATH, or else from conda-forge if there is a micromamba.
 ACTIONLINT ?= $(or $(shell command -v actionlint),$(if $(shell command -v $(MICROMAMBA)),$(VENV)/actionlint/bin/actionlint))
 QUICK := not slow and not gpus and not s3
+STEP_TESTS := tests/batches tests/data tests/engine tests/parallel
 INSTALLED := $(VENV)/.installed
 EMULATOR_INSTALLED := $(EMULATOR_VENV)/.installed
 EMULATE := $(EMULATOR_VENV)/bin/python -m gpu_emulator
@@ -15,7 +16,7 @@ EMULATE := $(EMULATOR_VENV)/bin/python -m gpu_emulator
 # Or each of thousands of workers compiles its modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-local test-ray test-slow test-all lint benchmark gpu-check release
+.PHONY: install demo test test-local test-ray test-step test-slow test-all lint benchmark gpu-check release
 .PHONY: install-stores test-stores install-emulator test-emulated demo-emulated gpu-check-emulated
 
 install: $(INSTALLED)
@@ -28,20 +29,28 @@ $(INSTALLED): pyproject.toml constraints.txt
 demo: install
 	$(BIN)/python -m integration.pbt
 
+# Two parts run at a time. Those beside test-local print at their end, and have their own temporary
+# folder, where Ray notes the cluster that a new driver should join.
+define pytest_apart
+folder=$$(mktemp -d /tmp/XXXX); \
+TMPDIR=$$folder $(BIN)/python -m pytest $(1) >$$folder/log 2>&1; status=$$?; \
+echo; cat $$folder/log; rm -rf $$folder; exit $$status
+endef
+
 test: install
-	RAY_worker_niceness=0 $(MAKE) --jobs 2 --keep-going test-local test-ray
+	RAY_worker_niceness=0 $(MAKE) --jobs 2 --keep-going test-local test-ray test-step
 
 test-local: install
-	$(BIN)/python -m pytest -m '$(QUICK) and not ray'
+	$(BIN)/python -m pytest -m '$(QUICK) and not ray' $(addprefix --ignore=,$(STEP_TESTS))
 
-# It prints at its end, and has its own temporary folder, so that the two halves keep apart.
 test-ray: install
-	folder=$$(mktemp -d /tmp/XXXX); \
-	TMPDIR=$$folder $(BIN)/python -m pytest -m '$(QUICK) and ray' >$$folder/log 2>&1; status=$$?; \
-	echo; cat $$folder/log; rm -rf $$folder; exit $$status
+	$(call pytest_apart,-m '$(QUICK) and ray')
+
+test-step: install
+	$(call pytest_apart,-m '$(QUICK) and not ray' $(STEP_TESTS))
 
 test-slow: install
-	$(BIN)/python -m pytest -m 'slow and not gpus and not s3'
+	$(BIN)/python -m pytest -m 'slow and not gpus and not s3' $(OPTIONS)
 
 test-all: test test-slow
 

@@ -284,6 +284,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.slow  # each experiment starts its own workers
 @pytest.mark.filterwarnings("ignore:.*Training goes on")
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_fault_is_found_with_its_cause(name):

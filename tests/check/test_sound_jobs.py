@@ -178,6 +178,7 @@ SOUND = {
 }
 
 
+@pytest.mark.slow  # each experiment starts its own workers
 @pytest.mark.parametrize("name", SOUND)
 def test_a_sound_job_passes_every_experiment(name):
     findings = check(**SOUND[name])

@@ -250,6 +250,7 @@ def test_a_stream_keeps_its_sample_position_when_the_batch_size_changes(make_tra
     assert global_batches(trainer) == [ALL[7:12], ALL[12:17], ALL[17:22], ALL[22:]]
 
 
+@pytest.mark.slow  # each example starts several groups of workers
 @settings(
     max_examples=60,
     derandomize=True,

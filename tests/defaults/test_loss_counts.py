@@ -387,6 +387,7 @@ def compiled(config):
     return model
 
 
+@pytest.mark.slow  # workers import transformers, and compile
 @pytest.mark.parametrize(
     ("creator", "num_workers", "strategy"),
     [(gpt, 3, "ddp"), (Wrapped, 2, "fsdp"), (compiled, 2, "ddp")],

@@ -239,6 +239,7 @@ class KnowsIfCompiled(nn.Sequential):
         return super().forward(inputs) + 4 * torch.compiler.is_compiling()
 
 
+@pytest.mark.slow  # it runs the compiler
 def test_a_compiled_model_trains_like_a_plain_one_and_their_states_are_alike(make_trainer):
     keywords = {"model_creator": KnowsIfCompiled, "config": {"size": 96, BATCH_SIZE: 12}}
     compiled, eager = (

@@ -174,6 +174,7 @@ def test_a_death_between_two_updates_goes_back_to_the_start_of_the_call(make_tra
     assert_same(learned(trainer.state_dict()), expected_state)
 
 
+@pytest.mark.slow  # it waits for timeouts
 @pytest.mark.parametrize("sync", SYNCS)
 def test_a_stalled_worker_is_named_with_its_stack_and_replaced(make_trainer, tmp_path, sync):
     def take_a_nap():

@@ -19,6 +19,7 @@ from tests.scripts import run_python
 TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone"]
 
 
+@pytest.mark.slow  # torchrun and each rank import torch
 def test_under_torchrun_files_are_written_once_and_an_exception_is_survived(tmp_path):
     output = run_python(*TORCHRUN, "-m", "tests.runtime.under_torchrun", tmp_path)
     assert re.findall(r"epoch (\d)/", output) == ["1", "2"] * 2

@@ -30,6 +30,7 @@ class Freezes(TrainingOperator):
         return super().train_batch(batch, batch_info)
 
 
+@pytest.mark.slow  # it waits for timeouts
 @pytest.mark.parametrize(
     ("launcher", "sync"),
     [
