@@ -9,6 +9,7 @@ import signal
 import subprocess
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -60,7 +61,8 @@ def _open_socket() -> str | None:
     """
     # Private API: a process uses its parent's folder, if that had one.
     is_inherited = multiprocessing.current_process()._config.get("tempdir")  # type: ignore[attr-defined]
-    with open(os.devnull) as file:
+    # A path may be too long for a socket, which does no harm to batches without tensors.
+    with open(os.devnull) as file, suppress(OSError):
         multiprocessing.reduction.DupFd(file.fileno())
     return None if is_inherited else multiprocessing.util.get_temp_dir()
 

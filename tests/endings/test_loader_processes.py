@@ -63,6 +63,14 @@ def test_it_leaves_its_parents_folder(temporary):
     assert own.is_dir()
 
 
+def test_batches_without_tensors_need_no_socket(temporary, monkeypatch):
+    (too_long := temporary / ("x" * 110)).mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(too_long))
+    loader = DataLoader(["a", "b"], 1, num_workers=1, collate_fn="".join)
+    shield(loader)
+    assert list(loader) == ["a", "b"]
+
+
 def test_a_first_tensor_that_is_sent_while_the_process_ends_leaves_no_folder(temporary, tmp_path):
     class Late:
         """The queue's thread pickles it only once multiprocessing has cleaned up."""
