@@ -12,6 +12,7 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 import ctypes
 import gc
 import logging
+import signal
 from pathlib import Path
 
 import pytest
@@ -26,6 +27,7 @@ from tests.sharding.parts import HAS_FSDP
 
 
 def pytest_configure(config):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
     torch.set_num_threads(1)  # the models are tiny; scripts keep the default
     config.addinivalue_line("markers", "ray: uses the shared Ray; it is set from the fixtures")
 

@@ -50,7 +50,6 @@ def test_a_signal_saves_at_a_step_and_leaves_nothing_running(
         cwd=ROOT,
         stderr=(errors := tmp_path.with_suffix(".err").open("w+")),
         start_new_session=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
     while not (tmp_path / "under way").exists():
         assert not psutil.wait_procs([script], timeout=0.05)[0]
