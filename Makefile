@@ -8,7 +8,7 @@ BIN := $(VENV)/bin
 # From the PATH, or else from conda-forge if there is a micromamba.
 ACTIONLINT ?= $(or $(shell command -v actionlint),$(if $(shell command -v $(MICROMAMBA)),$(VENV)/actionlint/bin/actionlint))
 QUICK := not slow and not gpus and not s3
-STEP_TESTS := tests/batches tests/data tests/engine tests/parallel
+STEP_TESTS := tests/batches tests/data tests/engine tests/gpu tests/models tests/parallel tests/reports
 INSTALLED := $(VENV)/.installed
 EMULATOR_INSTALLED := $(EMULATOR_VENV)/.installed
 EMULATE := $(EMULATOR_VENV)/bin/python -m gpu_emulator

@@ -38,6 +38,7 @@ except KeyboardInterrupt:
 """
 
 
+@pytest.mark.slow  # each case starts a script
 @pytest.mark.parametrize(
     ("number", "num_workers", "status"),
     [(signal.SIGINT, 2, 130), (signal.SIGTERM, 1, 128 + signal.SIGTERM)],

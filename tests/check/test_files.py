@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 from distrain import cli
 
 CREATORS = """
@@ -70,6 +72,7 @@ def test_keys_that_count_only_later_or_beside_another_pass(tmp_path, monkeypatch
     assert [verdict for verdict, _ in verdicts.values()] == ["passed"] * 4
 
 
+@pytest.mark.slow  # each key takes several trainers
 def test_keys_without_an_effect_are_found_with_their_causes(tmp_path, monkeypatch, capsys):
     space = ["warmup: [1, 5]", "dropout: uniform(0, 0.5)", "decay: [0.0, 0.1]", "head: [2, 3]"]
     status, verdicts = verdicts_of(tmp_path, monkeypatch, capsys, space)

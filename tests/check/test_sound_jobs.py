@@ -185,6 +185,7 @@ def test_a_sound_job_passes_every_experiment(name):
     assert (findings, findings.not_run, findings.passed) == ([], {}, ALL)
 
 
+@pytest.mark.slow  # each experiment starts its own workers
 @needs_fsdp
 def test_shards_pass_too():
     in_bf16 = {"model_creator": lambda config: Encoder(config).bfloat16()}

@@ -30,6 +30,7 @@ def test_under_torchrun(tmp_path):
     assert_one_workers_weights(tmp_path / "saved.pt")
 
 
+@pytest.mark.slow  # each task imports torch
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs(2))])
 def test_the_tasks_of_srun_form_one_group(tmp_path, device):
     def task(rank):

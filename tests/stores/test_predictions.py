@@ -60,6 +60,7 @@ def joined(out):
     return torch.cat(parts)
 
 
+@pytest.mark.slow  # it starts a script twice
 def test_a_prediction_that_was_killed_is_finished_by_the_same_script(make_trainer, tmp_path):
     command = [sys.executable, "-m", "tests.stores.predicts", tmp_path]
     killed = subprocess.run(command, cwd=ROOT, env=os.environ | {"KILLED_AT": "40"})

@@ -70,6 +70,7 @@ for file in sys.argv[1:]:
 """
 
 
+@pytest.mark.slow  # it starts the command
 def test_too_much_gets_one_message_under_a_cap_on_memory_and_time(write_sweep):
     files = [write_sweep(text, f"{i}.yaml") for i, (text, _) in enumerate(TOO_MUCH.values())]
     files.append(write_sweep(f'{{"epochs": {HUGE}}}', "long.json", head=""))
